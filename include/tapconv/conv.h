@@ -1,0 +1,54 @@
+// Sparse convolution over a map, and its gradients:
+//
+//     output[row] = bias + sum over taps of weight[:, tap, :] * input[map(row, tap)]
+//
+// Features are [rows, channels] and weights [C_out, *kernel, C_in], all of one floating dtype on the map's device.
+// Results are overwritten, must not overlap the operands, and have the same bits on every run.
+// Bad arguments throw `std::invalid_argument` before any work starts. Nothing here waits for the GPU.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+
+#include "tapconv/context.h"
+#include "tapconv/sites.h"
+#include "tapconv/view.h"
+
+namespace tapconv {
+
+/// How a GPU walks the map. All give the same result up to rounding. The CPU has one method and ignores this.
+enum class Algorithm : std::uint8_t {
+  kAuto,            ///< Masked, and split where the cost model says it pays.
+  kImplicit,        ///< Every tile multiplies every tap.
+  kMasked,          ///< Tiles skip the taps that none of their rows has.
+  kImplicitSplitK,  ///< As kImplicit, with each sum divided among several blocks.
+  kMaskedSplitK,    ///< As kMasked, likewise.
+  kExplicit,        ///< Gathers the rows into a matrix, then multiplies it.
+};
+
+struct ConvOptions {
+  Algorithm algorithm = Algorithm::kAuto;
+  /// Lets a GPU multiply float32 with 10 bits of mantissa.
+  bool allow_tf32 = false;
+  /// For tests and tuning: use a kernel whose name starts with this, in each pass that has one for the dtype.
+  /// It must match one of `kernel_names(device)` at least.
+  std::string_view kernel;
+  /// For tests and tuning: into how many parts a GPU divides each sum, if not zero.
+  int splits = 0;
+};
+
+void conv(const Context& context, const Map& map, const View& input, const View& weight,
+          const std::optional<View>& bias, const View& output, const ConvOptions& options = {});
+
+void conv_input_grad(const Context& context, const Map& map, const View& output_grad, const View& weight,
+                     const View& input_grad, const ConvOptions& options = {});
+
+/// With 16-bit features `weight_grad` may be float32, which a sum over many rows often needs.
+void conv_weight_grad(const Context& context, const Map& map, const View& input, const View& output_grad,
+                      const View& weight_grad, const ConvOptions& options = {});
+
+/// The sum of the rows. With 16-bit features `bias_grad` may be float32.
+void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad);
+
+}  // namespace tapconv

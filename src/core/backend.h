@@ -1,0 +1,64 @@
+// What a device must implement. The public functions validate their arguments and then call one of these, so a back
+// end sees only consistent shapes, dtypes and devices within the documented limits. Rows may be zero; channels not.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/geometry.h"
+#include "tapconv/context.h"
+#include "tapconv/conv.h"
+#include "tapconv/sites.h"
+#include "tapconv/view.h"
+
+namespace tapconv::detail {
+
+/// The part of a map that every back end shares. Each derives its own layout from this.
+struct MapData {
+  Device device;
+  std::int64_t rows = 0;
+  Shape kernel;
+};
+
+/// What one pass over the coordinates finds.
+struct SiteSurvey {
+  std::int64_t batch_size = 0;                         ///< One more than the largest sample index among good rows.
+  std::int64_t bad_row = -1;                           ///< The first row outside the grid, if any,
+  std::array<std::int64_t, 1 + kMaxDimensions> bad{};  ///< and its coordinates.
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  [[nodiscard]] virtual std::vector<std::string> kernel_names(Device device) const = 0;
+
+  /// `coords` is int32 or int64.
+  [[nodiscard]] virtual SiteSurvey survey(const Context& context, const View& coords, const Grid& grid) const = 0;
+  [[nodiscard]] virtual std::shared_ptr<const MapData> submanifold_map(const Context& context, const View& coords,
+                                                                       const Grid& grid,
+                                                                       const Stencil& stencil) const = 0;
+  [[nodiscard]] virtual std::int64_t count_pairs(const Context& context, const MapData& map) const = 0;
+
+  virtual void conv(const Context& context, const MapData& map, const View& input, const View& weight,
+                    const std::optional<View>& bias, const View& output, const ConvOptions& options) const = 0;
+  virtual void conv_input_grad(const Context& context, const MapData& map, const View& output_grad, const View& weight,
+                               const View& input_grad, const ConvOptions& options) const = 0;
+  virtual void conv_weight_grad(const Context& context, const MapData& map, const View& input, const View& output_grad,
+                                const View& weight_grad, const ConvOptions& options) const = 0;
+  virtual void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad) const = 0;
+};
+
+const Backend& cpu_backend();
+/// Throws `std::runtime_error` in a CPU-only build.
+const Backend& cuda_backend();
+
+inline const Backend& backend_for(Device device) {
+  return device.kind == Device::Kind::kCuda ? cuda_backend() : cpu_backend();
+}
+
+}  // namespace tapconv::detail

@@ -1,0 +1,65 @@
+// Grids and kernels as plain values that the CPU and the GPU both read.
+// Both always have four axes: fewer dimensions take the last ones, and the rest have extent 1.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "tapconv/sites.h"
+
+namespace tapconv::detail {
+
+template <class T>
+constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+template <class T>
+constexpr T round_up(T value, T multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+using Axes = std::array<std::int32_t, kMaxDimensions>;
+
+/// A row's place in its grid. `cell` numbers all samples' cells in lexicographic order, and is -1 outside the grid.
+struct Site {
+  std::int64_t cell = -1;
+  Axes position{};
+};
+
+struct Grid {
+  int dimensions = 0;
+  Axes extent{1, 1, 1, 1};
+  std::int64_t samples = 0;  ///< Sample indices lie below this, which keeps every cell below `kMaxCells`.
+
+  /// Reads one row of coordinates.
+  template <class Index>
+  [[nodiscard]] constexpr Site locate(const Index* coords) const {
+    if (coords[0] < 0 || coords[0] >= samples) return {};
+    Site site{coords[0], {}};
+    for (int axis = 0; axis < kMaxDimensions; ++axis) {
+      const int column = axis + 1 - (kMaxDimensions - dimensions);
+      const Index value = column > 0 ? coords[column] : 0;
+      if (value < 0 || value >= extent[axis]) return {};
+      site.position[axis] = static_cast<std::int32_t>(value);
+      site.cell = site.cell * extent[axis] + value;
+    }
+    return site;
+  }
+};
+
+/// An odd, centred kernel.
+struct Stencil {
+  Axes size{1, 1, 1, 1};
+  Axes dilation{1, 1, 1, 1};
+
+  [[nodiscard]] constexpr int taps() const { return size[0] * size[1] * size[2] * size[3]; }
+  /// How far along `axis` the tap with this index on that axis lies from the centre.
+  [[nodiscard]] constexpr int offset(int axis, int index) const { return (index - size[axis] / 2) * dilation[axis]; }
+  /// The kernel's extents without the axes that were added.
+  [[nodiscard]] Shape shape(int dimensions) const {
+    std::array<std::int64_t, kMaxDimensions> wide{size[0], size[1], size[2], size[3]};
+    return Shape(std::span(wide).last(dimensions));
+  }
+};
+
+}  // namespace tapconv::detail

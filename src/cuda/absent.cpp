@@ -1,0 +1,17 @@
+// Stands in for the CUDA back end in a build without nvcc.
+
+#include <stdexcept>
+
+#include "core/backend.h"
+#include "tapconv/runtime.h"
+
+namespace tapconv {
+
+std::vector<std::string> cuda_architectures() { return {}; }
+
+const detail::Backend& detail::cuda_backend() {
+  throw std::runtime_error(
+      "this tapconv was built for the CPU alone; reinstall it with nvcc on the PATH to use CUDA tensors");
+}
+
+}  // namespace tapconv

@@ -1,0 +1,74 @@
+// One call's use of a GPU: the right device, the caller's stream and the caller's memory.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "core/geometry.h"
+#include "tapconv/context.h"
+
+namespace tapconv::cuda {
+
+using detail::ceil_div;
+using detail::round_up;
+
+/// Throws `std::runtime_error` unless `status` is success.
+void check(cudaError_t status);
+
+/// Makes the device current while it lives, and holds the call's scratch memory.
+class Queue {
+ public:
+  Queue(const Context& context, Device device);
+  ~Queue();
+  Queue(const Queue&) = delete;
+  Queue& operator=(const Queue&) = delete;
+
+  [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] cudaStream_t stream() const { return static_cast<cudaStream_t>(context_.stream); }
+
+  /// Memory that may outlive the call.
+  [[nodiscard]] Buffer allocate(std::size_t bytes) const;
+  /// Memory that is released with the queue.
+  template <class T = std::byte>
+  T* scratch(std::int64_t count) {
+    return static_cast<T*>(scratch_.emplace_back(allocate(count * sizeof(T))).get());
+  }
+
+  void fill(void* data, int byte, std::size_t bytes) const;
+  /// Copies a value to the host, which waits for the stream.
+  template <class T>
+  T read(const T* value) const {
+    T result{};
+    check(cudaMemcpyAsync(&result, value, sizeof(T), cudaMemcpyDeviceToHost, stream()));
+    check(cudaStreamSynchronize(stream()));
+    return result;
+  }
+
+#ifdef __CUDACC__
+  static constexpr int kThreads = 256;
+
+  /// Runs `kernel` on at least `threads` threads, in whole blocks of `kThreads`.
+  template <class... Parameters, class... Arguments>
+  void launch(void (*kernel)(Parameters...), std::int64_t threads, const Arguments&... arguments) const {
+    if (threads == 0) return;
+    kernel<<<ceil_div<std::int64_t>(threads, kThreads), kThreads, 0, stream()>>>(arguments...);
+    check(cudaGetLastError());
+  }
+#endif
+
+ private:
+  const Context& context_;
+  Device device_;
+  int previous_device_ = 0;
+  std::vector<Buffer> scratch_;
+};
+
+#ifdef __CUDACC__
+__device__ inline std::int64_t thread_index() { return std::int64_t{blockIdx.x} * Queue::kThreads + threadIdx.x; }
+#endif
+
+}  // namespace tapconv::cuda
