@@ -14,6 +14,7 @@
 #include "tapconv/conv.h"
 #include "tapconv/sites.h"
 #include "tapconv/view.h"
+#include "tapconv/voxelize.h"
 
 namespace tapconv::detail {
 
@@ -51,6 +52,9 @@ class Backend {
   virtual void conv_weight_grad(const Context& context, const MapData& map, const View& input, const View& output_grad,
                                 const View& weight_grad, const ConvOptions& options) const = 0;
   virtual void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad) const = 0;
+
+  [[nodiscard]] virtual Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_size,
+                                        const std::optional<Bounds>& bounds) const = 0;
 };
 
 const Backend& cpu_backend();

@@ -1,0 +1,9 @@
+// The whole public interface.
+#pragma once
+
+#include "tapconv/context.h"
+#include "tapconv/conv.h"
+#include "tapconv/runtime.h"
+#include "tapconv/sites.h"
+#include "tapconv/view.h"
+#include "tapconv/voxelize.h"

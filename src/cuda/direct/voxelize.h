@@ -1,0 +1,15 @@
+// Voxelising on a GPU.
+#pragma once
+
+#include <optional>
+
+#include "tapconv/context.h"
+#include "tapconv/view.h"
+#include "tapconv/voxelize.h"
+
+namespace tapconv::cuda {
+
+/// `tapconv::voxelize`, after validation.
+Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_size, const std::optional<Bounds>& bounds);
+
+}  // namespace tapconv::cuda
