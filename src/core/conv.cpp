@@ -1,0 +1,134 @@
+// Validates the passes of a convolution and hands them to the map's back end.
+
+#include "tapconv/conv.h"
+
+#include <algorithm>
+#include <string>
+
+#include "core/backend.h"
+#include "core/check.h"
+
+namespace tapconv {
+namespace {
+
+using detail::Argument;
+using detail::check_apart;
+using detail::require;
+
+constexpr bool is_16_bit(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }
+
+void check_features(const Argument& features) {
+  const auto& [name, view] = features;
+  require(is_16_bit(view.dtype) || view.dtype == DType::kFloat32 || view.dtype == DType::kFloat64, name,
+          " must be float16, bfloat16, float32 or float64, not ", view.dtype);
+  detail::check_table(features, "channels");
+  require(view.shape[1] >= 1 && view.shape[1] <= kMaxChannels, name, " must have between 1 and ", kMaxChannels,
+          " channels, not ", view.shape[1]);
+}
+
+void check_features(const Argument& features, const detail::MapData& map) {
+  const auto& [name, view] = features;
+  check_features(features);
+  require(view.device == map.device, name, " is on ", view.device, ", but the sites are on ", map.device);
+  require(view.shape[0] == map.rows, name, " has ", view.shape[0], " rows, but there are ", map.rows, " sites");
+}
+
+enum class Precision : std::uint8_t { kSame, kSameOrFloat32 };
+
+/// Requires the device and the dtype of `features`.
+void check_like(const Argument& argument, const Argument& features, Precision precision = Precision::kSame) {
+  const auto& [name, view] = argument;
+  require(view.device == features.view.device, name, " is on ", view.device, ", but ", features.name, " is on ",
+          features.view.device);
+  const bool widened =
+      precision == Precision::kSameOrFloat32 && is_16_bit(features.view.dtype) && view.dtype == DType::kFloat32;
+  require(view.dtype == features.view.dtype || widened, name, " is ", view.dtype, ", but ", features.name, " is ",
+          features.view.dtype);
+}
+
+/// Checks what all three passes have: features on either side of the map, and weights between them.
+void check_layer(const detail::MapData& map, const Argument& input, const Argument& weight, const Argument& output,
+                 Precision weight_precision = Precision::kSame) {
+  check_features(input, map);
+  check_like(weight, input, weight_precision);
+  const Shape& shape = weight.view.shape;
+  require(shape.rank() == map.kernel.rank() + 2 && std::equal(map.kernel.begin(), map.kernel.end(), shape.begin() + 1),
+          weight.name, " must have shape [C_out, *kernel, C_in] with the kernel ", map.kernel, ", not ", shape);
+  require(shape.back() == input.view.shape[1], input.name, " has ", input.view.shape[1], " channels, but ", weight.name,
+          " of shape ", shape, " takes ", shape.back());
+  check_features(output, map);
+  check_like(output, input);
+  require(shape[0] == output.view.shape[1], output.name, " has ", output.view.shape[1], " channels, but ", weight.name,
+          " of shape ", shape, " gives ", shape[0]);
+  // The input gradient sums over output channels, so the limit binds both widths.
+  require(map.kernel.volume() * std::max(shape[0], shape.back()) <= kMaxFanIn, weight.name, " has shape ", shape,
+          ", but the limit on taps times channels is ", kMaxFanIn);
+  detail::check_memory(weight);
+}
+
+void check_bias(const Argument& bias, const Argument& output, Precision precision = Precision::kSame) {
+  check_like(bias, output, precision);
+  const Shape& shape = bias.view.shape;
+  require(shape.rank() == 1 && shape[0] == output.view.shape[1], bias.name, " must have shape [", output.view.shape[1],
+          "], one value per output channel, not ", shape);
+  detail::check_memory(bias);
+}
+
+void check_options(const ConvOptions& options, Device device) {
+  require(options.algorithm <= Algorithm::kExplicit, "unknown algorithm ", static_cast<int>(options.algorithm));
+  require(options.splits >= 0, "splits must not be negative, but is ", options.splits);
+  if (options.kernel.empty()) return;
+  std::string known;
+  for (const std::string& name : detail::backend_for(device).kernel_names(device)) {
+    if (name.starts_with(options.kernel)) return;
+    known += (known.empty() ? "" : ", ") + name;
+  }
+  detail::refuse("no kernel on ", device, " starts with \"", std::string(options.kernel), "\"; there are: ", known);
+}
+
+}  // namespace
+
+void conv(const Context& context, const Map& map, const View& input, const View& weight,
+          const std::optional<View>& bias, const View& output, const ConvOptions& options) {
+  const Argument result{"output", output};
+  check_layer(map.data(), {"input", input}, {"weight", weight}, result);
+  check_apart(result, {"input", input});
+  check_apart(result, {"weight", weight});
+  if (bias) {
+    check_bias({"bias", *bias}, result);
+    check_apart(result, {"bias", *bias});
+  }
+  check_options(options, map.device());
+  detail::backend_for(map.device()).conv(context, map.data(), input, weight, bias, output, options);
+}
+
+void conv_input_grad(const Context& context, const Map& map, const View& output_grad, const View& weight,
+                     const View& input_grad, const ConvOptions& options) {
+  const Argument result{"input_grad", input_grad};
+  check_layer(map.data(), result, {"weight", weight}, {"output_grad", output_grad});
+  check_apart(result, {"output_grad", output_grad});
+  check_apart(result, {"weight", weight});
+  check_options(options, map.device());
+  detail::backend_for(map.device()).conv_input_grad(context, map.data(), output_grad, weight, input_grad, options);
+}
+
+void conv_weight_grad(const Context& context, const Map& map, const View& input, const View& output_grad,
+                      const View& weight_grad, const ConvOptions& options) {
+  const Argument result{"weight_grad", weight_grad};
+  check_layer(map.data(), {"input", input}, result, {"output_grad", output_grad}, Precision::kSameOrFloat32);
+  check_apart(result, {"input", input});
+  check_apart(result, {"output_grad", output_grad});
+  check_options(options, map.device());
+  detail::backend_for(map.device()).conv_weight_grad(context, map.data(), input, output_grad, weight_grad, options);
+}
+
+void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad) {
+  const Argument operand{"output_grad", output_grad};
+  const Argument result{"bias_grad", bias_grad};
+  check_features(operand);
+  check_bias(result, operand, Precision::kSameOrFloat32);
+  check_apart(result, operand);
+  detail::backend_for(output_grad.device).conv_bias_grad(context, output_grad, bias_grad);
+}
+
+}  // namespace tapconv
