@@ -1,0 +1,23 @@
+find_package(Threads REQUIRED)
+target_link_libraries(tapconv PRIVATE Threads::Threads)
+target_sources(tapconv PRIVATE
+  backend.cpp bias_grad.cpp conv.cpp instruction_sets.cpp map.cpp memory.cpp parallel.cpp pool.cpp sort.cpp
+  voxelize.cpp weight_grad.cpp)
+
+# Compiles simd.cpp into the namespace `name`, with the flags that follow.
+function(tapconv_add_instruction_set name)
+  add_library(tapconv_${name} OBJECT simd.cpp)
+  target_include_directories(tapconv_${name} PRIVATE ..)
+  target_compile_definitions(tapconv_${name} PRIVATE TAPCONV_INSTRUCTION_SET=${name})
+  target_compile_options(tapconv_${name} PRIVATE -ffp-contract=fast ${ARGN})
+  target_sources(tapconv PRIVATE $<TARGET_OBJECTS:tapconv_${name}>)
+endfunction()
+
+tapconv_add_instruction_set(baseline)
+
+include(CheckCXXSymbolExists)
+check_cxx_symbol_exists(__x86_64__ "" TAPCONV_X86_64)
+if(TAPCONV_X86_64)
+  tapconv_add_instruction_set(avx2 -mavx2 -mfma)
+  tapconv_add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma)
+endif()

@@ -1,0 +1,91 @@
+// The CPU's side of the back-end contract.
+
+#include "core/backend.h"
+
+#include <algorithm>
+
+#include "cpu/instruction_sets.h"
+#include "cpu/map.h"
+#include "cpu/operations.h"
+
+namespace tapconv {
+namespace cpu {
+namespace {
+
+using detail::Grid;
+using detail::MapData;
+using detail::SiteSurvey;
+
+template <class Index>
+SiteSurvey survey_rows(const View& coords, const Grid& grid) {
+  SiteSurvey survey;
+  for (std::int64_t row = 0; row < coords.shape[0]; ++row) {
+    const Index* site = coords.as<const Index>() + row * coords.shape[1];
+    if (grid.locate(site).cell >= 0) {
+      survey.batch_size = std::max(survey.batch_size, std::int64_t{site[0]} + 1);
+    } else if (survey.bad_row < 0) {
+      survey.bad_row = row;
+      std::copy_n(site, coords.shape[1], survey.bad.begin());
+    }
+  }
+  return survey;
+}
+
+const TiledMap& tiled(const MapData& map) { return static_cast<const TiledMap&>(map); }
+
+class CpuBackend final : public detail::Backend {
+ public:
+  [[nodiscard]] std::vector<std::string> kernel_names(Device /*device*/) const override {
+    return instruction_set_names();
+  }
+
+  [[nodiscard]] SiteSurvey survey(const Context& /*context*/, const View& coords, const Grid& grid) const override {
+    return coords.dtype == DType::kInt32 ? survey_rows<std::int32_t>(coords, grid)
+                                         : survey_rows<std::int64_t>(coords, grid);
+  }
+
+  [[nodiscard]] std::shared_ptr<const MapData> submanifold_map(const Context& context, const View& coords,
+                                                               const Grid& grid,
+                                                               const detail::Stencil& stencil) const override {
+    return cpu::submanifold_map(context, coords, grid, stencil);
+  }
+
+  [[nodiscard]] std::int64_t count_pairs(const Context& /*context*/, const MapData& map) const override {
+    std::int64_t pairs = 0;
+    for (const Tile& tile : tiled(map).tiles) pairs += tile.starts.back();
+    return pairs;
+  }
+
+  void conv(const Context& context, const MapData& map, const View& input, const View& weight,
+            const std::optional<View>& bias, const View& output, const ConvOptions& options) const override {
+    cpu::conv(context, instruction_set(options.kernel), tiled(map), input, weight, bias, output);
+  }
+
+  void conv_input_grad(const Context& context, const MapData& map, const View& output_grad, const View& weight,
+                       const View& input_grad, const ConvOptions& options) const override {
+    cpu::conv_input_grad(context, instruction_set(options.kernel), tiled(map), output_grad, weight, input_grad);
+  }
+
+  void conv_weight_grad(const Context& context, const MapData& map, const View& input, const View& output_grad,
+                        const View& weight_grad, const ConvOptions& options) const override {
+    cpu::conv_weight_grad(context, instruction_set(options.kernel), tiled(map), input, output_grad, weight_grad);
+  }
+
+  void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad) const override {
+    cpu::conv_bias_grad(context, instruction_set(), output_grad, bias_grad);
+  }
+
+  [[nodiscard]] Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_size,
+                                const std::optional<Bounds>& bounds) const override {
+    return cpu::voxelize(context, points, voxel_size, bounds);
+  }
+};
+
+constinit const CpuBackend kBackend;
+
+}  // namespace
+}  // namespace cpu
+
+const detail::Backend& detail::cpu_backend() { return cpu::kBackend; }
+
+}  // namespace tapconv

@@ -1,0 +1,79 @@
+// Arrays of any floating dtype, read and written in the type that sums are kept in.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "cpu/memory.h"
+#include "cpu/parallel.h"
+#include "cpu/simd.h"
+#include "tapconv/view.h"
+
+namespace tapconv::cpu {
+
+/// A view as rows of its last axis. `T` is double for float64, and float for the rest.
+template <class T>
+class Matrix {
+ public:
+  Matrix(const View& view, const InstructionSet& simd)
+      : data_(view.as<std::byte>()), columns_(view.shape.back()), element_bytes_(size_of(view.dtype)) {
+    if (view.dtype == DType::kFloat16) converter_ = &simd.float16;
+    if (view.dtype == DType::kBFloat16) converter_ = &simd.bfloat16;
+  }
+
+  [[nodiscard]] std::int64_t columns() const { return columns_; }
+
+  void load(std::int64_t row, Range columns, T* values) const {
+    const void* from = address(row, columns.begin);
+    if constexpr (std::is_same_v<T, float>) {
+      if (converter_ != nullptr)
+        return converter_->widen(static_cast<const std::uint16_t*>(from), columns.size(), values);
+    }
+    std::copy_n(static_cast<const T*>(from), columns.size(), values);
+  }
+
+  void store(std::int64_t row, Range columns, const T* values) const {
+    void* to = address(row, columns.begin);
+    if constexpr (std::is_same_v<T, float>) {
+      if (converter_ != nullptr) return converter_->narrow(values, columns.size(), static_cast<std::uint16_t*>(to));
+    }
+    std::copy_n(values, columns.size(), static_cast<T*>(to));
+  }
+
+  /// The values where they lie if they are of type `T` already, and otherwise loaded into `stage`.
+  const T* read(std::int64_t row, Range columns, T* stage) const {
+    if (converter_ == nullptr) return static_cast<const T*>(address(row, columns.begin));
+    load(row, columns, stage);
+    return stage;
+  }
+
+  void prefetch(std::int64_t row, Range columns) const {
+    const auto* first = static_cast<const std::byte*>(address(row, columns.begin));
+    const std::int64_t bytes = columns.size() * element_bytes_;
+    for (std::int64_t offset = 0; offset < bytes; offset += kCacheLine) __builtin_prefetch(first + offset, 0, 2);
+  }
+
+ private:
+  [[nodiscard]] void* address(std::int64_t row, std::int64_t column) const {
+    return data_ + (row * columns_ + column) * element_bytes_;
+  }
+
+  std::byte* data_;
+  std::int64_t columns_;
+  int element_bytes_;
+  const Converter* converter_ = nullptr;
+};
+
+/// Calls `body` with the microkernels that sum `dtype`.
+template <class Body>
+void with_microkernels(const InstructionSet& simd, DType dtype, const Body& body) {
+  if (dtype == DType::kFloat64) {
+    body(simd.float64);
+  } else {
+    body(simd.float32);
+  }
+}
+
+}  // namespace tapconv::cpu

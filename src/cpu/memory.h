@@ -1,0 +1,29 @@
+// Memory from the caller's allocator, or else from the heap.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "tapconv/context.h"
+
+namespace tapconv::cpu {
+
+inline constexpr int kCacheLine = 64;
+
+/// Uninitialised memory aligned to a cache line, or null for zero bytes. Call it on the caller's thread only.
+Buffer allocate(const Context& context, std::size_t bytes);
+
+/// An uninitialised array from `allocate`.
+template <class T>
+class Storage {
+ public:
+  Storage(const Context& context, std::int64_t count) : memory_(allocate(context, count * sizeof(T))) {}
+
+  [[nodiscard]] T* data() const { return static_cast<T*>(memory_.get()); }
+  T& operator[](std::int64_t index) const { return data()[index]; }
+
+ private:
+  Buffer memory_;
+};
+
+}  // namespace tapconv::cpu

@@ -1,0 +1,27 @@
+// The CPU's operations, on arguments that have been validated.
+#pragma once
+
+#include <optional>
+
+#include "cpu/map.h"
+#include "cpu/simd.h"
+#include "tapconv/context.h"
+#include "tapconv/view.h"
+#include "tapconv/voxelize.h"
+
+namespace tapconv::cpu {
+
+void conv(const Context& context, const InstructionSet& simd, const TiledMap& map, const View& input,
+          const View& weight, const std::optional<View>& bias, const View& output);
+
+void conv_input_grad(const Context& context, const InstructionSet& simd, const TiledMap& map, const View& output_grad,
+                     const View& weight, const View& input_grad);
+
+void conv_weight_grad(const Context& context, const InstructionSet& simd, const TiledMap& map, const View& input,
+                      const View& output_grad, const View& weight_grad);
+
+void conv_bias_grad(const Context& context, const InstructionSet& simd, const View& output_grad, const View& bias_grad);
+
+Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_size, const std::optional<Bounds>& bounds);
+
+}  // namespace tapconv::cpu

@@ -1,0 +1,180 @@
+// Microkernels in the vector extensions of GCC and Clang, compiled once per instruction set.
+// Nothing here calls the standard library, not even std::array: simd.h says why.
+
+#include "cpu/simd.h"
+
+// NOLINTBEGIN(modernize-avoid-c-arrays)
+namespace tapconv::cpu::TAPCONV_INSTRUCTION_SET {
+namespace {
+
+// A patch of kPatchRows x kPatchVectors sums, one row of vectors and one broadcast fill the registers.
+constexpr int kPatchRows = 6;
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+constexpr int kPatchVectors = 4;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+constexpr int kPatchVectors = 2;
+#elif defined(__aarch64__)
+constexpr int kVectorBytes = 16;
+constexpr int kPatchVectors = 4;
+#else
+constexpr int kVectorBytes = 16;
+constexpr int kPatchVectors = 2;
+#endif
+
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <int kValue>
+struct Constant {
+  static constexpr int value = kValue;
+};
+
+/// Calls `body(Constant<count>, first)` on pieces of `kLargest` that cover [0, total), and then on what is left.
+template <int kLargest, class Body>
+[[gnu::always_inline]] inline void in_pieces(int total, const Body& body, int first = 0) {
+  for (; first + kLargest <= total; first += kLargest) body(Constant<kLargest>{}, first);
+  if constexpr (kLargest > 1) {
+    if (first < total) in_pieces<kLargest - 1>(total, body, first);
+  }
+}
+
+/// result(row)[:] += sum over steps of scalar(row, step) * vectors(step)[:], summed in registers.
+/// Both microkernels are this with different addressing.
+template <class T, int kRows, int kVectors, class Scalar, class Vectors, class Result>
+[[gnu::always_inline]] inline void add_patch(int steps, const Scalar& scalar, const Vectors& vectors,
+                                             const Result& result) {
+  using Vector [[gnu::vector_size(kVectorBytes)]] = T;
+  Vector sums[kRows][kVectors] = {};
+  for (int step = 0; step < steps; ++step) {
+    Vector right[kVectors];
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) __builtin_memcpy(&right[v], vectors(step) + v * kLanes<T>, kVectorBytes);
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row) {
+      const T left = scalar(row, step);
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) sums[row][v] += left * right[v];
+    }
+  }
+#pragma GCC unroll 8
+  for (int row = 0; row < kRows; ++row) {
+    T* values = result(row);
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
+      Vector total;
+      __builtin_memcpy(&total, values + v * kLanes<T>, kVectorBytes);
+      total += sums[row][v];
+      __builtin_memcpy(values + v * kLanes<T>, &total, kVectorBytes);
+    }
+  }
+}
+
+template <class T, int kVectors>
+void multiply_panel(const Batch<T> batch, const T* panel, T* tile, std::int64_t stride) {
+  in_pieces<kPatchRows>(batch.count, [&]<int kRows>(Constant<kRows>, int first) {
+    add_patch<T, kRows, kVectors>(
+        batch.depth, [&](int pair, int channel) { return batch.sources[first + pair][channel]; },
+        [&](std::int64_t channel) { return panel + channel * kVectors * kLanes<T>; },
+        [&](int pair) { return tile + batch.slots[first + pair] * stride; });
+  });
+}
+
+template <class T>
+void multiply(const Batch<T>& batch, const T* weights, const Block<T>& tile) {
+  in_pieces<kPatchVectors>(tile.columns / kLanes<T>, [&]<int kVectors>(Constant<kVectors>, int first) {
+    const std::int64_t column = first * kLanes<T>;
+    multiply_panel<T, kVectors>(batch, weights + column * batch.depth, tile.data + column, tile.stride);
+  });
+}
+
+template <class T, int kVectors>
+void correlate_panel(const Batch<T> batch, const T* tile, std::int64_t tile_stride, T* sums, std::int64_t sum_stride) {
+  in_pieces<kPatchRows>(batch.depth, [&]<int kRows>(Constant<kRows>, std::int64_t first) {
+    add_patch<T, kRows, kVectors>(
+        batch.count, [&](int channel, int pair) { return (batch.sources[pair] + first)[channel]; },
+        [&](int pair) { return tile + batch.slots[pair] * tile_stride; },
+        [&](int channel) { return sums + (first + channel) * sum_stride; });
+  });
+}
+
+template <class T>
+void correlate(const Batch<T>& batch, const Block<T>& tile, const Block<T>& sums) {
+  in_pieces<kPatchVectors>(tile.columns / kLanes<T>, [&]<int kVectors>(Constant<kVectors>, int first) {
+    const std::int64_t column = first * kLanes<T>;
+    correlate_panel<T, kVectors>(batch, tile.data + column, tile.stride, sums.data + column, sums.stride);
+  });
+}
+
+// The conversions have no branches, so that the compiler vectorises loops over them, and never compute with float32
+// subnormals, which are slow and may be flushed.
+
+std::uint32_t bits_of(float value) { return __builtin_bit_cast(std::uint32_t, value); }
+float from_bits(std::uint32_t bits) { return __builtin_bit_cast(float, bits); }
+std::uint32_t select(bool condition, std::uint32_t yes, std::uint32_t no) {
+  const std::uint32_t mask = -static_cast<std::uint32_t>(condition);
+  return (yes & mask) | (no & ~mask);
+}
+
+/// Drops the low `kBits`, rounding to nearest, ties to even. A carry passes into the exponent, as it should.
+template <int kBits>
+std::uint32_t round_off(std::uint32_t bits) {
+  return (bits + (1U << (kBits - 1)) - 1 + ((bits >> kBits) & 1)) >> kBits;
+}
+
+constexpr std::uint32_t kMagnitude = 0x7fffffff;
+constexpr std::uint32_t kInfinity = 0x7f800000;
+
+struct BFloat16 {
+  static float widen(std::uint32_t bits) { return from_bits(bits << 16); }
+  static std::uint32_t narrow(float value) {
+    return select((bits_of(value) & kMagnitude) > kInfinity, 0x7fc0, round_off<16>(bits_of(value)));
+  }
+};
+
+struct Float16 {
+  /// The difference between the two formats' exponent biases, in float32's exponent field.
+  static constexpr std::uint32_t kRebias = (127 - 15) << 23;
+  /// The last bit of 0.5 is worth 2^-24, as is that of a float16 subnormal, so adding it converts and rounds one.
+  static constexpr float kAligner = 0.5F;
+
+  static float widen(std::uint32_t bits) {
+    const std::uint32_t magnitude = bits & 0x7fff;
+    const std::uint32_t normal = (magnitude << 13) + select(magnitude >= 0x7c00, 2 * kRebias, kRebias);
+    const std::uint32_t subnormal = bits_of(from_bits(bits_of(kAligner) | magnitude) - kAligner);
+    return from_bits((bits & 0x8000) << 16 | select(magnitude < 0x0400, subnormal, normal));
+  }
+
+  static std::uint32_t narrow(float value) {
+    const std::uint32_t magnitude = bits_of(value) & kMagnitude;
+    const std::uint32_t normal = round_off<13>(magnitude - kRebias);
+    const std::uint32_t subnormal = bits_of(from_bits(magnitude) + kAligner) - bits_of(kAligner);
+    const std::uint32_t in_range = select(magnitude < bits_of(0x1p-14F), subnormal, normal);
+    const std::uint32_t beyond = select(magnitude > kInfinity, 0x7e00, 0x7c00);
+    return (bits_of(value) >> 16 & 0x8000) | select(magnitude < bits_of(0x1p16F), in_range, beyond);
+  }
+};
+
+template <class Format>
+void widen(const std::uint16_t* from, std::int64_t count, float* to) {
+  for (std::int64_t i = 0; i < count; ++i) to[i] = Format::widen(from[i]);
+}
+
+template <class Format>
+void narrow(const float* from, std::int64_t count, std::uint16_t* to) {
+  for (std::int64_t i = 0; i < count; ++i) to[i] = static_cast<std::uint16_t>(Format::narrow(from[i]));
+}
+
+template <class T>
+constexpr Microkernels<T> kMicrokernels{kLanes<T>, kLanes<T>* kPatchVectors, multiply<T>, correlate<T>};
+
+}  // namespace
+
+constinit const InstructionSet kInstructionSet{kMicrokernels<float>,
+                                               kMicrokernels<double>,
+                                               {widen<Float16>, narrow<Float16>},
+                                               {widen<BFloat16>, narrow<BFloat16>}};
+
+}  // namespace tapconv::cpu::TAPCONV_INSTRUCTION_SET
+// NOLINTEND(modernize-avoid-c-arrays)

@@ -1,0 +1,64 @@
+// The innermost loops, which simd.cpp provides once per instruction set.
+//
+// Only plain data belongs here. An inline function that simd.cpp used would be compiled with AVX-512, and the linker
+// could hand that copy to callers on every machine.
+#pragma once
+
+#include <cstdint>
+
+namespace tapconv::cpu {
+
+/// A batch of one tap's pairs, as the microkernels read it: pair `i` joins `sources[i]` to slot `slots[i]`.
+template <class T>
+struct Batch {
+  const T* const* sources;  ///< Each points to `depth` channels of a row.
+  const std::uint8_t* slots;
+  int count;
+  int depth;
+};
+
+/// Rows of `columns` values, `stride` apart. `columns` is a multiple of the lane count, and `stride` no less.
+template <class T>
+struct Block {
+  T* data;
+  int columns;
+  std::int64_t stride;
+};
+
+template <class T>
+struct Microkernels {
+  int lanes;        ///< Values per vector.
+  int panel_width;  ///< Columns that are summed in registers together.
+
+  /// tile[slot, :] += source * weights, for each pair in turn. A slot may recur.
+  /// `weights` is [depth, tile.columns], stored as one row-major panel after another; the last may be narrower.
+  void (*multiply)(const Batch<T>& batch, const T* weights, const Block<T>& tile);
+
+  /// sums[channel, :] += source[channel] * tile[slot, :], over all pairs. Both blocks have the same columns.
+  void (*correlate)(const Batch<T>& batch, const Block<T>& tile, const Block<T>& sums);
+};
+
+/// Between a 16-bit format and float32. Narrowing rounds to nearest, ties to even.
+struct Converter {
+  void (*widen)(const std::uint16_t* from, std::int64_t count, float* to);
+  void (*narrow)(const float* from, std::int64_t count, std::uint16_t* to);
+};
+
+struct InstructionSet {
+  Microkernels<float> float32;
+  Microkernels<double> float64;
+  Converter float16;
+  Converter bfloat16;
+};
+
+namespace baseline {
+extern const InstructionSet kInstructionSet;
+}
+namespace avx2 {
+extern const InstructionSet kInstructionSet;
+}
+namespace avx512 {
+extern const InstructionSet kInstructionSet;
+}
+
+}  // namespace tapconv::cpu
