@@ -1,0 +1,160 @@
+// Voxelising: a stable sort by cell gathers each voxel's points in their original order, and one thread sums each
+// feature in that order. With the arithmetic of core/binning.h, that gives the CPU's bits.
+
+#include <array>
+#include <bit>
+#include <cstdint>
+
+#include "core/binning.h"
+#include "cuda/direct/voxelize.h"
+#include "cuda/maps/sort.h"
+#include "cuda/runtime.h"
+
+namespace tapconv::cuda {
+namespace {
+
+using detail::Binning;
+
+struct Points {
+  const float* values;
+  int count;
+  std::int64_t columns;
+};
+
+/// A float as an unsigned integer of the same order, on which atomics are exact. No finite value becomes zero.
+__device__ std::uint32_t to_ordinal(float value) {
+  const std::uint32_t bits = __float_as_uint(value);
+  return bits >> 31 != 0 ? ~bits : bits | 0x80000000U;
+}
+
+float from_ordinal(std::uint32_t ordinal) {
+  return std::bit_cast<float>(ordinal >> 31 != 0 ? ordinal & 0x7fffffffU : ~ordinal);
+}
+
+/// The largest ordinals of x, y and z, and then of their negatives. All stay zero without a finite point.
+using Extremes = std::array<std::uint32_t, 6>;
+
+__global__ void find_extremes(Points points, std::uint32_t* extremes) {
+  // Every thread takes part in its warp's reduction, so none may leave early.
+  const std::int64_t index = thread_index();
+  const float* point = points.values + (index < points.count ? index : 0) * points.columns;
+  const bool finite = detail::has_finite_position(point);
+  for (int i = 0; i < 6; ++i) {
+    const std::uint32_t own = finite ? to_ordinal(i < 3 ? point[i] : -point[i - 3]) : 0;
+    const std::uint32_t largest = __reduce_max_sync(0xffffffffU, own);
+    if (threadIdx.x % warpSize == 0) atomicMax(extremes + i, largest);
+  }
+}
+
+detail::PointRange range_of(Queue& queue, const Points& points) {
+  auto* on_device = queue.scratch<Extremes>(1);
+  queue.fill(on_device, 0, sizeof(Extremes));
+  queue.launch(find_extremes, points.count, points, reinterpret_cast<std::uint32_t*>(on_device));
+  const Extremes extremes = queue.read(on_device);
+  detail::PointRange range;
+  if (extremes[0] == 0) return range;
+  for (int axis = 0; axis < 3; ++axis) {
+    range.greatest[axis] = from_ordinal(extremes[axis]);
+    range.least[axis] = -from_ordinal(extremes[3 + axis]);
+  }
+  return range;
+}
+
+__global__ void bin_points(Points points, Binning binning, std::uint64_t* cells, int* indices) {
+  const std::int64_t index = thread_index();
+  if (index >= points.count) return;
+  cells[index] = binning.cell_of(points.values + index * points.columns);
+  indices[index] = static_cast<int>(index);
+}
+
+/// The points in the order of their cells. Those that have none come last.
+struct Sorted {
+  std::uint64_t* cells;
+  int* indices;
+  int count;
+  std::uint64_t no_cell;
+
+  [[nodiscard]] __device__ bool is_binned(std::int64_t place) const { return cells[place] != no_cell; }
+  [[nodiscard]] __device__ bool opens_voxel(std::int64_t place) const {
+    return is_binned(place) && (place == 0 || cells[place - 1] != cells[place]);
+  }
+  [[nodiscard]] __device__ bool closes_voxel(std::int64_t place) const {
+    return is_binned(place) && (place == count - 1 || cells[place + 1] != cells[place]);
+  }
+};
+
+Sorted sort_points(Queue& queue, const Points& points, const Binning& binning) {
+  auto* cells = queue.scratch<std::uint64_t>(points.count);
+  auto* indices = queue.scratch<int>(points.count);
+  queue.launch(bin_points, points.count, points, binning, cells, indices);
+  const Sorted sorted{queue.scratch<std::uint64_t>(points.count), queue.scratch<int>(points.count), points.count,
+                      static_cast<std::uint64_t>(binning.cells())};
+  const auto bits = static_cast<int>(std::bit_width(sorted.no_cell));
+  sort_pairs<std::uint64_t>(queue, cells, indices, sorted.cells, sorted.indices, points.count, bits);
+  return sorted;
+}
+
+__global__ void mark_voxels(Sorted sorted, int* opens) {
+  const std::int64_t place = thread_index();
+  if (place < sorted.count) opens[place] = sorted.opens_voxel(place) ? 1 : 0;
+}
+
+/// `opened` counts the voxels up to and including each place. Row `r` gets the places from `starts[r]` to the next.
+__global__ void write_rows(Sorted sorted, Binning binning, const int* opened, int* starts, int* coords,
+                           int* point_rows) {
+  const std::int64_t place = thread_index();
+  if (place >= sorted.count) return;
+  const int row = opened[place] - 1;
+  point_rows[sorted.indices[place]] = sorted.is_binned(place) ? row : -1;
+  if (place == 0) starts[0] = 0;
+  if (sorted.closes_voxel(place)) {
+    starts[row + 1] = static_cast<int>(place) + 1;
+    binning.write_coords(static_cast<std::int64_t>(sorted.cells[place]), coords + std::int64_t{row} * 4);
+  }
+}
+
+__global__ void average(Points points, const int* indices, const int* starts, std::int64_t rows, float* features) {
+  const std::int64_t index = thread_index();
+  const std::int64_t row = index / points.columns;
+  if (row >= rows) return;
+  features[index] = detail::mean_of(points.values + index % points.columns, points.columns, indices + starts[row],
+                                    starts[row + 1] - starts[row]);
+}
+
+Array make_array(const Queue& queue, DType dtype, const Shape& shape) {
+  Array array{{nullptr, dtype, queue.device(), shape}, nullptr};
+  if (array.view.bytes() > 0) array.memory = queue.allocate(array.view.bytes());
+  array.view.data = array.memory.get();
+  return array;
+}
+
+Voxels make_voxels(const Queue& queue, const Points& points, const Binning& binning, std::int64_t rows) {
+  return {make_array(queue, DType::kInt32, {rows, 4}), make_array(queue, DType::kFloat32, {rows, points.columns}),
+          make_array(queue, DType::kInt32, {points.count}), binning.grid(), binning.bounds.lower};
+}
+
+}  // namespace
+
+Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_size,
+                const std::optional<Bounds>& bounds) {
+  Queue queue(context, points.device);
+  const Points cloud{points.as<const float>(), static_cast<int>(points.shape[0]), points.shape[1]};
+  const Binning binning =
+      bounds ? Binning::covering(*bounds, voxel_size) : Binning::covering(range_of(queue, cloud), voxel_size);
+  if (cloud.count == 0) return make_voxels(queue, cloud, binning, 0);
+
+  const Sorted sorted = sort_points(queue, cloud, binning);
+  auto* opened = queue.scratch<int>(cloud.count);
+  queue.launch(mark_voxels, cloud.count, sorted, opened);
+  inclusive_sum(queue, opened, cloud.count);
+  const std::int64_t rows = queue.read(opened + cloud.count - 1);
+
+  Voxels voxels = make_voxels(queue, cloud, binning, rows);
+  auto* starts = queue.scratch<int>(rows + 1);
+  queue.launch(write_rows, cloud.count, sorted, binning, opened, starts, voxels.coords.view.as<int>(),
+               voxels.point_rows.view.as<int>());
+  queue.launch(average, rows * cloud.columns, cloud, sorted.indices, starts, rows, voxels.features.view.as<float>());
+  return voxels;
+}
+
+}  // namespace tapconv::cuda
