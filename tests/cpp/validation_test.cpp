@@ -1,0 +1,194 @@
+// Bad arguments are refused with a message that names the cause.
+
+#include <limits>
+
+#include "support.h"
+
+namespace tapconv::test {
+namespace {
+
+View reshaped(View view, const Shape& shape) {
+  view.shape = shape;
+  return view;
+}
+View retyped(View view, DType dtype) {
+  view.dtype = dtype;
+  return view;
+}
+View moved(View view, void* data) {
+  view.data = data;
+  return view;
+}
+View on_gpu(View view) {
+  view.device = Device::cuda(1);
+  return view;
+}
+
+TEST(Shape, HoldsAtMostSixExtents) {
+  EXPECT_EQ(to_string(Shape{}), "[]");
+  EXPECT_EQ(to_string(Shape{1, 2, 3, 4, 5, 6}), "[1, 2, 3, 4, 5, 6]");
+  EXPECT_TRUE(refuses([] { Shape{1, 2, 3, 4, 5, 6, 7}; }, "at most 6 axes, not 7"));
+}
+
+TEST(Shape, VolumeSaturates) {
+  EXPECT_EQ((Shape{2, 3, 4}.volume()), 24);
+  EXPECT_EQ((Shape{kMaxCells, 4, 3}.volume()), std::numeric_limits<std::int64_t>::max());
+  EXPECT_EQ((Shape{kMaxCells, 4, 0}.volume()), 0);
+}
+
+TEST(KernelNames, EndWithTheBaseline) { EXPECT_EQ(kernel_names(Device::cpu()).back(), "baseline"); }
+
+std::int64_t check(DType dtype, const Values& coords, std::optional<std::int64_t> batch_size = {}) {
+  return check_sites({}, {Tensor(dtype, {std::ssize(coords) / 3, 3}, coords).view(), {8, 4}}, batch_size);
+}
+
+TEST(CheckSites, ReturnsTheBatchSize) {
+  EXPECT_EQ(check(DType::kInt32, {}), 0);
+  EXPECT_EQ(check(DType::kInt32, {2, 7, 3, 0, 0, 0}), 3);
+  EXPECT_EQ(check(DType::kInt64, {2, 7, 3, 0, 0, 0}, 5), 3);
+}
+
+TEST(CheckSites, NamesTheFirstBadRowAndItsAxis) {
+  EXPECT_TRUE(refuses(
+      [] {
+        check(DType::kInt32, {0, 0, 0, 0, 1, 4, 0, 9, 0});
+      },
+      "coords row 1 is [0, 1, 4]: position 4 on axis 1 is outside the grid [8, 4]"));
+  EXPECT_TRUE(refuses([] { check(DType::kInt32, {0, -1, 0}); }, "position -1 on axis 0"));
+  EXPECT_TRUE(refuses([] { check(DType::kInt64, {0, 0x1p32, 0}); }, "position 4294967296 on axis 0"));
+  EXPECT_TRUE(refuses([] { check(DType::kInt32, {-1, 0, 0}); }, "batch index -1 is negative"));
+  EXPECT_TRUE(refuses([] { check(DType::kInt32, {2, 0, 0}, 2); }, "batch index 2 is not below the batch size 2"));
+  EXPECT_TRUE(refuses([] { check(DType::kInt64, {0x1p31, 0, 0}); }, "limit on the batch size, 2147483648"));
+}
+
+TEST(CheckSites, RefusesBadGridsAndCoords) {
+  const Tensor tensor(DType::kInt32, {1, 4}, {0, 0, 0, 0});
+  const View coords = tensor.view();
+  const auto with = [](const View& view, const Shape& grid, std::optional<std::int64_t> batch_size = {}) {
+    return [=] { check_sites({}, {view, grid}, batch_size); };
+  };
+  EXPECT_TRUE(refuses(with(retyped(coords, DType::kFloat32), {8, 8, 8}), "int32 or int64, not float32"));
+  EXPECT_TRUE(
+      refuses(with(reshaped(coords, {4}), {8, 8, 8}), "coords must have shape [rows, 1 + dimensions], not [4]"));
+  EXPECT_TRUE(refuses(with(reshaped(coords, {kMaxRows + 1, 4}), {8, 8, 8}), "rows, but the limit is"));
+  EXPECT_TRUE(refuses(with(reshaped(coords, {-1, 4}), {8, 8, 8}), "negative extent"));
+  EXPECT_TRUE(refuses(with(coords, {8, 8}), "the grid [8, 8] needs 3 columns"));
+  EXPECT_TRUE(refuses(with(coords, {}), "1 to 4 axes"));
+  EXPECT_TRUE(refuses(with(coords, {2, 2, 2, 2, 2}), "1 to 4 axes"));
+  EXPECT_TRUE(refuses(with(coords, {8, 0, 8}), "extents must be between 1 and"));
+  EXPECT_TRUE(refuses(with(coords, {8, kMaxExtent + 1, 8}), "extents must be between 1 and"));
+  EXPECT_TRUE(refuses(with(coords, {kMaxExtent, kMaxExtent, 8}), "more cells than the limit"));
+  EXPECT_TRUE(refuses(with(coords, {kMaxExtent, kMaxExtent, 1}, 5), "batch_size is 5, but the limit"));
+  EXPECT_TRUE(refuses(with(coords, {8, 8, 8}, -1), "batch_size must not be negative"));
+}
+
+TEST(SubmanifoldMap, RefusesBadKernels) {
+  const auto with = [](const Shape& kernel, const Shape& dilation) {
+    return [=] { static_cast<void>(Geometry{{8, 8}, kernel, dilation, {0, 0, 0}}.map()); };
+  };
+  EXPECT_TRUE(refuses(with({3, 2}, {1, 1}), "odd on every axis, not [3, 2]"));
+  EXPECT_TRUE(refuses(with({3, -1}, {1, 1}), "positive and odd"));
+  EXPECT_TRUE(refuses(with({3}, {1, 1}), "the kernel [3] must have as many axes as the grid [8, 8]"));
+  EXPECT_TRUE(refuses(with({3, 3}, {1}), "the dilation [1] must have as many axes"));
+  EXPECT_TRUE(refuses(with({3, 3}, {1, 0}), "dilation must be positive"));
+  EXPECT_TRUE(refuses(with({183, 183}, {1, 1}), "more taps than the limit of 32768"));
+  EXPECT_TRUE(refuses(with({3, 3}, {1, kMaxExtent / 2}), "spans more cells than the limit"));
+  EXPECT_TRUE(refuses(with({3, 3}, {1, kMaxCells}), "spans more cells than the limit"));
+  const Tensor wide(DType::kInt64, {1, 2}, {0, 0});
+  EXPECT_TRUE(refuses([&] { submanifold_map({}, {wide.view(), {8}}, {3}, {1}); }, "needs int32 coords, not int64"));
+}
+
+/// A valid float16 layer from 4 channels to 6, whose views a test spoils one at a time.
+class ConvArguments : public testing::Test {
+ protected:
+  [[nodiscard]] auto forward(const View& x, const View& w, const std::optional<View>& b, const View& y,
+                             const ConvOptions& options = {}) const {
+    return [=, this] { conv({}, map, x, w, b, y, options); };
+  }
+
+  const Map map = Geometry{{8}, {3}, {1}, {0, 1, 0, 2}}.map();
+  const std::vector<Tensor> tensors{
+      {DType::kFloat16, {2, 4}}, {DType::kFloat16, {6, 3, 4}}, {DType::kFloat16, {6}}, {DType::kFloat16, {2, 6}}};
+  const View input = tensors[0].view();
+  const View weight = tensors[1].view();
+  const View bias = tensors[2].view();
+  const View output = tensors[3].view();
+};
+
+TEST_F(ConvArguments, Shapes) {
+  EXPECT_NO_THROW(forward(input, weight, bias, output)());
+  EXPECT_TRUE(
+      refuses(forward(reshaped(input, {8}), weight, bias, output), "input must have shape [rows, channels], not [8]"));
+  EXPECT_TRUE(
+      refuses(forward(reshaped(input, {1, 4}), weight, bias, output), "input has 1 rows, but there are 2 sites"));
+  EXPECT_TRUE(refuses(forward(reshaped(input, {2, 0}), weight, bias, output), "between 1 and 1048576 channels, not 0"));
+  EXPECT_TRUE(refuses(forward(reshaped(input, {2, 3}), weight, bias, output),
+                      "input has 3 channels, but weight of shape [6, 3, 4] takes 4"));
+  EXPECT_TRUE(refuses(forward(input, weight, bias, reshaped(output, {2, 5})),
+                      "output has 5 channels, but weight of shape [6, 3, 4] gives 6"));
+  EXPECT_TRUE(refuses(forward(input, reshaped(weight, {6, 1, 4}), bias, output), "with the kernel [3], not [6, 1, 4]"));
+  EXPECT_TRUE(refuses(forward(input, reshaped(weight, {}), bias, output), "[C_out, *kernel, C_in]"));
+  EXPECT_TRUE(refuses(forward(input, weight, reshaped(bias, {4}), output), "bias must have shape [6]"));
+}
+
+TEST_F(ConvArguments, FanIn) {
+  const Map wide = Geometry{{8}, {1025}, {1}, {}}.map();
+  const auto call = [&] {
+    conv({}, wide, reshaped(input, {0, kMaxChannels}), reshaped(weight, {6, 1025, kMaxChannels}), {},
+         reshaped(output, {0, 6}));
+  };
+  EXPECT_TRUE(refuses(call, "the limit on taps times channels is 1073741824"));
+}
+
+TEST_F(ConvArguments, DTypesAndDevices) {
+  EXPECT_TRUE(refuses(forward(retyped(input, DType::kInt32), weight, bias, output), "or float64, not int32"));
+  EXPECT_TRUE(refuses(forward(input, retyped(weight, DType::kFloat32), bias, output),
+                      "weight is float32, but input is float16"));
+  EXPECT_TRUE(refuses(forward(input, weight, retyped(bias, DType::kBFloat16), output), "bias is bfloat16"));
+  EXPECT_TRUE(refuses(forward(input, weight, bias, retyped(output, DType::kBFloat16)), "output is bfloat16"));
+  EXPECT_TRUE(refuses(forward(on_gpu(input), weight, bias, output), "input is on cuda:1, but the sites are on cpu"));
+  EXPECT_TRUE(refuses(forward(input, on_gpu(weight), bias, output), "weight is on cuda:1, but input is on cpu"));
+  EXPECT_TRUE(refuses(forward(input, weight, on_gpu(bias), output), "bias is on cuda:1"));
+}
+
+TEST_F(ConvArguments, Memory) {
+  EXPECT_TRUE(
+      refuses(forward(input, moved(weight, nullptr), bias, output), "weight has shape [6, 3, 4] but null data"));
+  EXPECT_TRUE(
+      refuses(forward(moved(input, input.as<char>() + 1), weight, bias, output), "input is not aligned to its 2-byte"));
+  EXPECT_TRUE(refuses(forward(moved(input, output.data), weight, bias, output), "output overlaps input"));
+  EXPECT_TRUE(refuses(forward(input, weight, bias, moved(output, weight.as<char>() + 100)), "output overlaps weight"));
+  EXPECT_TRUE(refuses(forward(input, weight, moved(bias, output.data), output), "output overlaps bias"));
+
+  const Tensor both(DType::kFloat16, {20});
+  EXPECT_NO_THROW(
+      forward(moved(input, both.view().data), weight, bias, moved(output, both.view().as<char>() + input.bytes()))());
+}
+
+TEST_F(ConvArguments, Options) {
+  ConvOptions options{.kernel = "base"};
+  EXPECT_NO_THROW(forward(input, weight, bias, output, options)());
+  options.splits = -1;
+  EXPECT_TRUE(refuses(forward(input, weight, bias, output, options), "splits must not be negative"));
+  EXPECT_TRUE(
+      refuses(forward(input, weight, bias, output, {.kernel = "sm90"}), "no kernel on cpu starts with \"sm90\""));
+}
+
+TEST_F(ConvArguments, Gradients) {
+  EXPECT_TRUE(refuses(
+      [&] {
+        conv_input_grad({}, map, output, weight, reshaped(input, {2, 3}));
+      },
+      "input_grad has 3 channels"));
+  EXPECT_TRUE(refuses([&] { conv_input_grad({}, map, output, weight, moved(input, output.data)); },
+                      "input_grad overlaps output_grad"));
+  EXPECT_TRUE(refuses([&] { conv_weight_grad({}, map, input, output, retyped(weight, DType::kFloat64)); },
+                      "weight_grad is float64, but input is float16"));
+  EXPECT_TRUE(refuses([&] { conv_weight_grad({}, map, moved(input, weight.data), output, weight); },
+                      "weight_grad overlaps input"));
+  EXPECT_TRUE(refuses([&] { conv_bias_grad({}, output, reshaped(bias, {1, 6})); }, "bias_grad must have shape [6]"));
+  EXPECT_TRUE(refuses([&] { conv_bias_grad({}, output, moved(bias, output.data)); }, "bias_grad overlaps output_grad"));
+}
+
+}  // namespace
+}  // namespace tapconv::test
