@@ -1,0 +1,70 @@
+"""Times submanifold convolution beside its peers, and checks every result against float64.
+
+On a GPU the cases are the SUBMANIFOLD table of FOLDER/workloads.py. On the CPU they are that file's lidar, room and
+object256 geometry at 16 to 128 channels. The exit status is 1 if tapconv fails a case or gets one wrong.
+"""
+
+import argparse
+import fnmatch
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks import report
+from benchmarks.cases import Workloads
+from benchmarks.libraries import DEFAULT_PEERS, PEERS
+from benchmarks.run import Run, Settings
+from tapconv._measure import DEFAULT_PRECISIONS, PRECISIONS, choose_device
+from tapconv.backends import native
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("folder", type=Path, metavar="FOLDER", help="holds workloads.py, its data, and optionally baselines/h100.json")
+    add("--device", choices=["cuda", "cpu"], help="default: cuda where there is one")
+    add("--cases", nargs="+", default=["*"], metavar="NAME", help="names or patterns, such as 'lidar-*' (default: all)")
+    add("--peers", nargs="+", choices=[*PEERS, "none"], help="default: the GPU libraries, or pytorch on the CPU")
+    add("--dtype", choices=PRECISIONS, help="default: fp16 on a GPU, fp32 on the CPU")
+    add("--passes", choices=["forward", "all"], help="default: all on a GPU, forward on the CPU")
+    add("--kernel", default="", help="force the kernels whose names start with this, such as sm80 or avx2")
+    add("--splits", type=int, default=0, help="force this many parts of each sum on a GPU")
+    add("--output", type=Path, default=Path("build/benchmark"), help="folder for the results (default: %(default)s)")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = make_parser()
+    options = parser.parse_args(arguments)
+    try:
+        device = choose_device(options.device)
+    except ValueError as error:
+        parser.error(str(error))
+    if not (options.folder / "workloads.py").is_file():
+        parser.error(f"{options.folder} holds no workloads.py")
+
+    workloads = Workloads(options.folder)
+    known = workloads.cases(device)
+    for pattern in options.cases:
+        if not fnmatch.filter(known, pattern):
+            parser.error(f"no case matches {pattern!r}; there are {', '.join(known)}")
+    cases = {name: known[name] for pattern in options.cases for name in fnmatch.filter(known, pattern)}
+
+    settings = Settings(
+        device,
+        dtype=options.dtype or DEFAULT_PRECISIONS[device.type],
+        training=options.passes == "all" if options.passes else device.type == "cuda",
+        peers=[peer for peer in options.peers or DEFAULT_PEERS[device.type] if peer != "none"],
+        kernel=options.kernel,
+        output=options.output,
+    )
+    settings.output.mkdir(parents=True, exist_ok=True)
+    run = Run(workloads, settings)
+    with PRECISIONS[settings.dtype].switches(), native.force(kernel=options.kernel, splits=options.splits):
+        run.measure(cases)
+    print(f"\n{report.markdown(run.results)}\nSaved in {settings.output}")
+    return 0 if run.passed() else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
