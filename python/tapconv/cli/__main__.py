@@ -1,0 +1,5 @@
+import sys
+
+from tapconv.cli import main
+
+sys.exit(main())

@@ -1,0 +1,43 @@
+"""A voxel size for a scan of unknown scale."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+import tapconv
+from tapconv.backends import native
+
+LEAST_NEIGHBOURS = 5.0  # of 27; detection networks see about 6 on LiDAR
+MOST_SITES = 500_000
+MOST_REFINEMENTS = 12
+
+
+def choose_voxel_size(points: torch.Tensor) -> float:
+    """The finest round size at which surfaces still hold together, so that a convolution has neighbours to read."""
+    positions = points[:, :3].cpu().numpy()
+    low, high = np.percentile(positions[np.isfinite(positions).all(axis=1)], [1, 99], axis=0)  # Strays don't count.
+    extent = float((high - low).max())
+    if extent == 0:
+        return 1.0
+    sizes = _round_sizes(below=extent / 8)
+    chosen = next(sizes)
+    for size in itertools.islice(sizes, MOST_REFINEMENTS):
+        x, _ = tapconv.voxelize(points, size)
+        if len(x.coords) > MOST_SITES or count_pairs(x) < LEAST_NEIGHBOURS * len(x.coords):
+            break
+        chosen = size
+    return chosen
+
+
+def count_pairs(x: tapconv.SparseTensor) -> int:
+    """How many rows a 3 x 3 x 3 layer reads, over all its output rows."""
+    return native.count_pairs(x.sites._submanifold_map((3, 3, 3), (1, 1, 1)))
+
+
+def _round_sizes(below: float) -> Iterator[float]:
+    """..., 5, 2, 1, 0.5, 0.2, ..."""
+    exponents = itertools.count(math.floor(math.log10(below)), -1)
+    return (size for exponent in exponents for digit in (5, 2, 1) if (size := float(f"{digit}e{exponent}")) <= below)

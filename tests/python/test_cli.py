@@ -1,0 +1,103 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import tapconv
+from tapconv import _measure
+from tapconv.backends import native
+from tapconv.cli import main
+from tapconv.cli.voxel_size import choose_voxel_size
+
+
+def sphere(radius, count=3000):
+    directions = np.random.default_rng(0).normal(size=(count, 3))
+    return (radius * directions / np.linalg.norm(directions, axis=1, keepdims=True)).astype(np.float32)
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save_points(points):
+        np.save(tmp_path / "scan.npy", points)
+        return str(tmp_path / "scan.npy")
+
+    return save_points
+
+
+def test_info_names_the_instruction_set_and_architectures():
+    command = [sys.executable, "-m", "tapconv.cli", "info"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    for fact in (tapconv.__version__, native.kernel_names(torch.device("cpu"))[0], *native.cuda_architectures()):
+        assert fact in output
+
+
+def test_run_without_a_file_uses_a_generated_sweep(capsys):
+    assert main(["run", "--voxel-size", "0.5"]) == 0
+    output = capsys.readouterr().out
+    assert "generated LiDAR sweep" in output
+    assert output.count(" -> ") == 4
+    assert "passed" in output
+
+
+@pytest.mark.parametrize("dtype", _measure.PRECISIONS)
+def test_run_takes_invalid_points_and_attributes_in_its_stride(capsys, save, dtype):
+    points = np.concatenate([sphere(1), np.full((3000, 1), 1e9)], axis=1)
+    points[:5, 0], points[7, 3] = np.nan, np.inf
+    assert main(["run", save(points), "--dtype", dtype]) == 0
+    assert "3,000 points of 4 values, 5 without a position" in capsys.readouterr().out
+
+
+def test_run_accepts_a_single_point(capsys, save):
+    assert main(["run", save(np.ones((1, 3)))]) == 0
+    assert "grid 1 x 1 x 1" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("radius", [0.01, 1, 100])
+def test_the_voxel_size_follows_the_scale_and_ignores_strays(radius):
+    points = sphere(radius)
+    points[0] *= 1000
+    assert choose_voxel_size(torch.from_numpy(points)) == pytest.approx(0.05 * radius)
+
+
+@pytest.mark.parametrize(
+    ("points", "options", "message"),
+    [
+        (np.zeros((0, 3)), [], "holds no points"),
+        (np.full((2, 3), np.nan), [], "no point has a finite position"),
+        (sphere(1), ["--device", "tpu"], "must be cpu, cuda or cuda:N"),
+        (sphere(1), ["--device", "cuda:99"], "cannot use cuda:99"),
+        (sphere(1), ["--voxel-size", "1e-12"], "voxel"),
+    ],
+)
+def test_errors_are_one_line(capsys, save, points, options, message):
+    assert main(["run", save(points), *options]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("tapconv: ")
+    assert message in line
+
+
+def test_a_missing_file_is_named(capsys, tmp_path):
+    assert main(["run", str(tmp_path / "absent.bin")]) == 1
+    assert capsys.readouterr().err == f"tapconv: {tmp_path / 'absent.bin'}: No such file or directory\n"
+
+
+@pytest.mark.parametrize("size", ["0", "-1", "nan", "0,05"])
+def test_a_bad_voxel_size_is_refused(capsys, size):
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", "--voxel-size", size])
+    assert "expected a positive number" in capsys.readouterr().err
+
+
+def test_one_wrong_element_fails_the_check(capsys, save, monkeypatch):
+    reference_results = _measure.reference_results
+
+    def disagree(*arguments):
+        results = reference_results(*arguments)
+        results[0][-1, -1] += 1
+        return results
+
+    monkeypatch.setattr(_measure, "reference_results", disagree)
+    assert main(["run", save(sphere(1))]) == 1
+    assert "check failed: output differs" in capsys.readouterr().err
