@@ -1,0 +1,17 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+# NOMINSIZE: small layers are bound by the time spent here.
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS context.cpp module.cpp pytorch.cpp tensor.cpp)
+target_link_libraries(_core PRIVATE tapconv::tapconv ${CMAKE_DL_LIBS})
+target_compile_definitions(_core PRIVATE TAPCONV_VERSION="${PROJECT_VERSION}")
+set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  # The static CUDA runtime and PyTorch's must not resolve each other's symbols.
+  target_link_options(_core PRIVATE "LINKER:--exclude-libs,ALL")
+endif()
+
+install(TARGETS _core LIBRARY DESTINATION tapconv)

@@ -1,0 +1,65 @@
+#include "context.h"
+
+#include <atomic>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <stdexcept>
+
+#include "pytorch.h"
+#include "tensor.h"
+
+namespace tapconv::python {
+namespace {
+
+Buffer allocate(std::size_t bytes, Device device) {
+  if (const dlpack::ExchangeApi* exchange = pytorch().exchange) {
+    auto extent = static_cast<std::int64_t>(bytes);
+    std::int64_t stride = 1;
+    const auto type = device.kind == Device::Kind::kCuda ? dlpack::Device::kCuda : dlpack::Device::kCpu;
+    dlpack::Tensor prototype{nullptr, {type, device.index}, 1, {dlpack::DataType::kUInt, 8}, &extent, &stride, 0};
+    dlpack::ManagedTensor* managed = nullptr;
+    const auto ignore_error = [](void*, const char*, const char*) {};
+    if (exchange->allocate(&prototype, &managed, nullptr, ignore_error) == 0) {
+      return {managed->tensor.begin(), [managed](void*) { managed->release(managed); }};
+    }
+    // DLPack reduces an error to its text. Asking again through Python raises the real `torch.OutOfMemoryError`.
+  }
+  return allocate_tensor(bytes, device);
+}
+
+void parallel_for(std::int64_t count, const std::function<void(std::int64_t, std::int64_t)>& body) {
+  // PyTorch would reduce an exception to a status, so the first one is carried past it.
+  struct Loop {
+    decltype(body) run;
+    std::atomic_flag failed{};
+    std::exception_ptr error{};
+  } loop{body};
+  const auto run_range = [](std::int64_t begin, std::int64_t end, void* state) {
+    Loop& shared = *static_cast<Loop*>(state);
+    try {
+      shared.run(begin, end);
+    } catch (...) {
+      if (!shared.failed.test_and_set()) shared.error = std::current_exception();
+    }
+  };
+  if (pytorch().parallel_for(0, count, 1, run_range, &loop) != 0) throw std::runtime_error("torch_parallel_for failed");
+  if (loop.error) std::rethrow_exception(loop.error);
+}
+
+}  // namespace
+
+Context current_context(Device device) {
+  const PyTorch& torch = pytorch();
+  Context context;
+  context.allocator = allocate;
+  if (device.kind == Device::Kind::kCuda) {
+    context.stream = reinterpret_cast<void*>(nb::cast<std::uintptr_t>(torch.get_raw_stream(device.index)));
+  } else {
+    context.threads = nb::cast<int>(torch.get_num_threads());
+    if (torch.parallel_for != nullptr) context.parallel_for = parallel_for;
+  }
+  return context;
+}
+
+}  // namespace tapconv::python

@@ -1,0 +1,138 @@
+// tapconv._core: the C++ API, function for function. python/tapconv/_core.pyi gives the Python types.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstdint>
+#include <optional>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "context.h"
+#include "pytorch.h"
+#include "tapconv/conv.h"
+#include "tapconv/runtime.h"
+#include "tapconv/sites.h"
+#include "tapconv/voxelize.h"
+#include "tensor.h"
+
+namespace tapconv::python {
+namespace {
+
+using namespace nb::literals;
+using Extents = std::vector<std::int64_t>;
+
+/// Calls `operation(context, arguments...)` without the GIL.
+template <class Operation, class... Arguments>
+auto run_unlocked(const Context& context, Operation operation, const Arguments&... arguments) {
+  const nb::gil_scoped_release unlocked;
+  return operation(context, arguments...);
+}
+
+/// For operations that never wait for a GPU. Queueing their work is quicker than winning the GIL back may be.
+template <class Operation, class... Arguments>
+auto run(Device device, Operation operation, const Arguments&... arguments) {
+  const Context context = current_context(device);
+  if (device.kind == Device::Kind::kCuda) return operation(context, arguments...);
+  return run_unlocked(context, operation, arguments...);
+}
+
+void bind_sites(nb::module_& module) {
+  nb::class_<Map>(module, "Map");
+
+  module.def(
+      "check_sites",
+      [](nb::handle coords, const Extents& grid, std::optional<std::int64_t> batch_size) {
+        const Sites sites{to_view(coords, "coords"), Shape(grid)};
+        return run_unlocked(current_context(sites.coords.device), check_sites, sites, batch_size);
+      },
+      "coords"_a, "grid"_a, "batch_size"_a.none());
+
+  module.def("submanifold_map",
+             [](nb::handle coords, const Extents& grid, const Extents& kernel, const Extents& dilation) {
+               const Sites sites{to_view(coords, "coords"), Shape(grid)};
+               return run(sites.coords.device, submanifold_map, sites, Shape(kernel), Shape(dilation));
+             });
+
+  module.def("count_pairs",
+             [](const Map& map) { return run_unlocked(current_context(map.device()), count_pairs, map); });
+}
+
+void bind_conv(nb::module_& module) {
+  nb::enum_<Algorithm>(module, "Algorithm")
+      .value("auto", Algorithm::kAuto)
+      .value("implicit", Algorithm::kImplicit)
+      .value("masked", Algorithm::kMasked)
+      .value("implicit_split_k", Algorithm::kImplicitSplitK)
+      .value("masked_split_k", Algorithm::kMaskedSplitK)
+      .value("explicit", Algorithm::kExplicit);
+
+  // The options arrive one by one, which is quicker than making an object of them for every call.
+  module.def(
+      "conv",
+      [](const Map& map, nb::handle input, nb::handle weight, nb::handle bias, nb::handle output, Algorithm algorithm,
+         bool allow_tf32, std::string_view kernel, int splits) {
+        run(map.device(), conv, map, to_view(input, "input"), to_view(weight, "weight"), to_optional_view(bias, "bias"),
+            to_view(output, "output"), ConvOptions{algorithm, allow_tf32, kernel, splits});
+      },
+      "map"_a, "input"_a, "weight"_a, "bias"_a.none(), "output"_a, "algorithm"_a, "allow_tf32"_a, "kernel"_a,
+      "splits"_a);
+
+  module.def("conv_input_grad", [](const Map& map, nb::handle output_grad, nb::handle weight, nb::handle input_grad,
+                                   Algorithm algorithm, bool allow_tf32, std::string_view kernel, int splits) {
+    run(map.device(), conv_input_grad, map, to_view(output_grad, "output_grad"), to_view(weight, "weight"),
+        to_view(input_grad, "input_grad"), ConvOptions{algorithm, allow_tf32, kernel, splits});
+  });
+
+  module.def("conv_weight_grad", [](const Map& map, nb::handle input, nb::handle output_grad, nb::handle weight_grad,
+                                    Algorithm algorithm, bool allow_tf32, std::string_view kernel, int splits) {
+    run(map.device(), conv_weight_grad, map, to_view(input, "input"), to_view(output_grad, "output_grad"),
+        to_view(weight_grad, "weight_grad"), ConvOptions{algorithm, allow_tf32, kernel, splits});
+  });
+
+  module.def("conv_bias_grad", [](nb::handle output_grad, nb::handle bias_grad) {
+    const View rows = to_view(output_grad, "output_grad");
+    run(rows.device, conv_bias_grad, rows, to_view(bias_grad, "bias_grad"));
+  });
+}
+
+void bind_voxelize(nb::module_& module) {
+  module.def(
+      "voxelize",
+      [](nb::handle points, const Xyz& voxel_size, const std::optional<std::pair<Xyz, Xyz>>& box) {
+        const View view = to_view(points, "points");
+        const auto bounds = box ? std::optional(Bounds{box->first, box->second}) : std::nullopt;
+        Context context = current_context(view.device);
+        context.allocator = allocate_tensor;
+        const Voxels voxels = run_unlocked(context, voxelize, view, voxel_size, bounds);
+        return nb::make_tuple(to_tensor(voxels.coords), to_tensor(voxels.features), to_tensor(voxels.point_rows),
+                              Extents(voxels.grid.begin(), voxels.grid.end()));
+      },
+      "points"_a, "voxel_size"_a, "bounds"_a.none());
+}
+
+void bind_runtime(nb::module_& module) {
+  module.attr("__version__") = TAPCONV_VERSION;
+  module.def("cuda_architectures", cuda_architectures);
+  module.def("kernel_names", [](int gpu) { return kernel_names(gpu < 0 ? Device::cpu() : Device::cuda(gpu)); });
+  module.def("use_c_interfaces", use_c_interfaces);
+}
+
+}  // namespace
+}  // namespace tapconv::python
+
+NB_MODULE(_core, module) {
+  using namespace tapconv::python;
+  // A map that is still referenced when the interpreter ends is no fault of the user's.
+  nb::set_leak_warnings(false);
+  find_pytorch();
+  bind_sites(module);
+  bind_conv(module);
+  bind_voxelize(module);
+  bind_runtime(module);
+}

@@ -1,0 +1,137 @@
+#include "tensor.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <span>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace tapconv::python {
+namespace {
+
+using namespace nb::literals;
+
+struct KnownDType {
+  DType ours;
+  dlpack::DataType theirs;
+};
+
+constexpr std::array<KnownDType, 6> kDTypes{{
+    {DType::kFloat16, {dlpack::DataType::kFloat, 16}},
+    {DType::kBFloat16, {dlpack::DataType::kBFloat, 16}},
+    {DType::kFloat32, {dlpack::DataType::kFloat, 32}},
+    {DType::kFloat64, {dlpack::DataType::kFloat, 64}},
+    {DType::kInt32, {dlpack::DataType::kInt, 32}},
+    {DType::kInt64, {dlpack::DataType::kInt, 64}},
+}};
+
+nb::object to_torch(DType dtype) { return pytorch().module.attr(to_string(dtype).c_str()); }
+
+bool is_contiguous(const dlpack::Tensor& tensor) {
+  std::int64_t stride = 1;
+  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
+    if (tensor.shape[axis] != 1 && tensor.strides[axis] != stride) return false;
+    stride *= tensor.shape[axis];
+  }
+  return true;
+}
+
+/// The fast way. It gives up on anything unusual, and leaves the explanation to `view_by_attributes`.
+std::optional<View> view_by_dlpack(nb::handle object) {
+  const dlpack::ExchangeApi* exchange = pytorch().exchange;
+  if (exchange == nullptr) return {};
+  dlpack::Tensor tensor{};
+  if (exchange->describe(object.ptr(), &tensor) != 0) {
+    PyErr_Clear();
+    return {};
+  }
+  const auto* dtype = std::ranges::find(kDTypes, tensor.dtype, &KnownDType::theirs);
+  const bool on_gpu = tensor.device.type == dlpack::Device::kCuda;
+  if (dtype == kDTypes.end() || (!on_gpu && tensor.device.type != dlpack::Device::kCpu)) return {};
+  if (tensor.data == nullptr || tensor.rank > Shape::kMaxRank || !is_contiguous(tensor)) return {};
+  return View{tensor.begin(), dtype->ours, on_gpu ? Device::cuda(tensor.device.index) : Device::cpu(),
+              Shape(std::span<const std::int64_t>(tensor.shape, tensor.rank))};
+}
+
+void* data_of(nb::handle tensor) {
+  return reinterpret_cast<void*>(nb::cast<std::uintptr_t>(tensor.attr("data_ptr")()));
+}
+
+View view_by_attributes(nb::handle tensor, const std::string& name) {
+  const auto refusal = [&](const char* rule, nb::handle actual) {
+    return std::invalid_argument(name + " must " + rule + ", not " + nb::str(actual).c_str());
+  };
+
+  const nb::object torch_dtype = tensor.attr("dtype");
+  const auto* dtype = std::ranges::find_if(kDTypes, [&](auto known) { return to_torch(known.ours).is(torch_dtype); });
+  if (dtype == kDTypes.end()) throw refusal("be float16, bfloat16, float32, float64, int32 or int64", torch_dtype);
+
+  Device device = Device::cpu();
+  if (nb::cast<bool>(tensor.attr("is_cuda"))) {
+    device = Device::cuda(nb::cast<int>(tensor.attr("get_device")()));
+  } else if (!nb::cast<bool>(tensor.attr("is_cpu"))) {
+    throw refusal("be on the CPU or a CUDA device", tensor.attr("device"));
+  }
+
+  const auto extents = nb::cast<std::vector<std::int64_t>>(tensor.attr("shape"));
+  const View view{data_of(tensor), dtype->ours, device, Shape(extents)};
+  if (!nb::cast<bool>(tensor.attr("is_contiguous")())) throw std::invalid_argument(name + " must be contiguous");
+  if (view.data == nullptr && view.shape.volume() != 0) throw std::invalid_argument(name + " has no memory");
+  return view;
+}
+
+nb::object empty_bytes(std::size_t bytes, Device device) {
+  const nb::handle torch = pytorch().module;
+  return torch.attr("empty")(bytes, "dtype"_a = torch.attr("uint8"), "device"_a = to_string(device));
+}
+
+/// The deleter of a buffer that lives in a Python tensor.
+struct TensorOwner {
+  nb::handle tensor;
+
+  void operator()(void* /*data*/) const {
+    if (!nb::is_alive()) return;  // The process is ending, and takes the memory with it.
+    const nb::gil_scoped_acquire gil;
+    tensor.dec_ref();
+  }
+};
+
+}  // namespace
+
+View to_view(nb::handle tensor, const char* name) {
+  if (PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(pytorch().tensor_type.ptr())) == 0) {
+    throw nb::type_error((std::string(name) + " must be a tensor, not " + nb::inst_name(tensor).c_str()).c_str());
+  }
+  if (const std::optional<View> view = view_by_dlpack(tensor)) return *view;
+  return view_by_attributes(tensor, name);
+}
+
+std::optional<View> to_optional_view(nb::handle tensor, const char* name) {
+  if (tensor.is_none()) return {};
+  return to_view(tensor, name);
+}
+
+Buffer allocate_tensor(std::size_t bytes, Device device) {
+  const nb::gil_scoped_acquire gil;
+  nb::object tensor = empty_bytes(bytes, device);
+  void* data = data_of(tensor);
+  return {data, TensorOwner{tensor.release()}};
+}
+
+nb::object to_tensor(const Array& array) {
+  const View& view = array.view;
+  const auto* owner = std::get_deleter<TensorOwner>(array.memory);
+  const nb::object bytes = owner != nullptr ? nb::borrow(owner->tensor) : empty_bytes(0, view.device);
+  const std::ptrdiff_t offset = view.as<char>() - static_cast<char*>(data_of(bytes));
+  const std::vector<std::int64_t> extents(view.shape.begin(), view.shape.end());
+  // Not a view of `bytes`: autograd restricts what may be done to views.
+  return bytes.attr("new_empty")(0, "dtype"_a = to_torch(view.dtype))
+      .attr("set_")(bytes.attr("untyped_storage")(), offset / size_of(view.dtype), extents);
+}
+
+}  // namespace tapconv::python

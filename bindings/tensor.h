@@ -1,0 +1,27 @@
+// Between PyTorch's tensors and the library's views and buffers.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstddef>
+#include <optional>
+
+#include "pytorch.h"
+#include "tapconv/context.h"
+#include "tapconv/view.h"
+#include "tapconv/voxelize.h"
+
+namespace tapconv::python {
+
+/// Views a contiguous tensor, which the caller keeps alive. `name` is for error messages.
+View to_view(nb::handle tensor, const char* name);
+/// Likewise, or nothing for None.
+std::optional<View> to_optional_view(nb::handle tensor, const char* name);
+
+/// An `Allocator` whose buffers are Python tensors, so that `to_tensor` can hand them out.
+/// It takes the GIL when it needs it, as do its buffers.
+Buffer allocate_tensor(std::size_t bytes, Device device);
+/// The tensor that shares the memory of `array`, which must come from `allocate_tensor`.
+nb::object to_tensor(const Array& array);
+
+}  // namespace tapconv::python
