@@ -1,0 +1,23 @@
+"""Sparse convolution for PyTorch, on CPUs and NVIDIA GPUs."""
+
+from typing import TYPE_CHECKING
+
+from tapconv import functional, nn
+from tapconv._core import __version__
+from tapconv._sites import Sites
+from tapconv._tensor import SparseTensor
+from tapconv._voxelize import voxelize
+
+__all__ = ["Sites", "SparseTensor", "__version__", "functional", "nn", "read_points", "voxelize"]
+
+if TYPE_CHECKING:
+    from tapconv.scans import read_points
+else:
+
+    def __getattr__(name: str) -> object:
+        # Only programs that read scans pay for importing the readers.
+        if name == "read_points":
+            from tapconv.scans import read_points
+
+            return read_points
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,31 @@
+"""Conventions for arguments that several public functions share."""
+
+import operator
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+
+
+def require_tensor(value: object, name: str) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+
+
+def positive_ints(values: Iterable[int], name: str) -> tuple[int, ...]:
+    try:
+        result = tuple(map(operator.index, values))
+    except TypeError:
+        raise TypeError(f"{name} must hold integers, not {values!r}") from None
+    if result and min(result) < 1:
+        raise ValueError(f"{name} must be positive, not {result}")
+    return result
+
+
+def per_axis(value: int | Sequence[int], dimensions: int, name: str) -> tuple[int, ...]:
+    """A positive integer for each axis, from either that or a single one for all."""
+    if type(value) is int and value > 0:  # The usual case, spared the slower tests below.
+        return (value,) * dimensions
+    result = positive_ints(value if isinstance(value, Iterable) else (value,) * dimensions, name)
+    if len(result) != dimensions:
+        raise ValueError(f"{name} must be one integer or {dimensions}, not {result}")
+    return result

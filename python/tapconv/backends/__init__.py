@@ -1,0 +1,1 @@
+"""What carries out the operations, on plain tensors and without autograd. Not part of the public interface."""

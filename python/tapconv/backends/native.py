@@ -1,0 +1,147 @@
+"""The compiled library, on the CPU and on CUDA devices.
+
+These functions allocate the results and make the operands contiguous. The library checks the rest.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from tapconv import _core
+from tapconv._core import Algorithm, Map, count_pairs, cuda_architectures, submanifold_map
+
+__all__ = [
+    "Algorithm",
+    "Map",
+    "bias_grad",
+    "check_sites",
+    "conv",
+    "count_pairs",
+    "cuda_architectures",
+    "force",
+    "input_grad",
+    "kernel_names",
+    "submanifold_map",
+    "voxelize",
+    "weight_grad",
+]
+
+_forced_kernel = ""
+_forced_splits = 0
+
+_MATMUL = torch.backends.cuda.matmul
+# Where `fp32_precision` exists it reflects both switches, and reading `allow_tf32` raises once the two are mixed.
+_HAS_FP32_PRECISION = hasattr(_MATMUL, "fp32_precision")
+
+
+@contextlib.contextmanager
+def force(kernel: str = "", splits: int = 0) -> Iterator[None]:
+    """For tests and tuning: prefers the kernels whose names start with `kernel`, and divides each sum into `splits`.
+
+    It holds for the whole process, because autograd runs a GPU's backward pass on a thread of its own.
+    """
+    global _forced_kernel, _forced_splits
+    previous = _forced_kernel, _forced_splits
+    _forced_kernel, _forced_splits = kernel, splits
+    try:
+        yield
+    finally:
+        _forced_kernel, _forced_splits = previous
+
+
+def kernel_names(device: torch.device | str) -> list[str]:
+    """The convolution kernels that `device` can run, the preferred family first."""
+    device = torch.device(device)
+    if device.type == "cpu":
+        return _core.kernel_names(-1)
+    if device.type == "cuda":
+        return _core.kernel_names(torch.cuda.current_device() if device.index is None else device.index)
+    raise ValueError(f"device must be the CPU or a CUDA device, not {device}")
+
+
+def check_sites(coords: Tensor, grid: Sequence[int], batch_size: int | None) -> int:
+    """Raises unless every site lies in the grid. Returns one more than the largest sample index."""
+    return _core.check_sites(coords.contiguous(), grid, batch_size)
+
+
+def conv(map: Map, algorithm: Algorithm, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The weight and bias are cast to the features' dtype."""
+    dtype = features.dtype
+    output = features.new_empty((features.shape[0], weight.shape[0]))
+    _core.conv(
+        map,
+        features.contiguous(),
+        _operand(weight, dtype),
+        None if bias is None else _operand(bias, dtype),
+        output,
+        algorithm,
+        dtype is torch.float32 and _tf32_allowed(),
+        _forced_kernel,
+        _forced_splits,
+    )
+    return output
+
+
+def input_grad(map: Map, algorithm: Algorithm, output_grad: Tensor, weight: Tensor) -> Tensor:
+    """The weight is cast to the gradient's dtype."""
+    dtype = output_grad.dtype
+    result = output_grad.new_empty((output_grad.shape[0], weight.shape[-1]))
+    _core.conv_input_grad(
+        map,
+        output_grad.contiguous(),
+        _operand(weight, dtype),
+        result,
+        algorithm,
+        dtype is torch.float32 and _tf32_allowed(),
+        _forced_kernel,
+        _forced_splits,
+    )
+    return result
+
+
+def weight_grad(
+    map: Map, algorithm: Algorithm, features: Tensor, output_grad: Tensor, shape: torch.Size, dtype: torch.dtype
+) -> Tensor:
+    """The gradient of a weight that has this shape and dtype."""
+    result = _empty_sum(features, shape, dtype)
+    _core.conv_weight_grad(
+        map,
+        features.contiguous(),
+        output_grad.contiguous(),
+        result,
+        algorithm,
+        features.dtype is torch.float32 and _tf32_allowed(),
+        _forced_kernel,
+        _forced_splits,
+    )
+    return _operand(result, dtype)
+
+
+def bias_grad(output_grad: Tensor, dtype: torch.dtype) -> Tensor:
+    """The gradient of a bias that has this dtype."""
+    result = _empty_sum(output_grad, (output_grad.shape[1],), dtype)
+    _core.conv_bias_grad(output_grad.contiguous(), result)
+    return _operand(result, dtype)
+
+
+def voxelize(
+    points: Tensor, voxel_size: Sequence[float], bounds: tuple[Sequence[float], Sequence[float]] | None
+) -> tuple[Tensor, Tensor, Tensor, list[int]]:
+    """Returns the coordinates, the mean features, each point's row and the grid."""
+    return _core.voxelize(points.contiguous(), voxel_size, bounds)
+
+
+def _operand(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    # `to` takes a microsecond even when it has nothing to do.
+    return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
+
+
+def _empty_sum(terms: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Room for a sum over all rows that is wanted as `dtype`. It is never rounded to the terms' dtype on the way."""
+    return terms.new_empty(shape) if dtype is terms.dtype else terms.new_empty(shape, dtype=torch.float32)
+
+
+def _tf32_allowed() -> bool:
+    return bool(_MATMUL.fp32_precision == "tf32" if _HAS_FP32_PRECISION else _MATMUL.allow_tf32)
