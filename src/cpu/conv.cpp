@@ -59,8 +59,9 @@ class PackedWeights {
         std::array<T, kBlockDepth> stage;
         for (std::int64_t column = 0; column < part.size(); ++column) {
           const T* values = weight.read((part.begin + column) * taps_ + tap, channels, stage.data());
-          for (std::int64_t channel = 0; channel < channels.size(); ++channel)
+          for (std::int64_t channel = 0; channel < channels.size(); ++channel) {
             panel[channel * width + column] = values[channel];
+          }
         }
       } else {
         const int mirrored = taps_ - 1 - tap;
@@ -113,8 +114,10 @@ void convolve(const Context& context, const InstructionSet& simd, const Microker
                                  [&](const Batch<T>& batch) { kernels.multiply(batch, block, sums); });
       }
     }
-    for (std::size_t slot = 0; slot < rows.size(); ++slot)
+    for (const std::int32_t row : rows) output.prefetch(row, columns);
+    for (std::size_t slot = 0; slot < rows.size(); ++slot) {
       output.store(rows[slot], columns, sums.data + slot * sums.stride);
+    }
   });
 }
 

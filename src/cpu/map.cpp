@@ -95,9 +95,11 @@ class Search {
   Search(const Directory& directory, const Grid& grid, const Axes& corner, const View& coords,
          std::span<const std::int32_t> rows)
       : directory_(directory), grid_(grid), size_(static_cast<int>(rows.size())) {
+    const auto coords_of = [&](int slot) { return coords.as<const std::int32_t>() + rows[slot] * coords.shape[1]; };
+    for (int slot = 0; slot < size_; ++slot) __builtin_prefetch(coords_of(slot));
     const Axes opposite{-corner[0], -corner[1], -corner[2], -corner[3]};
     for (int slot = 0; slot < size_; ++slot) {
-      const detail::Site site = grid.locate(coords.as<const std::int32_t>() + rows[slot] * coords.shape[1]);
+      const detail::Site site = grid.locate(coords_of(slot));
       keys_[slot] = site.cell + 1;
       positions_[slot] = site.position;
       near_edge_[slot] = !stays_inside(slot, corner) || !stays_inside(slot, opposite);

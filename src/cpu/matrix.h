@@ -28,8 +28,9 @@ class Matrix {
   void load(std::int64_t row, Range columns, T* values) const {
     const void* from = address(row, columns.begin);
     if constexpr (std::is_same_v<T, float>) {
-      if (converter_ != nullptr)
+      if (converter_ != nullptr) {
         return converter_->widen(static_cast<const std::uint16_t*>(from), columns.size(), values);
+      }
     }
     std::copy_n(static_cast<const T*>(from), columns.size(), values);
   }
@@ -49,11 +50,9 @@ class Matrix {
     return stage;
   }
 
-  void prefetch(std::int64_t row, Range columns) const {
-    const auto* first = static_cast<const std::byte*>(address(row, columns.begin));
-    const std::int64_t bytes = columns.size() * element_bytes_;
-    for (std::int64_t offset = 0; offset < bytes; offset += kCacheLine) __builtin_prefetch(first + offset, 0, 2);
-  }
+  /// Rows in the order of their cells may lie anywhere in memory, where the processor cannot foresee them. It finds
+  /// the rest of a row by itself.
+  void prefetch(std::int64_t row, Range columns) const { __builtin_prefetch(address(row, columns.begin)); }
 
  private:
   [[nodiscard]] void* address(std::int64_t row, std::int64_t column) const {

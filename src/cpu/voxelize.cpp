@@ -48,8 +48,9 @@ Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_siz
 
   Storage<std::int64_t> cells(context, count);
   for_each_piece(context, count, kPiece, [&](Range range) {
-    for (std::int64_t point = range.begin; point < range.end; ++point)
+    for (std::int64_t point = range.begin; point < range.end; ++point) {
       cells[point] = binning.cell_of(values + point * columns);
+    }
   });
   const SortedRows sorted = sort_rows(context, std::move(cells), count);
 

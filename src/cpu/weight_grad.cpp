@@ -86,6 +86,7 @@ class WeightGradient {
     }
     const Range tiles = Range::share(split, splits_, map_.tile_count());
     for (std::int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
+      for (const std::int32_t row : map_.rows_of(tile)) output_grad_.prefetch(row, columns);
       T* values = grads.data;
       for (const std::int32_t row : map_.rows_of(tile)) {
         output_grad_.load(row, columns, values);
@@ -108,8 +109,9 @@ class WeightGradient {
     }
     std::array<T, kBlockDepth> row;
     for (std::int64_t column = 0; column < columns.size(); ++column) {
-      for (std::int64_t channel = 0; channel < channels.size(); ++channel)
+      for (std::int64_t channel = 0; channel < channels.size(); ++channel) {
         row[channel] = total.data[channel * total.stride + column];
+      }
       weight_grad.store((columns.begin + column) * map_.taps() + tap, channels, row.data());
     }
   }

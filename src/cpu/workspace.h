@@ -40,6 +40,7 @@ class Workspace {
     std::array<const T*, kBatchPairs> sources;
     for (std::int64_t first = 0; first < pairs.count; first += kBatchPairs) {
       const Pairs batch = pairs.slice(first, kBatchPairs);
+      for (int i = 0; i < batch.count; ++i) matrix.prefetch(batch.sources[i], channels);
       for (int i = 0; i < batch.count; ++i) {
         sources[i] = matrix.read(batch.sources[i], channels, stage + i * stage_stride_);
       }

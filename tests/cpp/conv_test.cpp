@@ -97,8 +97,9 @@ void expect_exact(const Layer& layer, std::mt19937& random) { expect_exact(layer
 TEST(Conv, EveryChannelCountUpToTwoPanels) {
   std::mt19937 random(1);
   const Geometry geometry{{12}, {3}, {1}, random_coords({12}, 17, Repeats::kNone, random)};
-  for (std::int64_t channels = 1; channels <= 130; ++channels)
+  for (std::int64_t channels = 1; channels <= 130; ++channels) {
     expect_exact({geometry, 1 + channels % 13, channels}, random);
+  }
 }
 
 TEST(Conv, ChannelsBeyondOneBlock) {
@@ -110,8 +111,9 @@ TEST(Conv, ChannelsBeyondOneBlock) {
 
 TEST(Conv, RowCountsAroundATile) {
   std::mt19937 random(3);
-  for (const std::int64_t rows : {1, 2, 255, 256, 257, 700})
+  for (const std::int64_t rows : {1, 2, 255, 256, 257, 700}) {
     expect_exact({cube(8, rows, Repeats::kNone, random), 5, 33}, random);
+  }
 }
 
 TEST(Conv, RepeatedSitesGetTheExactAdjoint) {

@@ -180,8 +180,9 @@ Results reference(const Geometry& geometry, std::int64_t in_channels, std::int64
 
 testing::AssertionResult all_close(const Values& actual, const Values& expected,
                                    const std::function<double(std::size_t)>& tolerance) {
-  if (actual.size() != expected.size())
+  if (actual.size() != expected.size()) {
     return testing::AssertionFailure() << actual.size() << " elements, not " << expected.size();
+  }
   for (std::size_t i = 0; i < actual.size(); ++i) {
     if (actual[i] == expected[i] || (std::isnan(actual[i]) && std::isnan(expected[i]))) continue;
     if (std::abs(actual[i] - expected[i]) <= tolerance(i)) continue;
