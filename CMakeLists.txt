@@ -38,6 +38,11 @@ if(TAPCONV_CUDA)
   # Each target names its own architectures.
   set(CMAKE_CUDA_ARCHITECTURES OFF)
   enable_language(CUDA)
+  if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Debian 12's does not know that nvcc speaks C++20.
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+    list(APPEND CMAKE_CUDA_COMPILE_FEATURES cuda_std_20)
+  endif()
   add_subdirectory(src/cuda)
 else()
   target_sources(tapconv PRIVATE src/cuda/absent.cpp)

@@ -24,6 +24,7 @@ using Axes = std::array<std::int32_t, kMaxDimensions>;
 struct Site {
   std::int64_t cell = -1;
   Axes position{};
+  std::int32_t sample = -1;
 };
 
 struct Grid {
@@ -35,7 +36,7 @@ struct Grid {
   template <class Index>
   [[nodiscard]] constexpr Site locate(const Index* coords) const {
     if (coords[0] < 0 || coords[0] >= samples) return {};
-    Site site{coords[0], {}};
+    Site site{coords[0], {}, static_cast<std::int32_t>(coords[0])};
     for (int axis = 0; axis < kMaxDimensions; ++axis) {
       const int column = axis + 1 - (kMaxDimensions - dimensions);
       const Index value = column > 0 ? coords[column] : 0;

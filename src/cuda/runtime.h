@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/geometry.h"
+#include "core/plan.h"
 #include "tapconv/context.h"
 
 namespace tapconv::cuda {
@@ -19,6 +20,9 @@ using detail::round_up;
 /// Throws `std::runtime_error` unless `status` is success.
 void check(cudaError_t status);
 
+/// Throws `std::runtime_error` for a GPU that is too old.
+detail::Chip chip_of(Device device);
+
 /// Makes the device current while it lives, and holds the call's scratch memory.
 class Queue {
  public:
@@ -28,6 +32,7 @@ class Queue {
   Queue& operator=(const Queue&) = delete;
 
   [[nodiscard]] Device device() const { return device_; }
+  [[nodiscard]] const detail::Chip& chip() const { return chip_; }
   [[nodiscard]] cudaStream_t stream() const { return static_cast<cudaStream_t>(context_.stream); }
 
   /// Memory that may outlive the call.
@@ -63,11 +68,35 @@ class Queue {
  private:
   const Context& context_;
   Device device_;
+  detail::Chip chip_;
   int previous_device_ = 0;
   std::vector<Buffer> scratch_;
 };
 
+/// Lays several arrays out in one allocation, since each allocation costs as much host time as a launch.
+class Arena {
+ public:
+  template <class T>
+  struct Array {
+    std::size_t offset;
+    [[nodiscard]] T* in(void* memory) const { return reinterpret_cast<T*>(static_cast<std::byte*>(memory) + offset); }
+  };
+
+  template <class T>
+  Array<T> add(std::int64_t count) {
+    const std::size_t offset = bytes_;
+    bytes_ += round_up<std::size_t>(count * sizeof(T), 256);
+    return {offset};
+  }
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+
+ private:
+  std::size_t bytes_ = 0;
+};
+
 #ifdef __CUDACC__
+inline constexpr unsigned kWholeWarp = 0xffffffff;
+
 __device__ inline std::int64_t thread_index() { return std::int64_t{blockIdx.x} * Queue::kThreads + threadIdx.x; }
 #endif
 

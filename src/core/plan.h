@@ -1,0 +1,39 @@
+// Chooses the GPU kernel for a matrix product: a pure function of shape and chip, so that there is nothing to tune or
+// cache and every process computes the same bits.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "core/variants.h"
+#include "tapconv/conv.h"
+
+namespace tapconv::detail {
+
+struct Chip {
+  int multiprocessors = 0;
+  bool hopper = false;
+};
+
+struct ProductShape {
+  Product product = Product::kFeatures;
+  Math math = Math::kFloat16;
+  std::int64_t rows = 0;
+  int taps = 0;
+  std::int64_t channels = 0;  ///< Of the gathered rows, with their padding.
+  std::int64_t width = 0;     ///< Channels on the other side.
+};
+
+struct Plan {
+  int variant = 0;          ///< Indexes `kVariants`.
+  int splits = 1;           ///< Each sum is divided among this many jobs, whose results are then added in order.
+  bool persistent = false;  ///< Whether a block runs many jobs, or the GPU deals them out one by one.
+};
+
+Plan plan_product(const Chip& chip, const ProductShape& shape, const ConvOptions& options);
+
+/// The names of the variants that `chip` can run, each once.
+std::vector<std::string> variant_names(const Chip& chip);
+
+}  // namespace tapconv::detail

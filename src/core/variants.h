@@ -1,0 +1,87 @@
+// The table of GPU kernels. The planner chooses from it and the CUDA sources instantiate it, so a new row is all that
+// a new variant needs. Each row must win some shape.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+namespace tapconv::detail {
+
+enum class Pipeline : std::uint8_t {
+  kSm90,  ///< wgmma, with a warpgroup that only loads. Hopper alone.
+  kSm80,  ///< mma.sync, within 99 KB of shared memory. Every chip from Ampere on.
+};
+
+/// The two products of a convolution. With G the matrix of gathered rows, [rows, taps * channels]:
+enum class Product : std::uint8_t {
+  kFeatures,  ///< G times the weights: the output, and the input's gradient.
+  kWeights,   ///< G transposed times the output's gradient: the weights' gradient.
+};
+
+/// What the tensor cores multiply. `kFloat32` takes three TF32 products, and is as accurate as float32.
+enum class Math : std::uint8_t { kFloat16, kBFloat16, kTf32, kFloat32, kFloat64 };
+
+constexpr int size_of(Math math) {
+  if (math == Math::kFloat16 || math == Math::kBFloat16) return 2;
+  return math == Math::kFloat64 ? 8 : 4;
+}
+
+/// Rows are loaded, multiplied or skipped a slab at a time.
+inline constexpr int kSlabRows = 64;
+/// A stage is this deep along the axis that is summed over.
+inline constexpr int kLineBytes = 128;
+
+struct Variant {
+  std::string_view name;
+  Pipeline pipeline;
+  Product product;
+  int height, width;  ///< Of the tile of results.
+  int stages;
+  int blocks;      ///< How many share a multiprocessor.
+  int groups = 1;  ///< Warpgroups that multiply.
+
+  [[nodiscard]] constexpr bool supports(Math math) const {
+    if (pipeline == Pipeline::kSm90)
+      return size_of(math) == 2 || (math == Math::kTf32 && product == Product::kFeatures);
+    return (math == Math::kFloat64) == (height == kSlabRows);  // Doubles take twice the registers.
+  }
+};
+
+// clang-format off
+inline constexpr std::array kVariants{
+    //      name            pipeline         product             height width stages blocks groups
+    Variant{"sm90/128x256", Pipeline::kSm90, Product::kFeatures, 128,   256,  4,     1,     2},
+    Variant{"sm90/256x128", Pipeline::kSm90, Product::kFeatures, 256,   128,  4,     1,     2},
+    Variant{"sm90/128x128", Pipeline::kSm90, Product::kFeatures, 128,   128,  3,     2,     1},
+    Variant{"sm90/128x128b", Pipeline::kSm90, Product::kFeatures, 128,  128,  7,     1,     2},
+    Variant{"sm90/256x96",  Pipeline::kSm90, Product::kFeatures, 256,   96,   5,     1,     2},
+    Variant{"sm90/128x96",  Pipeline::kSm90, Product::kFeatures, 128,   96,   4,     2,     1},
+    Variant{"sm90/256x64",  Pipeline::kSm90, Product::kFeatures, 256,   64,   5,     1,     2},
+    Variant{"sm90/128x64",  Pipeline::kSm90, Product::kFeatures, 128,   64,   4,     2,     1},
+    Variant{"sm90/128x64b", Pipeline::kSm90, Product::kFeatures, 128,   64,   4,     2,     2},
+    Variant{"sm90/128x32",  Pipeline::kSm90, Product::kFeatures, 128,   32,   3,     3,     1},
+    Variant{"sm90/256x32",  Pipeline::kSm90, Product::kFeatures, 256,   32,   3,     2,     1},
+    Variant{"sm90/128x16",  Pipeline::kSm90, Product::kFeatures, 128,   16,   3,     4,     1},
+    Variant{"sm90/256x16",  Pipeline::kSm90, Product::kFeatures, 256,   16,   3,     2,     1},
+    Variant{"sm90/128x256", Pipeline::kSm90, Product::kWeights,  128,   256,  4,     1,     2},
+    Variant{"sm90/256x128", Pipeline::kSm90, Product::kWeights,  256,   128,  4,     1,     2},
+    Variant{"sm90/128x128", Pipeline::kSm90, Product::kWeights,  128,   128,  3,     2,     1},
+    Variant{"sm90/256x96",  Pipeline::kSm90, Product::kWeights,  256,   96,   4,     1,     2},
+    Variant{"sm90/256x64",  Pipeline::kSm90, Product::kWeights,  256,   64,   5,     1,     2},
+    Variant{"sm90/128x64",  Pipeline::kSm90, Product::kWeights,  128,   64,   4,     2,     1},
+    Variant{"sm90/128x32",  Pipeline::kSm90, Product::kWeights,  128,   32,   3,     3,     1},
+    Variant{"sm90/256x32",  Pipeline::kSm90, Product::kWeights,  256,   32,   5,     1,     2},
+    Variant{"sm80/128x128", Pipeline::kSm80, Product::kFeatures, 128,   128,  3,     2},
+    Variant{"sm80/128x64",  Pipeline::kSm80, Product::kFeatures, 128,   64,   3,     3},
+    Variant{"sm80/128x32",  Pipeline::kSm80, Product::kFeatures, 128,   32,   3,     3},
+    Variant{"sm80/128x16",  Pipeline::kSm80, Product::kFeatures, 128,   16,   3,     4},
+    Variant{"sm80/64x32",   Pipeline::kSm80, Product::kFeatures, 64,    32,   3,     4},
+    Variant{"sm80/128x128", Pipeline::kSm80, Product::kWeights,  128,   128,  3,     2},
+    Variant{"sm80/128x64",  Pipeline::kSm80, Product::kWeights,  128,   64,   3,     3},
+    Variant{"sm80/128x32",  Pipeline::kSm80, Product::kWeights,  128,   32,   3,     3},
+    Variant{"sm80/64x32",   Pipeline::kSm80, Product::kWeights,  64,    32,   3,     4},
+};
+// clang-format on
+
+}  // namespace tapconv::detail

@@ -1,0 +1,160 @@
+// The pipeline for every other chip, and for true float32 and float64 on Hopper too.
+// A block of four warps runs one job. All of them load, a few stages ahead, and all multiply with mma.sync.
+
+#include "cuda/gemm/parts.cuh"
+
+namespace tapconv::cuda {
+namespace {
+
+/// 16 rows of an operand by one slice of a stage. Register `i` holds rows from `8 * (i % 2)` on, and half `i / 2` of
+/// the slice: an A operand as it is, or two B operands of 8 rows.
+template <class Tile>
+struct Fragment {
+  static constexpr int kSize = sizeof(typename Tile::Element);
+  static constexpr int kSliceDepth = Tile::kDepth / kSlices;
+
+  std::conditional_t<kSize == 8, double[2], std::uint32_t[4]> values;
+
+  __device__ void load(std::uint32_t operand, int top, int slice) {
+    const int lane = threadIdx.x % 32;
+    const auto at = [&](int row, int depth) { return operand + offset(top + row, slice * kSliceDepth + depth); };
+    if constexpr (kSize == 8) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) ptx::load_shared(values[i], at(8 * i + lane / 4, lane % 4));
+    } else if constexpr (!Tile::kTransposed) {
+      ptx::load_matrices<false>(values, at(lane % 16, lane / 16 * kSliceDepth / 2));
+    } else if constexpr (kSize == 2) {
+      ptx::load_matrices<true>(values, at(lane & 8, lane % 8 + lane / 16 * 8));
+    } else {
+      // Both operands may walk the slice in any one order, and this one meets no bank twice.
+#pragma unroll
+      for (int i = 0; i < 4; ++i) ptx::load_shared(values[i], at(i % 2 * 8 + lane / 4, lane % 4 * 2 + i / 2));
+    }
+  }
+
+ private:
+  __device__ static std::uint32_t offset(unsigned row, unsigned depth) {
+    const unsigned panel = Tile::kTransposed ? row / Tile::kDepth : 0;
+    const unsigned byte = (Tile::kTransposed ? row % Tile::kDepth : depth) * kSize;
+    return panel * Tile::kPanelBytes + swizzled(Tile::kTransposed ? depth : row, byte / kChunkBytes) +
+           byte % kChunkBytes;
+  }
+};
+
+/// Rounds float32 values to TF32, and leaves what that loses in `low`.
+__device__ inline void split(const std::uint32_t (&values)[4], std::uint32_t (&high)[4], std::uint32_t (&low)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    high[i] = (values[i] + 0x1000) & 0xffffe000;
+    low[i] = __float_as_uint(__uint_as_float(values[i]) - __uint_as_float(high[i]));
+  }
+}
+
+/// sums[16 x 16] += a * b
+template <class Tile>
+__device__ inline void multiply_fragments(typename Tile::Sum* sums, const Fragment<Tile>& a, const Fragment<Tile>& b) {
+#pragma unroll
+  for (int n = 0; n < 2; ++n, sums += 4) {
+    if constexpr (Tile::kMath == Math::kFloat64) {
+      ptx::mma(sums, a.values[0], b.values[n]);
+      ptx::mma(sums + 2, a.values[1], b.values[n]);
+    } else if constexpr (Tile::kMath == Math::kFloat32) {
+      std::uint32_t a_high[4], a_low[4], b_high[4], b_low[4];
+      split(a.values, a_high, a_low);
+      split(b.values, b_high, b_low);
+      // Tensor cores truncate as they add, which would bias a long sum. So they add one slice, from zero.
+      float part[4] = {};
+      ptx::mma<Math::kTf32>(part, a_low, b_high[n], b_high[n + 2]);
+      ptx::mma<Math::kTf32>(part, a_high, b_low[n], b_low[n + 2]);
+      ptx::mma<Math::kTf32>(part, a_high, b_high[n], b_high[n + 2]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] += part[i];
+    } else {
+      ptx::mma<Tile::kMath>(sums, a.values, b.values[n], b.values[n + 2]);
+    }
+  }
+}
+
+/// A warp's share of the tile, which lies within one slab.
+template <class Tile>
+class WarpTile {
+  static constexpr int kWarpsAcross = Tile::kWidth >= 128 ? 2 : 1;
+  static constexpr int kColumns = Tile::kWidth / kWarpsAcross;
+  static constexpr int kStrips = Tile::kHeight * kWarpsAcross / 4 / 16;
+  // Three products to a slice are work enough for one turn of the loop.
+  static constexpr int kUnroll = Tile::kMath == Math::kFloat32 ? 1 : kSlices;
+
+ public:
+  __device__ WarpTile(const Problem& problem, const Job& job)
+      : top_(threadIdx.x / 32 / kWarpsAcross * kStrips * 16), left_(threadIdx.x / 32 % kWarpsAcross * kColumns) {
+#pragma unroll
+    for (int i = 0; i < kStrips; ++i) strips_[i].start(problem, job, top_ + 16 * i, left_);
+  }
+
+  __device__ void multiply(std::uint32_t stage, unsigned live) {
+    if ((live >> top_ / kSlabRows & 1) == 0) return;
+#pragma unroll kUnroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      Fragment<Tile> a[kStrips];
+#pragma unroll
+      for (int i = 0; i < kStrips; ++i) a[i].load(stage, top_ + 16 * i, slice);
+#pragma unroll
+      for (int n = 0; n < kColumns; n += 16) {
+        Fragment<Tile> b;
+        b.load(stage + Tile::kABytes, left_ + n, slice);
+#pragma unroll
+        for (int i = 0; i < kStrips; ++i) multiply_fragments(strips_[i].sums + n / 2, a[i], b);
+      }
+    }
+  }
+
+  __device__ void store(const Problem& problem, const Job& job) const {
+#pragma unroll
+    for (int i = 0; i < kStrips; ++i) strips_[i].store(problem, job, top_ + 16 * i, left_);
+  }
+
+ private:
+  const int top_, left_;
+  Strip<Tile, kColumns> strips_[kStrips];
+};
+
+template <class Tile>
+__global__ void __launch_bounds__(kLoadThreads, Tile::kBlocks) sm80_product(const __grid_constant__ Problem problem) {
+  extern __shared__ __align__(1024) std::byte shared[];
+  const auto base = static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
+  const Job job(problem, blockIdx.x, Tile::kTransposed);
+  Loader<Tile> loader(problem, threadIdx.x);
+  loader.start(job);
+  auto step = loader.next();
+  WarpTile<Tile> tile(problem, job);
+
+  // Each turn loads one stage and multiplies the oldest. `live` queues their slabs, four bits to a stage; it empties
+  // only at the end, since every step of a job has a live slab.
+  unsigned live = 0;
+  int index = 0;
+  do {
+    ptx::wait_for_copies<Tile::kStages - 2>();
+    __syncthreads();  // The oldest stage has landed, and the one before it is free.
+    loader.copy(step, base + index * Tile::kStageBytes);
+    ptx::commit_copies();
+    live |= step.live << 4 * (Tile::kStages - 1);
+    step = loader.next();
+    index = index + 1 == Tile::kStages ? 0 : index + 1;
+    tile.multiply(base + index * Tile::kStageBytes, live);
+    live >>= 4;
+  } while (live != 0);
+  tile.store(problem, job);
+}
+
+template <class Tile>
+struct Describe {
+  static constexpr int kBytes = Tile::kStages * Tile::kStageBytes;
+  static_assert(kBytes <= 99 * 1024, "the smallest chips allow a block 99 KB");
+  static Kernel kernel() { return {reinterpret_cast<const void*>(sm80_product<Tile>), kLoadThreads, kBytes}; }
+};
+
+}  // namespace
+
+Kernel sm80_kernel(int variant, Math math) { return find_kernel<detail::Pipeline::kSm80, Describe>(variant, math); }
+
+}  // namespace tapconv::cuda

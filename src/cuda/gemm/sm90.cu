@@ -1,0 +1,213 @@
+// The Hopper pipeline. One warpgroup loads stages into a ring, and the others multiply them with wgmma.
+// A block may run many jobs, and the loader runs ahead into the next while the last one is being stored.
+
+#include "cuda/gemm/parts.cuh"
+#include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+namespace tapconv::cuda {
+namespace {
+
+constexpr int kGroupThreads = 128;
+
+/// The stages, and behind them each one's two barriers and header.
+/// `full` opens when the loader's copies have landed and it has written the header; `empty` when every multiplying
+/// warp has finished with the stage.
+template <class Tile>
+class Ring {
+  static constexpr int kControlBytes = 24;
+
+ public:
+  static constexpr int kBytes = Tile::kStages * (Tile::kStageBytes + kControlBytes);
+  /// A header has a bit for each live slab, and this one in a job's last stage.
+  static constexpr unsigned kLast = 1 << Tile::kSlabs;
+
+  __device__ explicit Ring(void* shared) : base_(__cvta_generic_to_shared(shared)) {
+    if (threadIdx.x < Tile::kStages) {
+      ptx::barrier_init(control(threadIdx.x), kLoadThreads + 1);
+      ptx::barrier_init(control(threadIdx.x) + 8, Tile::kGroups * kGroupThreads / 32);
+    }
+    ptx::fence_async_proxy();
+    __syncthreads();
+  }
+
+  [[nodiscard]] __device__ std::uint32_t stage() const { return base_ + index_ * Tile::kStageBytes; }
+  [[nodiscard]] __device__ std::uint32_t full() const { return control(index_); }
+  [[nodiscard]] __device__ std::uint32_t empty() const { return control(index_) + 8; }
+  [[nodiscard]] __device__ std::uint32_t header() const { return control(index_) + 16; }
+
+  __device__ void wait_until_full() const { ptx::barrier_wait(full(), lap_); }
+  __device__ void wait_until_empty() const { ptx::barrier_wait(empty(), lap_ ^ 1); }
+  __device__ void advance() {
+    if (++index_ < Tile::kStages) return;
+    index_ = 0;
+    lap_ ^= 1;
+  }
+
+ private:
+  [[nodiscard]] __device__ std::uint32_t control(int index) const {
+    return base_ + Tile::kStages * Tile::kStageBytes + index * kControlBytes;
+  }
+
+  std::uint32_t base_;
+  int index_ = 0, lap_ = 0;
+};
+
+/// This block's job in a round. Maps put costly tiles first, so dealing them back and forth evens out the blocks.
+__device__ int job_in(int round) {
+  return round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+}
+
+template <class Tile>
+__device__ void load_stages(const Problem& problem, Ring<Tile> ring, int thread) {
+  struct Ahead {
+    typename Loader<Tile>::Step step;
+    unsigned header;
+  };
+  constexpr unsigned kEnd = ~0U;
+  Loader<Tile> loader(problem, thread);
+  int round = 0;
+  const auto look_ahead = [&](Ahead& ahead) {
+    ahead.header = kEnd;
+    if (loader.done()) {
+      if (job_in(round) >= problem.jobs) return;
+      loader.start(Job(problem, job_in(round), Tile::kTransposed));
+      if (job_in(++round) < problem.jobs) loader.announce(Job(problem, job_in(round), Tile::kTransposed));
+    }
+    ahead.step = loader.next();
+    ahead.header = ahead.step.live | (loader.done() ? ring.kLast : 0);
+  };
+
+  // The table is read two stages ahead of the copies. The queue is unrolled and never shifted, since moving a
+  // register would wait for its load.
+  Ahead queue[2];
+#pragma unroll
+  for (Ahead& ahead : queue) look_ahead(ahead);
+  while (true) {
+#pragma unroll
+    for (Ahead& ahead : queue) {
+      if (ahead.header == kEnd) {
+        ptx::commit_copies();
+        ptx::wait_for_copies<0>();
+        return;
+      }
+      ring.wait_until_empty();
+      loader.copy(ahead.step, ring.stage(), ring.full());
+      ptx::barrier_arrive_after_copies(ring.full());
+      if (thread == 0) {
+        ptx::store_shared(ring.header(), ahead.header);
+        ptx::barrier_arrive(ring.full());
+      }
+      ring.advance();
+      look_ahead(ahead);
+    }
+  }
+}
+
+/// Starts one group of products. A group must not span a branch, or the compiler breaks it up.
+template <class Tile>
+__device__ void multiply_slab(float (&sums)[Tile::kWidth / 2], std::uint32_t stage, int slab) {
+  constexpr int kSliceBytes = (Tile::kTransposed ? Tile::kPanelBytes : kLineBytes) / kSlices;
+  const std::uint64_t a = ptx::matrix_descriptor(stage + slab * Tile::kSlabBytes, Tile::kPanelBytes);
+  const std::uint64_t b = ptx::matrix_descriptor(stage + Tile::kABytes, Tile::kPanelBytes);
+  ptx::wgmma_begin();
+#pragma unroll
+  for (int slice = 0; slice < kSlices; ++slice) {
+    const int offset = slice * kSliceBytes >> 4;
+    ptx::wgmma<Tile::kMath, Tile::kTransposed>(sums, a + offset, b + offset);
+  }
+  ptx::wgmma_commit();
+}
+
+template <class Tile>
+__device__ void multiply_stages(const Problem& problem, Ring<Tile> ring, int group) {
+  // Groups take alternate slabs, since neighbours tend to be skipped together.
+  constexpr int kOwnSlabs = Tile::kSlabs / Tile::kGroups;
+  const auto slab = [&](int i) { return i * Tile::kGroups + group; };
+  const auto top = [&](int i) { return slab(i) * kSlabRows + threadIdx.x % kGroupThreads / 32 * 16; };
+  const unsigned own_slabs = (Tile::kGroups == 1 ? 0b1111 : 0b0101) << group & (ring.kLast - 1);
+  const auto release = [](std::uint32_t& empty) {
+    if (empty != 0 && threadIdx.x % 32 == 0) ptx::barrier_arrive(empty);
+    empty = 0;
+  };
+
+  for (int round = 0; job_in(round) < problem.jobs; ++round) {
+    const Job job(problem, job_in(round), Tile::kTransposed);
+    Strip<Tile, Tile::kWidth> strips[kOwnSlabs];
+#pragma unroll
+    for (int i = 0; i < kOwnSlabs; ++i) {
+      strips[i].start(problem, job, top(i), 0);
+      ptx::pin(strips[i].sums);
+    }
+
+    // One slab's products stay in flight while the next stage is awaited, so each stage is released a turn late.
+    std::uint32_t header = 0;
+    std::uint32_t previous = 0;
+    do {
+      ring.wait_until_full();
+      ptx::load_shared(header, ring.header());
+      header = __shfl_sync(kWholeWarp, header, 0);  // Tells the compiler that the branches below are uniform.
+      ptx::fence_async_proxy();
+#pragma unroll
+      for (int i = 0; i < kOwnSlabs; ++i) {
+        if ((header >> slab(i) & 1) == 0) continue;
+        multiply_slab<Tile>(strips[i].sums, ring.stage(), slab(i));
+        ptx::wgmma_wait<1>();
+        release(previous);
+      }
+      std::uint32_t current = ring.empty();
+      if ((header & own_slabs) == 0) {
+        release(current);
+        ptx::wgmma_wait<0>();
+        release(previous);
+      }
+      previous = current;
+      ring.advance();
+    } while ((header & ring.kLast) == 0);
+    ptx::wgmma_wait<0>();
+    release(previous);
+
+#pragma unroll
+    for (int i = 0; i < kOwnSlabs; ++i) {
+      ptx::pin(strips[i].sums);
+      strips[i].store(problem, job, top(i), 0);
+    }
+  }
+}
+
+template <class Tile>
+constexpr int kThreads = (Tile::kGroups + 1) * kGroupThreads;
+
+template <class Tile>
+__global__ void __launch_bounds__(kThreads<Tile>, Tile::kBlocks) sm90_product(const __grid_constant__ Problem problem) {
+  // If an even share of the registers cannot hold the sums, the loader gives up some of its own.
+  constexpr int kEven = 65536 / (kThreads<Tile> * Tile::kBlocks) / 8 * 8;
+  constexpr int kToMultiply = Tile::kSlabs / Tile::kGroups * Tile::kWidth / 2 + (Tile::kBlocks == 1 ? 56 : 40);
+  constexpr int kToLoad = kEven - (kToMultiply - kEven) * Tile::kGroups;
+  constexpr bool kTrade = kToMultiply > kEven;
+
+  extern __shared__ __align__(1024) std::byte shared[];
+  const Ring<Tile> ring(shared);
+  const int group = __shfl_sync(kWholeWarp, threadIdx.x / kGroupThreads, 0);
+  if (group == Tile::kGroups) {
+    if constexpr (kTrade) ptx::shrink_registers<kToLoad>();
+    load_stages<Tile>(problem, ring, threadIdx.x % kGroupThreads);
+  } else {
+    if constexpr (kTrade) ptx::grow_registers<kToMultiply>();
+    multiply_stages<Tile>(problem, ring, group);
+  }
+}
+
+template <class Tile>
+struct Describe {
+  static_assert((Ring<Tile>::kBytes + 1024) * Tile::kBlocks <= 228 * 1024, "the blocks must fit a multiprocessor");
+  static Kernel kernel() {
+    return {reinterpret_cast<const void*>(sm90_product<Tile>), kThreads<Tile>, Ring<Tile>::kBytes};
+  }
+};
+
+}  // namespace
+
+Kernel sm90_kernel(int variant, Math math) { return find_kernel<detail::Pipeline::kSm90, Describe>(variant, math); }
+
+}  // namespace tapconv::cuda

@@ -1,0 +1,89 @@
+// A tile's shape and types, and how one stage of it lies in shared memory.
+//
+// A stage holds operand A and then operand B, as 128-byte lines whose eight chunks are swizzled by the line's number.
+//   Features: a line is one row's next 128 bytes of (tap, channel). A has `kHeight` lines and B `kWidth`.
+//   Weights:  the sum runs over rows, so both operands arrive transposed. Each is cut into panels one line wide and
+//             `kDepth` rows deep.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <tuple>
+#include <type_traits>
+
+#include "cuda/gemm/problem.h"
+
+namespace tapconv::cuda {
+
+/// Threads that load a stage: 16 teams of 8, a team to a line and a thread to a chunk.
+inline constexpr int kLoadThreads = 128;
+inline constexpr int kLineChunks = kLineBytes / kChunkBytes;
+inline constexpr int kTeams = kLoadThreads / kLineChunks;
+/// A matrix instruction consumes a quarter of a stage.
+inline constexpr int kSlices = 4;
+
+template <int kVariant, Math kTileMath>
+struct Tile {
+  static constexpr Math kMath = kTileMath;
+  using Element = std::tuple_element_t<static_cast<int>(kMath), std::tuple<half, nv_bfloat16, float, float, double>>;
+  using Sum = std::conditional_t<kMath == Math::kFloat64, double, float>;
+
+  static constexpr int kHeight = detail::kVariants[kVariant].height;
+  static constexpr int kWidth = detail::kVariants[kVariant].width;
+  static constexpr int kStages = detail::kVariants[kVariant].stages;
+  static constexpr int kBlocks = detail::kVariants[kVariant].blocks;
+  static constexpr int kGroups = detail::kVariants[kVariant].groups;
+  static constexpr bool kTransposed = detail::kVariants[kVariant].product == detail::Product::kWeights;
+
+  static constexpr int kSlabs = kHeight / kSlabRows;
+  static constexpr int kDepth = kLineBytes / sizeof(Element);
+  static constexpr int kSlabBytes = kSlabRows * kLineBytes;
+  static constexpr int kPanelBytes = kDepth * kLineBytes;
+  static constexpr int kABytes = kHeight * kLineBytes;
+  static constexpr int kBBytes = (kTransposed ? round_up(kWidth, kDepth) : kWidth) * kLineBytes;
+  static constexpr int kStageBytes = kABytes + kBBytes;
+
+  static_assert(kHeight % kSlabRows == 0 && kRunSlots % kHeight == 0 && kWidth % 16 == 0);
+};
+
+__device__ inline std::uint32_t swizzled(int line, int chunk) {
+  return line * kLineBytes + (chunk ^ (line % 8)) * kChunkBytes;
+}
+
+/// One tile of results, or one split's share of its sum.
+struct Job {
+  int down, across, split;
+
+  __device__ Job(const Problem& problem, int index, bool transposed) {
+    across = index % problem.tiles_across;
+    index /= problem.tiles_across;
+    // Jobs that read the same rows run together: those of one tile for features, those of one split for weights.
+    const int inner = transposed ? problem.tiles_down : problem.splits;
+    down = transposed ? index % inner : index / inner;
+    split = transposed ? index / inner : index % inner;
+  }
+
+  /// Where split number `split` of `splits` starts in a sum of `count` terms.
+  __device__ static int boundary(int count, int split, int splits) {
+    return splits == 1 ? count * split : static_cast<int>(std::int64_t{count} * split / splits);
+  }
+};
+
+/// The rows that one thread copies into consecutive lines.
+template <int kCount>
+struct alignas(kCount * sizeof(int)) Rows {
+  int row[kCount];
+
+  __device__ static Rows load(const int* from, bool present) {
+    using Vector = std::conditional_t<kCount == 4, int4, std::conditional_t<kCount == 2, int2, int>>;
+    Rows rows;
+#pragma unroll
+    for (int& row : rows.row) row = -1;
+    if (present) *reinterpret_cast<Vector*>(&rows) = __ldg(reinterpret_cast<const Vector*>(from));
+    return rows;
+  }
+};
+
+}  // namespace tapconv::cuda

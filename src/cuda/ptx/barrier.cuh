@@ -1,0 +1,32 @@
+// Hopper's shared-memory barriers. Shared memory is addressed by 32-bit offsets throughout.
+#pragma once
+
+#include <cstdint>
+
+namespace tapconv::cuda::ptx {
+
+__device__ inline void barrier_init(std::uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+/// Waits until the phase of this parity is over. A fresh barrier counts as having finished a phase of parity 1.
+__device__ inline void barrier_wait(std::uint32_t barrier, int parity) {
+  asm volatile("{ .reg .pred done; retry: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra retry; }"
+               :
+               : "r"(barrier), "r"(parity)
+               : "memory");
+}
+
+__device__ inline void barrier_arrive(std::uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+/// Arrives once this thread's earlier `copy16` calls have landed.
+__device__ inline void barrier_arrive_after_copies(std::uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+/// Orders ordinary shared-memory writes before reads by the tensor cores and writes by the copy engine.
+__device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+}  // namespace tapconv::cuda::ptx

@@ -1,0 +1,44 @@
+// Moving data into, out of and ahead of shared memory.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+namespace tapconv::cuda::ptx {
+
+/// Starts copying 16 bytes to shared memory. If not `present`, it writes zeros and never reads `from`.
+__device__ inline void copy16(std::uint32_t to, const void* from, bool present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0));
+}
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+/// Waits until at most `kPending` of this thread's committed groups are in flight.
+template <int kPending>
+__device__ inline void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+/// Has Hopper's copy engine fetch the box of `bytes` at (x, y). `barrier` stays open until it has landed.
+__device__ inline void copy_box(std::uint32_t to, const CUtensorMap& from, int x, int y, int bytes,
+                                std::uint32_t barrier) {
+  asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               :
+               : "r"(to), "l"(&from), "r"(x), "r"(y), "r"(barrier)
+               : "memory");
+}
+
+__device__ inline void prefetch_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+__device__ inline void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+__device__ inline void store_shared(std::uint32_t address, std::uint32_t value) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+__device__ inline void load_shared(std::uint32_t& value, std::uint32_t address) {
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+}
+__device__ inline void load_shared(double& value, std::uint32_t address) {
+  asm volatile("ld.shared.f64 %0, [%1];" : "=d"(value) : "r"(address) : "memory");
+}
+
+}  // namespace tapconv::cuda::ptx

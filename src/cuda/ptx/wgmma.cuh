@@ -1,0 +1,99 @@
+// Hopper's warpgroup-wide matrix instructions (sm_90a).
+#pragma once
+
+#include <cstdint>
+
+#include "core/variants.h"
+
+namespace tapconv::cuda::ptx {
+
+/// Describes an operand in shared memory: 128-byte lines, swizzled in groups of eight. `panel_bytes`, the distance
+/// between runs of 64 columns, matters to transposed operands only.
+__device__ inline std::uint64_t matrix_descriptor(std::uint32_t address, int panel_bytes) {
+  constexpr std::uint64_t kGroupBytes = 1024;
+  constexpr std::uint64_t kSwizzle128 = 1;
+  return address >> 4 | std::uint64_t(panel_bytes >> 4) << 16 | (kGroupBytes >> 4) << 32 | kSwizzle128 << 62;
+}
+
+__device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+/// Waits until at most `kPending` committed groups are in flight.
+template <int kPending>
+__device__ inline void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+/// Keeps the compiler from moving a use of these sums across a `wgmma_begin` or `wgmma_wait`.
+template <int kCount>
+__device__ inline void pin(float (&sums)[kCount]) {
+#pragma unroll
+  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+/// Warpgroups of a block trade registers: one must shrink before another can grow.
+template <int kRegisters>
+__device__ inline void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+template <int kRegisters>
+__device__ inline void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// The instruction names each of its sums, so its operand lists are spelled out once per width. The descriptors pose
+// as outputs, which makes them %0 and %1 at every width.
+#define TAPCONV_NAMES_16 "%2,%3,%4,%5,%6,%7,%8,%9"
+#define TAPCONV_NAMES_32 TAPCONV_NAMES_16 ",%10,%11,%12,%13,%14,%15,%16,%17"
+#define TAPCONV_NAMES_64 TAPCONV_NAMES_32 ",%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33"
+#define TAPCONV_NAMES_96 TAPCONV_NAMES_64 ",%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49"
+#define TAPCONV_NAMES_128 TAPCONV_NAMES_96 ",%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65"
+#define TAPCONV_NAMES_192                                                \
+  TAPCONV_NAMES_128                                                      \
+      ",%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81" \
+      ",%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97"
+#define TAPCONV_NAMES_256                                                              \
+  TAPCONV_NAMES_192                                                                    \
+      ",%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113" \
+      ",%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129"
+
+#define TAPCONV_SUMS_4(at) "+f"(sums[at]), "+f"(sums[(at) + 1]), "+f"(sums[(at) + 2]), "+f"(sums[(at) + 3])
+#define TAPCONV_COLUMNS_16(at) TAPCONV_SUMS_4(at), TAPCONV_SUMS_4((at) + 4)
+#define TAPCONV_COLUMNS_32(at) TAPCONV_COLUMNS_16(at), TAPCONV_COLUMNS_16((at) + 8)
+#define TAPCONV_COLUMNS_64(at) TAPCONV_COLUMNS_32(at), TAPCONV_COLUMNS_32((at) + 16)
+#define TAPCONV_COLUMNS_96(at) TAPCONV_COLUMNS_64(at), TAPCONV_COLUMNS_32((at) + 32)
+#define TAPCONV_COLUMNS_128(at) TAPCONV_COLUMNS_64(at), TAPCONV_COLUMNS_64((at) + 32)
+#define TAPCONV_COLUMNS_192(at) TAPCONV_COLUMNS_128(at), TAPCONV_COLUMNS_64((at) + 64)
+#define TAPCONV_COLUMNS_256(at) TAPCONV_COLUMNS_128(at), TAPCONV_COLUMNS_128((at) + 64)
+
+#define TAPCONV_WGMMA(width, types, layout)                                                                            \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width types " {" TAPCONV_NAMES_##width "}, %0, %1, 1, 1, 1" layout \
+                                                                                           ";"                         \
+               : "+l"(a), "+l"(b), TAPCONV_COLUMNS_##width(0))
+
+#define TAPCONV_DEFINE_WGMMA(width)                                                                         \
+  template <detail::Math kMath, bool kTransposed>                                                           \
+  __device__ inline void wgmma(float(&sums)[(width) / 2], std::uint64_t a, std::uint64_t b) {               \
+    if constexpr (kMath == detail::Math::kFloat16 && kTransposed) {                                         \
+      TAPCONV_WGMMA(width, "k16.f32.f16.f16", ", 1, 1");                                                    \
+    } else if constexpr (kMath == detail::Math::kFloat16) {                                                 \
+      TAPCONV_WGMMA(width, "k16.f32.f16.f16", ", 0, 0");                                                    \
+    } else if constexpr (kMath == detail::Math::kBFloat16 && kTransposed) {                                 \
+      TAPCONV_WGMMA(width, "k16.f32.bf16.bf16", ", 1, 1");                                                  \
+    } else if constexpr (kMath == detail::Math::kBFloat16) {                                                \
+      TAPCONV_WGMMA(width, "k16.f32.bf16.bf16", ", 0, 0");                                                  \
+    } else {                                                                                                \
+      static_assert(kMath == detail::Math::kTf32 && !kTransposed, "wgmma transposes 16-bit operands only"); \
+      TAPCONV_WGMMA(width, "k8.f32.tf32.tf32", "");                                                         \
+    }                                                                                                       \
+  }
+
+// sums[64 x width] += a[64 x 32 bytes] * b[width x 32 bytes], asynchronously.
+TAPCONV_DEFINE_WGMMA(16)
+TAPCONV_DEFINE_WGMMA(32)
+TAPCONV_DEFINE_WGMMA(64)
+TAPCONV_DEFINE_WGMMA(96)
+TAPCONV_DEFINE_WGMMA(128)
+TAPCONV_DEFINE_WGMMA(192)
+TAPCONV_DEFINE_WGMMA(256)
+
+}  // namespace tapconv::cuda::ptx
