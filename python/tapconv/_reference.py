@@ -19,12 +19,8 @@ def submanifold_conv(
     """The output features in float64, on the operands' device. Differentiable. `coords` must lie in the grid."""
     kernel = weight.shape[1:-1]
     dilations = [dilation] * len(kernel) if isinstance(dilation, int) else dilation
-    features = features.double()
-    matrices = weight.double().flatten(1, -2).unbind(1)
-
-    output = features.new_zeros((len(features), len(weight)))
-    for matrix, (rows, sources) in zip(matrices, _pairs(coords, spatial_shape, kernel, dilations), strict=True):
-        output.index_put_((rows,), _GatheredProduct.apply(features, sources, matrix), accumulate=True)
+    pairs = list(_pairs(coords, spatial_shape, kernel, dilations))
+    output: Tensor = _SumOverTaps.apply(features.double(), weight.double().flatten(1, -2), pairs)
     return output if bias is None else output + bias.double()
 
 
@@ -57,15 +53,25 @@ def _pairs(
         yield rows, sorted_rows[places[rows]]
 
 
-class _GatheredProduct(torch.autograd.Function):
-    """`features[sources] @ matrix.T`. Autograd alone would keep every tap's gathered rows until the backward pass."""
+class _SumOverTaps(torch.autograd.Function):
+    """Differentiated here because autograd would keep every tap's gathered rows until the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, features: Tensor, sources: Tensor, matrix: Tensor) -> Tensor:
-        ctx.save_for_backward(features, sources, matrix)
-        return features[sources] @ matrix.T
+    def forward(ctx: Any, features: Tensor, weight: Tensor, pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
+        ctx.save_for_backward(features, weight)
+        ctx.pairs = pairs
+        output = features.new_zeros((len(features), len(weight)))
+        for matrix, (rows, sources) in zip(weight.unbind(1), pairs, strict=True):
+            output.index_add_(0, rows, features.index_select(0, sources) @ matrix.T)
+        return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor]:
-        features, sources, matrix = ctx.saved_tensors
-        return torch.zeros_like(features).index_add_(0, sources, grad @ matrix), None, grad.T @ features[sources]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        features, weight = ctx.saved_tensors
+        features_grad = torch.zeros_like(features)
+        matrix_grads = []
+        for matrix, (rows, sources) in zip(weight.unbind(1), ctx.pairs, strict=True):
+            gathered = grad.index_select(0, rows)
+            features_grad.index_add_(0, sources, gathered @ matrix)
+            matrix_grads.append(gathered.T @ features.index_select(0, sources))
+        return features_grad, torch.stack(matrix_grads, dim=1), None

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from problems import Case, Problem, Results, describe_faults, differentiate, make_sites, problem
+from problems import Case, Operands, Problem, Results, describe_faults, differentiate, make_sites, problem
 from tapconv.backends import native
 
 
@@ -22,7 +22,7 @@ def assert_equal(actual, expected):
 )
 def test_equals_dense_convolution_at_the_sites(case, device):
     instance = Problem(case, device, torch.float64)
-    index = instance.coords.long().unbind(1)
+    index = instance.coords.cpu().unbind(1)
     padding = [size // 2 * step for size, step in zip(case.kernel, case.dilation, strict=True)]
     dense_conv = getattr(torch.nn.functional, f"conv{len(case.kernel)}d")
 
@@ -31,9 +31,7 @@ def test_equals_dense_convolution_at_the_sites(case, device):
         output = dense_conv(dense.movedim(-1, 1), weight.movedim(-1, 1), bias, padding=padding, dilation=case.dilation)
         return output.movedim(1, -1)[index]
 
-    on_cpu = [operand.cpu() for operand in instance.operands]  # Which spares starting cuDNN.
-    index = tuple(axis.cpu() for axis in index)
-    expected = differentiate(convolve, instance.operands._make(on_cpu))
+    expected = differentiate(convolve, Operands(*(operand.cpu() for operand in instance.operands)))
     assert_equal([result.cpu() for result in instance.expected], expected)
 
 
