@@ -16,7 +16,7 @@ CASE = Case(5000, 32, 64, distinct=4900)
 
 
 @pytest.fixture(params=[True, False], ids=["dlpack", "data_ptr"])
-def _either_interface(request):
+def either_interface(request):
     _core.use_c_interfaces(request.param)
     yield
     _core.use_c_interfaces(True)
@@ -31,7 +31,7 @@ def stall_stream():
     torch.cuda._sleep(50_000_000)
 
 
-@pytest.mark.usefixtures("_either_interface")
+@pytest.mark.usefixtures("either_interface")
 @pytest.mark.parametrize("algorithm", ["auto", "implicit_split_k", "explicit"])
 def test_graph_captures_map_forward_and_backward(algorithm):
     """A capture fails on any synchronisation, and misses any work on another stream."""
@@ -84,7 +84,7 @@ def test_map_of_a_graph_that_never_ran_is_not_reused():
     assert torch.equal(y.features.double(), instance.expected.output)
 
 
-@pytest.mark.usefixtures("_either_interface")
+@pytest.mark.usefixtures("either_interface")
 def test_side_stream():
     instance = problem(CASE, "cuda", None)
     expected = instance.solve("fp16")
@@ -118,7 +118,7 @@ def test_stream_does_not_read_a_map_that_another_has_yet_to_build():
     assert torch.equal(late.features, early.features)
 
 
-@pytest.mark.usefixtures("_either_interface")
+@pytest.mark.usefixtures("either_interface")
 def test_maps_live_in_pytorchs_memory_and_leave_with_their_sites():
     instance = problem(CASE, "cuda", None)
     gc.collect()
@@ -131,7 +131,7 @@ def test_maps_live_in_pytorchs_memory_and_leave_with_their_sites():
     assert torch.cuda.memory_allocated() == baseline
 
 
-@pytest.mark.usefixtures("_either_interface")
+@pytest.mark.usefixtures("either_interface")
 def test_out_of_memory_is_pytorchs_error_and_leaks_nothing():
     instance = problem(CASE, "cuda", None)
     coords, grid = make_sites(5000)

@@ -25,7 +25,7 @@ def older_pytorch():
 
 
 @pytest.fixture
-def _restore_threads():
+def restore_threads():
     threads = torch.get_num_threads()
     yield
     torch.set_num_threads(threads)
@@ -51,7 +51,7 @@ def test_converter_refuses_what_it_cannot_view(c_interfaces, older_pytorch, devi
     assert total.tolist() == [2] * 4
 
 
-@pytest.mark.usefixtures("_restore_threads")
+@pytest.mark.usefixtures("restore_threads")
 @pytest.mark.parametrize("c_interfaces", [True, False])
 def test_thread_count_does_not_change_the_bits(c_interfaces, older_pytorch):
     _core.use_c_interfaces(c_interfaces)

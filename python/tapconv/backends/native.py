@@ -69,7 +69,7 @@ def check_sites(coords: Tensor, grid: Sequence[int], batch_size: int | None) -> 
 def conv(map: Map, algorithm: Algorithm, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The weight and bias are cast to the features' dtype."""
     dtype = features.dtype
-    output = features.new_empty((features.shape[0], weight.shape[0]))
+    output = features.new_empty(features.shape[0], weight.shape[0])
     _core.conv(
         map,
         features.contiguous(),
@@ -87,7 +87,7 @@ def conv(map: Map, algorithm: Algorithm, features: Tensor, weight: Tensor, bias:
 def input_grad(map: Map, algorithm: Algorithm, output_grad: Tensor, weight: Tensor) -> Tensor:
     """The weight is cast to the gradient's dtype."""
     dtype = output_grad.dtype
-    result = output_grad.new_empty((output_grad.shape[0], weight.shape[-1]))
+    result = output_grad.new_empty(output_grad.shape[0], weight.shape[-1])
     _core.conv_input_grad(
         map,
         output_grad.contiguous(),
