@@ -10,7 +10,7 @@ import torch
 import tapconv
 from tapconv.backends import native
 
-LEAST_NEIGHBOURS = 5.0  # of 27; detection networks see about 6 on LiDAR
+ENOUGH_NEIGHBOURS = 5.0  # of 27; detection networks see about 6 on LiDAR
 MOST_SITES = 500_000
 MOST_REFINEMENTS = 12
 
@@ -24,9 +24,13 @@ def choose_voxel_size(points: torch.Tensor) -> float:
         return 1.0
     sizes = _round_sizes(below=extent / 8)
     chosen = next(sizes)
+    most_neighbours = 3.0  # those of a line
     for size in itertools.islice(sizes, MOST_REFINEMENTS):
         x, _ = tapconv.voxelize(points, size)
-        if len(x.coords) > MOST_SITES or count_pairs(x) < LEAST_NEIGHBOURS * len(x.coords):
+        neighbours = count_pairs(x) / len(x.coords)
+        most_neighbours = max(most_neighbours, neighbours)
+        # Wires and thin strips have few neighbours at any size, so they are refined until they lose half.
+        if len(x.coords) > MOST_SITES or neighbours < min(ENOUGH_NEIGHBOURS, most_neighbours / 2):
             break
         chosen = size
     return chosen
