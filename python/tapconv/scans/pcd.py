@@ -43,7 +43,7 @@ def read(data: bytes) -> Fields:
         text = "".join(f"{key} {' '.join(values)}\n" for key, values in header.items())
         records = np.atleast_1d(pypcd4.PointCloud.from_fileobj(io.BytesIO(text.encode() + body)).pc_data)
 
-    columns = (records[name] for name in records.dtype.names)
+    columns = (records[name] for name in records.dtype.names or ())
     fields: Fields = {}
     for name, count in zip(header["FIELDS"], counts, strict=True):
         parts = [next(columns) for _ in range(count)]
