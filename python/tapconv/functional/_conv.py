@@ -1,4 +1,4 @@
-"""Operations on sparse tensors."""
+"""Sparse convolutions."""
 
 from collections.abc import Sequence
 
@@ -9,8 +9,6 @@ from tapconv import _autograd
 from tapconv._arguments import per_axis, require_tensor
 from tapconv._tensor import SparseTensor
 from tapconv.backends import native
-
-__all__ = ["submanifold_conv"]
 
 _ALGORITHMS = dict(native.Algorithm.__members__)
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)

@@ -1,4 +1,4 @@
-"""Layers on sparse tensors."""
+"""Convolution layers."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,6 @@ from tapconv import functional
 from tapconv._arguments import per_axis
 from tapconv._tensor import SparseTensor
 
-__all__ = ["SubmanifoldConv1d", "SubmanifoldConv2d", "SubmanifoldConv3d", "SubmanifoldConv4d"]
 
 
 class _SubmanifoldConv(torch.nn.Module):
