@@ -13,6 +13,12 @@ namespace tapconv {
 /// Memory that goes back to its allocator when the last copy is dropped.
 using Buffer = std::shared_ptr<void>;
 
+/// An array that the library allocated, and the memory that it lives in. An empty one has no memory and null data.
+struct Array {
+  View view;
+  Buffer memory;
+};
+
 /// Returns `bytes` (never zero) of memory on `device`, aligned to 64 bytes on the CPU and 256 on a GPU, or throws.
 /// The library drops a GPU buffer as soon as the work that uses it is queued, so its release must be ordered on the
 /// context's stream, as it is with `cudaFreeAsync` and with PyTorch's allocator. Called on the calling thread only.

@@ -2,7 +2,7 @@
 //
 //     output[row] = bias + sum over taps of weight[:, tap, :] * input[map(row, tap)]
 //
-// Features are [rows, channels] and weights [C_out, *kernel, C_in], all of one floating dtype on the map's device.
+// Features are [rows, channels] and weights [C_out, *kernel, C_in / groups], of one floating dtype on the map's device.
 // Results are overwritten, must not overlap the operands, and have the same bits on every run.
 // Bad arguments throw `std::invalid_argument` before any work starts. Nothing here waits for the GPU.
 #pragma once
@@ -28,6 +28,8 @@ enum class Algorithm : std::uint8_t {
 };
 
 struct ConvOptions {
+  /// Divides both widths. With one input and one output channel to a group, the convolution is depthwise.
+  int groups = 1;
   Algorithm algorithm = Algorithm::kAuto;
   /// Lets a GPU multiply float32 with 10 bits of mantissa.
   bool allow_tf32 = false;
@@ -41,6 +43,7 @@ struct ConvOptions {
 void conv(const Context& context, const Map& map, const View& input, const View& weight,
           const std::optional<View>& bias, const View& output, const ConvOptions& options = {});
 
+/// Needs a reversible map.
 void conv_input_grad(const Context& context, const Map& map, const View& output_grad, const View& weight,
                      const View& input_grad, const ConvOptions& options = {});
 

@@ -19,6 +19,7 @@ inline constexpr std::int64_t kMaxChannels = std::int64_t{1} << 20;
 inline constexpr std::int64_t kMaxFanIn = std::int64_t{1} << 30;
 /// The most cells along one axis, and the widest span of a dilated kernel.
 inline constexpr std::int64_t kMaxExtent = std::int64_t{1} << 30;
+inline constexpr std::int64_t kMaxPadding = kMaxExtent / 2;
 /// The most cells in the grids of all samples together.
 inline constexpr std::int64_t kMaxCells = std::int64_t{1} << 62;
 
@@ -33,28 +34,67 @@ struct Sites {
 /// rows. On a GPU this waits for the stream, once.
 std::int64_t check_sites(const Context& context, const Sites& sites, std::optional<std::int64_t> batch_size = {});
 
+/// How a kernel joins two grids, with one entry per axis in each shape. Taps are numbered row-major, and
+///
+///     input = output * stride - padding + tap * dilation
+///
+/// When `transposed`, input and output trade places in that rule.
+struct Geometry {
+  Shape kernel, stride, padding, dilation;
+  bool transposed = false;
+};
+
+/// The output grid of a dense layer of this geometry. Throws `std::invalid_argument` if it would be empty, as it is
+/// for a kernel that is larger than the padded input grid.
+Shape output_grid(const Shape& input_grid, const Geometry& geometry);
+
+/// Every site of `output_grid` that an input reaches, once each and in lexicographic order: int32 [M, 1 + D].
+/// On a GPU this waits for the stream, once. A `batch_size` above every sample index makes it faster.
+Array reached_sites(const Context& context, const Sites& input, const Geometry& geometry,
+                    std::optional<std::int64_t> batch_size = {});
+
 namespace detail {
 struct MapData;
 }
 
-/// For each output row and tap, the input row to read. Immutable and cheap to copy; its layout is the back end's.
+/// For each output row and tap, the input row to read: the lowest at the site that the tap reaches.
+/// Immutable and cheap to copy; its layout is the back end's.
 class Map {
  public:
   explicit Map(std::shared_ptr<const detail::MapData> data) : data_(std::move(data)) {}
 
   [[nodiscard]] Device device() const;
-  [[nodiscard]] std::int64_t rows() const;
+  [[nodiscard]] std::int64_t input_rows() const;
+  [[nodiscard]] std::int64_t output_rows() const;
   [[nodiscard]] Shape kernel() const;
+  /// The map from this one's outputs to its inputs, with `Geometry::transposed` flipped. It shares this one's memory.
+  /// Throws `std::invalid_argument` unless this is a reversible `conv_map`.
+  [[nodiscard]] Map transposed() const;
   [[nodiscard]] const detail::MapData& data() const { return *data_; }
 
  private:
   std::shared_ptr<const detail::MapData> data_;
 };
 
-/// The map of an odd, centred kernel whose output sites are its input sites. Taps are numbered row-major.
-/// A row's centre tap is the row itself; every other tap finds the lowest row at its site.
-/// Never waits for the GPU. Coordinates outside the grid give unspecified but harmless entries.
-Map submanifold_map(const Context& context, const Sites& sites, const Shape& kernel, const Shape& dilation);
+struct MapOptions {
+  /// Whether the map can be read backwards, as input gradients and `Map::transposed` need. That doubles the cost of a
+  /// `conv_map`. A submanifold map can always be.
+  bool reversible = true;
+  /// Lays the map out for work on each channel alone (depthwise convolution, pooling) and not for matrix products.
+  /// Either layout serves every operation; only the speed differs.
+  bool channelwise = false;
+};
+
+// Building a map never waits for the GPU. Coordinates outside their grid give unspecified but harmless entries.
+
+/// The map of an odd, centred kernel whose output sites are its input sites. A row's centre tap is the row itself.
+Map submanifold_map(const Context& context, const Sites& sites, const Shape& kernel, const Shape& dilation,
+                    const MapOptions& options = {});
+
+/// The map onto any output sites. Of the two grids, the one that the stride multiplies must be the `output_grid` of the
+/// other under the untransposed geometry.
+Map conv_map(const Context& context, const Sites& input, const Sites& output, const Geometry& geometry,
+             const MapOptions& options = {});
 
 /// How many (row, tap) entries have an input row: a layer does twice this, times both widths, useful operations.
 /// On a GPU this waits for the stream.

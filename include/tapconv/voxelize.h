@@ -18,12 +18,6 @@ struct Bounds {
   Xyz upper{};
 };
 
-/// An array that the library allocated, and the memory that it lives in. An empty one has no memory and null data.
-struct Array {
-  View view;
-  Buffer memory;
-};
-
 struct Voxels {
   Array coords;      ///< int32 [M, 4]: sample 0, x, y, z, in lexicographic order.
   Array features;    ///< float32 [M, 3 + attributes]: the mean of each voxel's points.

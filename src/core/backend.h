@@ -21,8 +21,16 @@ namespace tapconv::detail {
 /// The part of a map that every back end shares. Each derives its own layout from this.
 struct MapData {
   Device device;
-  std::int64_t rows = 0;
+  std::int64_t input_rows = 0, output_rows = 0;
   Shape kernel;
+  bool submanifold = false;
+  bool reversible = true;
+};
+
+/// Checked sites.
+struct SiteSet {
+  View coords;
+  Grid grid;
 };
 
 /// What one pass over the coordinates finds.
@@ -40,9 +48,16 @@ class Backend {
 
   /// `coords` is int32 or int64.
   [[nodiscard]] virtual SiteSurvey survey(const Context& context, const View& coords, const Grid& grid) const = 0;
-  [[nodiscard]] virtual std::shared_ptr<const MapData> submanifold_map(const Context& context, const View& coords,
-                                                                       const Grid& grid,
-                                                                       const Stencil& stencil) const = 0;
+  /// Throws `std::invalid_argument` for more than `kMaxRows` sites. Both grids have the same `samples`.
+  [[nodiscard]] virtual Array reached_sites(const Context& context, const SiteSet& input, const Grid& output_grid,
+                                            const Stencil& stencil) const = 0;
+  [[nodiscard]] virtual std::shared_ptr<const MapData> submanifold_map(const Context& context, const SiteSet& sites,
+                                                                       const Stencil& stencil,
+                                                                       const MapOptions& options) const = 0;
+  [[nodiscard]] virtual std::shared_ptr<const MapData> conv_map(const Context& context, const SiteSet& input,
+                                                                const SiteSet& output, const Stencil& stencil,
+                                                                const MapOptions& options) const = 0;
+  [[nodiscard]] virtual std::shared_ptr<const MapData> transpose(const MapData& map) const = 0;
   [[nodiscard]] virtual std::int64_t count_pairs(const Context& context, const MapData& map) const = 0;
 
   virtual void conv(const Context& context, const MapData& map, const View& input, const View& weight,

@@ -26,11 +26,13 @@ void check_features(const Argument& features) {
           " channels, not ", view.shape[1]);
 }
 
-void check_features(const Argument& features, const detail::MapData& map) {
+/// `side` is what messages call these `rows` of a map that has two sets of sites.
+void check_features(const Argument& features, const detail::MapData& map, std::int64_t rows, const char* side) {
   const auto& [name, view] = features;
   check_features(features);
   require(view.device == map.device, name, " is on ", view.device, ", but the sites are on ", map.device);
-  require(view.shape[0] == map.rows, name, " has ", view.shape[0], " rows, but there are ", map.rows, " sites");
+  require(view.shape[0] == rows, name, " has ", view.shape[0], " rows, but there are ", rows,
+          map.submanifold ? "" : side, " sites");
 }
 
 enum class Precision : std::uint8_t { kSame, kSameOrFloat32 };
@@ -49,14 +51,14 @@ void check_like(const Argument& argument, const Argument& features, Precision pr
 /// Checks what all three passes have: features on either side of the map, and weights between them.
 void check_layer(const detail::MapData& map, const Argument& input, const Argument& weight, const Argument& output,
                  Precision weight_precision = Precision::kSame) {
-  check_features(input, map);
+  check_features(input, map, map.input_rows, " input");
   check_like(weight, input, weight_precision);
   const Shape& shape = weight.view.shape;
   require(shape.rank() == map.kernel.rank() + 2 && std::equal(map.kernel.begin(), map.kernel.end(), shape.begin() + 1),
           weight.name, " must have shape [C_out, *kernel, C_in] with the kernel ", map.kernel, ", not ", shape);
   require(shape.back() == input.view.shape[1], input.name, " has ", input.view.shape[1], " channels, but ", weight.name,
           " of shape ", shape, " takes ", shape.back());
-  check_features(output, map);
+  check_features(output, map, map.output_rows, " output");
   check_like(output, input);
   require(shape[0] == output.view.shape[1], output.name, " has ", output.view.shape[1], " channels, but ", weight.name,
           " of shape ", shape, " gives ", shape[0]);
@@ -104,6 +106,7 @@ void conv(const Context& context, const Map& map, const View& input, const View&
 
 void conv_input_grad(const Context& context, const Map& map, const View& output_grad, const View& weight,
                      const View& input_grad, const ConvOptions& options) {
+  require(map.data().reversible, "an input gradient needs a map that was built with `reversible`");
   const Argument result{"input_grad", input_grad};
   check_layer(map.data(), result, {"weight", weight}, {"output_grad", output_grad});
   check_apart(result, {"output_grad", output_grad});

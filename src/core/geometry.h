@@ -46,16 +46,36 @@ struct Grid {
     }
     return site;
   }
+
+  /// Writes the row of coordinates that lies in `cell`.
+  constexpr void write_coords(std::int64_t cell, std::int32_t* coords) const {
+    for (int column = dimensions, axis = kMaxDimensions - 1; column > 0; --column, --axis) {
+      coords[column] = static_cast<std::int32_t>(cell % extent[axis]);
+      cell /= extent[axis];
+    }
+    coords[0] = static_cast<std::int32_t>(cell);
+  }
 };
 
-/// An odd, centred kernel.
+/// A `Geometry`. Validation keeps the sums below within an int, for any position in its grid.
 struct Stencil {
   Axes size{1, 1, 1, 1};
   Axes dilation{1, 1, 1, 1};
+  Axes stride{1, 1, 1, 1};
+  Axes padding{0, 0, 0, 0};
+  bool transposed = false;
 
   [[nodiscard]] constexpr int taps() const { return size[0] * size[1] * size[2] * size[3]; }
-  /// How far along `axis` the tap with this index on that axis lies from the centre.
-  [[nodiscard]] constexpr int offset(int axis, int index) const { return (index - size[axis] / 2) * dilation[axis]; }
+  /// The input position that an output `position` reads through the tap with this index on `axis`. It is negative if
+  /// there is none, and may lie beyond the grid.
+  [[nodiscard]] constexpr int source(int axis, int position, int index) const {
+    const int shift = index * dilation[axis] - padding[axis];
+    if (!transposed) return position * stride[axis] + shift;
+    const int scaled = position - shift;
+    return scaled >= 0 && scaled % stride[axis] == 0 ? scaled / stride[axis] : -1;
+  }
+  /// The same pairs, seen from the inputs.
+  [[nodiscard]] constexpr Stencil reversed() const { return {size, dilation, stride, padding, !transposed}; }
   /// The kernel's extents without the axes that were added.
   [[nodiscard]] Shape shape(int dimensions) const {
     std::array<std::int64_t, kMaxDimensions> wide{size[0], size[1], size[2], size[3]};

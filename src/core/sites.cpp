@@ -3,6 +3,8 @@
 #include "tapconv/sites.h"
 
 #include <algorithm>
+#include <array>
+#include <limits>
 
 #include "core/backend.h"
 #include "core/check.h"
@@ -17,48 +19,98 @@ using detail::require;
 /// Every sample index that an int32 can hold lies below this.
 constexpr std::int64_t kMaxSamples = std::int64_t{1} << 31;
 
-detail::Axes right_aligned(const Shape& shape) {
-  detail::Axes axes{1, 1, 1, 1};
+detail::Axes right_aligned(const Shape& shape, std::int32_t rest = 1) {
+  detail::Axes axes{rest, rest, rest, rest};
   std::transform(shape.begin(), shape.end(), axes.end() - shape.rank(),
                  [](std::int64_t extent) { return static_cast<std::int32_t>(extent); });
   return axes;
 }
 
-detail::Grid checked_grid(const Sites& sites, std::optional<std::int64_t> batch_size) {
-  const auto& [coords, grid] = sites;
-  const int dimensions = grid.rank();
-  require(dimensions >= 1 && dimensions <= kMaxDimensions, "the grid must have 1 to ", kMaxDimensions, " axes, not ",
+/// `name` is what messages call the grid. Returns the limit on the batch size.
+std::int64_t check_grid(const Shape& grid, const char* name = "the grid") {
+  require(grid.rank() >= 1 && grid.rank() <= kMaxDimensions, name, " must have 1 to ", kMaxDimensions, " axes, not ",
           grid);
   for (const std::int64_t extent : grid) {
-    require(extent >= 1 && extent <= kMaxExtent, "the grid's extents must be between 1 and ", kMaxExtent, ", not ",
-            grid);
+    require(extent >= 1 && extent <= kMaxExtent, name, "'s extents must be between 1 and ", kMaxExtent, ", not ", grid);
   }
   const std::int64_t samples_that_fit = std::min(kMaxSamples, kMaxCells / grid.volume());
-  require(samples_that_fit > 0, "the grid ", grid, " has more cells than the limit of ", kMaxCells);
+  require(samples_that_fit > 0, name, " ", grid, " has more cells than the limit of ", kMaxCells);
+  return samples_that_fit;
+}
+
+detail::Grid checked_grid(const Shape& grid, std::optional<std::int64_t> batch_size) {
+  const std::int64_t samples_that_fit = check_grid(grid);
   const std::int64_t samples = batch_size.value_or(samples_that_fit);
   require(samples >= 0, "batch_size must not be negative, but is ", samples);
   require(samples <= samples_that_fit, "batch_size is ", samples, ", but the limit for the grid ", grid, " is ",
           samples_that_fit);
-
-  detail::check_table({"coords", coords}, "1 + dimensions");
-  require(coords.shape[1] == 1 + dimensions, "coords has shape ", coords.shape, ", but the grid ", grid, " needs ",
-          1 + dimensions, " columns: the sample's index, then the position");
-  return {dimensions, right_aligned(grid), samples};
+  return {grid.rank(), right_aligned(grid), samples};
 }
 
-detail::Stencil checked_stencil(const Shape& kernel, const Shape& dilation, const Shape& grid) {
-  require(kernel.rank() == grid.rank(), "the kernel ", kernel, " must have as many axes as the grid ", grid);
-  require(dilation.rank() == grid.rank(), "the dilation ", dilation, " must have as many axes as the grid ", grid);
-  for (const std::int64_t size : kernel) {
-    require(size > 0 && size % 2 == 1, "a submanifold kernel must be positive and odd on every axis, not ", kernel);
-  }
+detail::SiteSet checked_sites(const Sites& sites, std::optional<std::int64_t> batch_size) {
+  const auto& [coords, grid] = sites;
+  const detail::SiteSet checked{coords, checked_grid(grid, batch_size)};
+  detail::check_table({"coords", coords}, "1 + dimensions");
+  require(coords.shape[1] == 1 + grid.rank(), "coords has shape ", coords.shape, ", but the grid ", grid, " needs ",
+          1 + grid.rank(), " columns: the sample's index, then the position");
+  return checked;
+}
+
+detail::SiteSet checked_map_sites(const Sites& sites, std::optional<std::int64_t> batch_size = {}) {
+  require(sites.coords.dtype == DType::kInt32, "a map needs int32 coords, not ", sites.coords.dtype);
+  return checked_sites(sites, batch_size);
+}
+
+/// Only samples that fit both grids have cells in both.
+void share_samples(detail::Grid& first, detail::Grid& second) {
+  first.samples = second.samples = std::min(first.samples, second.samples);
+}
+
+void check_axes(const char* name, const Shape& shape, const Shape& grid) {
+  require(shape.rank() == grid.rank(), "the ", name, " ", shape, " must have as many axes as the grid ", grid);
+}
+
+void check_kernel(const Shape& kernel, const Shape& dilation, const Shape& grid) {
+  check_axes("kernel", kernel, grid);
+  check_axes("dilation", dilation, grid);
+  for (const std::int64_t size : kernel) require(size > 0, "the kernel must be positive on every axis, not ", kernel);
   require(kernel.volume() <= kMaxTaps, "the kernel ", kernel, " has more taps than the limit of ", kMaxTaps);
   for (int axis = 0; axis < kernel.rank(); ++axis) {
     require(dilation[axis] > 0, "the dilation must be positive on every axis, not ", dilation);
     require(dilation[axis] <= kMaxExtent && (kernel[axis] - 1) * dilation[axis] < kMaxExtent, "the kernel ", kernel,
             " with dilation ", dilation, " spans more cells than the limit of ", kMaxExtent);
   }
-  return {right_aligned(kernel), right_aligned(dilation)};
+}
+
+/// No sum in `Stencil::source` is longer than the padded grid, whose last position these limits keep within an int.
+void check_geometry(const Geometry& geometry, const Shape& grid) {
+  static_assert(kMaxExtent + 2 * kMaxPadding - 1 <= std::numeric_limits<int>::max());
+  check_kernel(geometry.kernel, geometry.dilation, grid);
+  check_axes("stride", geometry.stride, grid);
+  check_axes("padding", geometry.padding, grid);
+  for (int axis = 0; axis < grid.rank(); ++axis) {
+    require(geometry.stride[axis] >= 1 && geometry.stride[axis] <= kMaxExtent, "the stride must be between 1 and ",
+            kMaxExtent, " on every axis, not ", geometry.stride);
+    require(geometry.padding[axis] >= 0 && geometry.padding[axis] <= kMaxPadding, "the padding must be between 0 and ",
+            kMaxPadding, " on every axis, not ", geometry.padding);
+  }
+}
+
+detail::Stencil stencil_of(const Geometry& geometry) {
+  return {right_aligned(geometry.kernel), right_aligned(geometry.dilation), right_aligned(geometry.stride),
+          right_aligned(geometry.padding, 0), geometry.transposed};
+}
+
+detail::Stencil checked_submanifold_stencil(const Shape& kernel, const Shape& dilation, const Shape& grid) {
+  for (const std::int64_t size : kernel) {
+    require(size > 0 && size % 2 == 1, "a submanifold kernel must be positive and odd on every axis, not ", kernel);
+  }
+  check_kernel(kernel, dilation, grid);
+  detail::Stencil stencil{right_aligned(kernel), right_aligned(dilation)};
+  for (int axis = 0; axis < kMaxDimensions; ++axis) {
+    stencil.padding[axis] = stencil.size[axis] / 2 * stencil.dilation[axis];
+  }
+  return stencil;
 }
 
 [[noreturn]] void refuse_site(const detail::SiteSurvey& survey, const Shape& grid, std::int64_t samples,
@@ -78,25 +130,79 @@ detail::Stencil checked_stencil(const Shape& kernel, const Shape& dilation, cons
 }  // namespace
 
 Device Map::device() const { return data_->device; }
-std::int64_t Map::rows() const { return data_->rows; }
+std::int64_t Map::input_rows() const { return data_->input_rows; }
+std::int64_t Map::output_rows() const { return data_->output_rows; }
 Shape Map::kernel() const { return data_->kernel; }
+
+Map Map::transposed() const {
+  require(!data_->submanifold, "a submanifold map cannot be transposed");
+  require(data_->reversible, "only a map that was built with `reversible` can be transposed");
+  return Map(detail::backend_for(device()).transpose(*data_));
+}
 
 std::int64_t check_sites(const Context& context, const Sites& sites, std::optional<std::int64_t> batch_size) {
   const View& coords = sites.coords;
   require(coords.dtype == DType::kInt32 || coords.dtype == DType::kInt64, "coords must be int32 or int64, not ",
           coords.dtype);
-  const detail::Grid grid = checked_grid(sites, batch_size);
+  const detail::Grid grid = checked_sites(sites, batch_size).grid;
   const detail::SiteSurvey survey = detail::backend_for(coords.device).survey(context, coords, grid);
   if (survey.bad_row >= 0) refuse_site(survey, sites.grid, grid.samples, batch_size.has_value());
   return survey.batch_size;
 }
 
-Map submanifold_map(const Context& context, const Sites& sites, const Shape& kernel, const Shape& dilation) {
-  const View& coords = sites.coords;
-  require(coords.dtype == DType::kInt32, "a map needs int32 coords, not ", coords.dtype);
-  const detail::Grid grid = checked_grid(sites, std::nullopt);
-  const detail::Stencil stencil = checked_stencil(kernel, dilation, sites.grid);
-  return Map(detail::backend_for(coords.device).submanifold_map(context, coords, grid, stencil));
+Shape output_grid(const Shape& input_grid, const Geometry& geometry) {
+  check_grid(input_grid);
+  check_geometry(geometry, input_grid);
+  const auto& [kernel, stride, padding, dilation, transposed] = geometry;
+  std::array<std::int64_t, kMaxDimensions> extents{};
+  for (int axis = 0; axis < input_grid.rank(); ++axis) {
+    const std::int64_t overhang = (kernel[axis] - 1) * dilation[axis] + 1 - 2 * padding[axis];
+    if (transposed) {
+      extents[axis] = (input_grid[axis] - 1) * stride[axis] + overhang;
+      require(extents[axis] > 0, "the padding ", padding, " leaves nothing of the output grid on axis ", axis);
+    } else {
+      require(overhang <= input_grid[axis], "the kernel ", kernel, " with dilation ", dilation,
+              " is larger than the grid ", input_grid, " with padding ", padding, " on axis ", axis);
+      extents[axis] = (input_grid[axis] - overhang) / stride[axis] + 1;
+    }
+  }
+  const Shape grid{std::span(extents).first(input_grid.rank())};
+  check_grid(grid, "the output grid");
+  return grid;
+}
+
+Array reached_sites(const Context& context, const Sites& input, const Geometry& geometry,
+                    std::optional<std::int64_t> batch_size) {
+  detail::SiteSet inputs = checked_map_sites(input, batch_size);
+  detail::Grid grid = checked_grid(output_grid(input.grid, geometry), batch_size);
+  share_samples(inputs.grid, grid);
+  return detail::backend_for(input.coords.device).reached_sites(context, inputs, grid, stencil_of(geometry));
+}
+
+Map submanifold_map(const Context& context, const Sites& sites, const Shape& kernel, const Shape& dilation,
+                    const MapOptions& options) {
+  const detail::SiteSet checked = checked_map_sites(sites);
+  const detail::Stencil stencil = checked_submanifold_stencil(kernel, dilation, sites.grid);
+  return Map(detail::backend_for(sites.coords.device).submanifold_map(context, checked, stencil, options));
+}
+
+Map conv_map(const Context& context, const Sites& input, const Sites& output, const Geometry& geometry,
+             const MapOptions& options) {
+  detail::SiteSet inputs = checked_map_sites(input);
+  detail::SiteSet outputs = checked_map_sites(output);
+  const Device device = input.coords.device;
+  require(output.coords.device == device, "the output sites are on ", output.coords.device,
+          ", but the input sites are on ", device);
+  share_samples(inputs.grid, outputs.grid);
+
+  // Several fine grids have the same coarse one, so only the untransposed direction has a single right answer.
+  const Shape& fine = geometry.transposed ? output.grid : input.grid;
+  const Shape& coarse = geometry.transposed ? input.grid : output.grid;
+  const Shape expected = output_grid(fine, {geometry.kernel, geometry.stride, geometry.padding, geometry.dilation});
+  require(coarse == expected, "the ", geometry.transposed ? "input" : "output", " grid is ", coarse,
+          ", but this geometry pairs the ", geometry.transposed ? "output" : "input", " grid ", fine, " with ",
+          expected);
+  return Map(detail::backend_for(device).conv_map(context, inputs, outputs, stencil_of(geometry), options));
 }
 
 std::int64_t count_pairs(const Context& context, const Map& map) {

@@ -14,7 +14,9 @@ namespace {
 
 using detail::Grid;
 using detail::MapData;
+using detail::SiteSet;
 using detail::SiteSurvey;
+using detail::Stencil;
 
 template <class Index>
 SiteSurvey survey_rows(const View& coords, const Grid& grid) {
@@ -31,8 +33,6 @@ SiteSurvey survey_rows(const View& coords, const Grid& grid) {
   return survey;
 }
 
-const TiledMap& tiled(const MapData& map) { return static_cast<const TiledMap&>(map); }
-
 class CpuBackend final : public detail::Backend {
  public:
   [[nodiscard]] std::vector<std::string> kernel_names(Device /*device*/) const override {
@@ -44,16 +44,29 @@ class CpuBackend final : public detail::Backend {
                                          : survey_rows<std::int64_t>(coords, grid);
   }
 
-  [[nodiscard]] std::shared_ptr<const MapData> submanifold_map(const Context& context, const View& coords,
-                                                               const Grid& grid,
-                                                               const detail::Stencil& stencil) const override {
-    return cpu::submanifold_map(context, coords, grid, stencil);
+  [[nodiscard]] Array reached_sites(const Context& context, const SiteSet& input, const Grid& output_grid,
+                                    const Stencil& stencil) const override {
+    return cpu::reached_sites(context, input, output_grid, stencil);
+  }
+
+  [[nodiscard]] std::shared_ptr<const MapData> submanifold_map(const Context& context, const SiteSet& sites,
+                                                               const Stencil& stencil,
+                                                               const MapOptions& /*options*/) const override {
+    return cpu::submanifold_map(context, sites, stencil);
+  }
+
+  [[nodiscard]] std::shared_ptr<const MapData> conv_map(const Context& context, const SiteSet& input,
+                                                        const SiteSet& output, const Stencil& stencil,
+                                                        const MapOptions& options) const override {
+    return cpu::conv_map(context, input, output, stencil, options.reversible);
+  }
+
+  [[nodiscard]] std::shared_ptr<const MapData> transpose(const MapData& map) const override {
+    return cpu::transpose(tiled(map));
   }
 
   [[nodiscard]] std::int64_t count_pairs(const Context& /*context*/, const MapData& map) const override {
-    std::int64_t pairs = 0;
-    for (const Tile& tile : tiled(map).tiles) pairs += tile.starts.back();
-    return pairs;
+    return tiled(map).forward.pair_count();
   }
 
   void conv(const Context& context, const MapData& map, const View& input, const View& weight,

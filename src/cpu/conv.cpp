@@ -64,9 +64,8 @@ class PackedWeights {
           }
         }
       } else {
-        const int mirrored = taps_ - 1 - tap;
         for (std::int64_t channel = 0; channel < channels.size(); ++channel) {
-          weight.load((channels.begin + channel) * taps_ + mirrored, part, panel + channel * width);
+          weight.load((channels.begin + channel) * taps_ + tap, part, panel + channel * width);
         }
       }
       panel += channels.size() * width;
@@ -83,24 +82,24 @@ template <class T>
 void convolve(const Context& context, const InstructionSet& simd, const Microkernels<T>& kernels, const TiledMap& map,
               Direction direction, const View& input_view, const View& weight_view, const std::optional<View>& bias,
               const View& output_view) {
-  if (map.rows == 0) return;
+  const Tiling& tiles = direction == Direction::kForward ? map.forward : map.adjoint.value();
+  if (tiles.tile_count() == 0) return;
   const Matrix<T> input(input_view, simd);
   const Matrix<T> output(output_view, simd);
   const int taps = map.taps();
   const std::int64_t depth = input.columns();
-  const std::vector<Tile>& tiles = direction == Direction::kForward ? map.tiles : map.transposed_tiles();
   const PackedWeights<T> weights(context, kernels, {weight_view, simd}, taps, depth, output.columns(), direction);
 
   std::vector<T> initial(weights.padded(output.columns()));
   if (bias) Matrix<T>(*bias, simd).load(0, {0, output.columns()}, initial.data());
 
-  const std::int64_t tasks = ceil_div(output.columns(), kBlockColumns) * map.tile_count();
+  const std::int64_t tasks = ceil_div(output.columns(), kBlockColumns) * tiles.tile_count();
   const Workspace<T> workspace(context, worker_count(context, tasks), output.columns(), depth);
   for_each_task(context, tasks, [&](std::int64_t task, int worker) {
     // Successive tasks take successive tiles, which share their weights and many of their input rows.
-    const std::int64_t tile = task % map.tile_count();
-    const Range columns = Range::piece(task / map.tile_count(), kBlockColumns, output.columns());
-    const std::span<const std::int32_t> rows = map.rows_of(tile);
+    const std::int64_t tile = task % tiles.tile_count();
+    const Range columns = Range::piece(task / tiles.tile_count(), kBlockColumns, output.columns());
+    const std::span<const std::int32_t> rows = tiles.rows_of(tile);
     const Block<T> sums = workspace.tile(worker, weights.padded(columns.size()));
 
     for (std::size_t slot = 0; slot < rows.size(); ++slot) {
@@ -110,7 +109,7 @@ void convolve(const Context& context, const InstructionSet& simd, const Microker
       const Range channels = Range::piece(step, kBlockDepth, depth);
       for (int tap = 0; tap < taps; ++tap) {
         const T* block = weights.block(tap, channels, columns);
-        workspace.for_each_batch(worker, tiles[tile].pairs(tap), input, channels,
+        workspace.for_each_batch(worker, tiles.pairs(tile, tap), input, channels,
                                  [&](const Batch<T>& batch) { kernels.multiply(batch, block, sums); });
       }
     }

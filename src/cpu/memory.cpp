@@ -11,4 +11,11 @@ Buffer allocate(const Context& context, std::size_t bytes) {
   return {::operator new(bytes, kAlignment), [](void* memory) { ::operator delete(memory, kAlignment); }};
 }
 
+Array make_array(const Context& context, DType dtype, const Shape& shape) {
+  Array array{{nullptr, dtype, Device::cpu(), shape}, nullptr};
+  array.memory = allocate(context, array.view.bytes());
+  array.view.data = array.memory.get();
+  return array;
+}
+
 }  // namespace tapconv::cpu

@@ -13,6 +13,9 @@ inline constexpr int kCacheLine = 64;
 /// Uninitialised memory aligned to a cache line, or null for zero bytes. Call it on the caller's thread only.
 Buffer allocate(const Context& context, std::size_t bytes);
 
+/// An uninitialised result from `allocate`, to be handed to the caller.
+Array make_array(const Context& context, DType dtype, const Shape& shape);
+
 /// An uninitialised array from `allocate`.
 template <class T>
 class Storage {

@@ -11,6 +11,9 @@
 
 namespace tapconv::cpu {
 
+Array reached_sites(const Context& context, const detail::SiteSet& input, const detail::Grid& output_grid,
+                    const detail::Stencil& stencil);
+
 void conv(const Context& context, const InstructionSet& simd, const TiledMap& map, const View& input,
           const View& weight, const std::optional<View>& bias, const View& output);
 

@@ -29,13 +29,6 @@ detail::PointRange range_of(const View& points) {
   return range;
 }
 
-Array make_array(const Context& context, DType dtype, const Shape& shape) {
-  Array array{{nullptr, dtype, Device::cpu(), shape}, nullptr};
-  array.memory = allocate(context, array.view.bytes());
-  array.view.data = array.memory.get();
-  return array;
-}
-
 }  // namespace
 
 Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_size,

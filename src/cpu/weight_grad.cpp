@@ -33,7 +33,7 @@ class WeightGradient {
         input_(input),
         output_grad_(output_grad),
         copy_size_(map.taps() * input.columns() * padded(output_grad.columns())),
-        splits_(split_count(map.tile_count(), copy_size_ * sizeof(T))),
+        splits_(split_count(map.forward.tile_count(), copy_size_ * sizeof(T))),
         copies_(context, splits_ * copy_size_) {}
 
   void accumulate() const {
@@ -84,18 +84,18 @@ class WeightGradient {
     for (std::int64_t tap = taps.begin; tap < taps.end; ++tap) {
       std::fill_n(sums(split, tap, channels, columns).data, channels.size() * grads.columns, T{0});
     }
-    const Range tiles = Range::share(split, splits_, map_.tile_count());
+    const Range tiles = Range::share(split, splits_, map_.forward.tile_count());
     for (std::int64_t tile = tiles.begin; tile < tiles.end; ++tile) {
-      for (const std::int32_t row : map_.rows_of(tile)) output_grad_.prefetch(row, columns);
+      for (const std::int32_t row : map_.forward.rows_of(tile)) output_grad_.prefetch(row, columns);
       T* values = grads.data;
-      for (const std::int32_t row : map_.rows_of(tile)) {
+      for (const std::int32_t row : map_.forward.rows_of(tile)) {
         output_grad_.load(row, columns, values);
         std::fill(values + columns.size(), values + grads.columns, T{0});
         values += grads.stride;
       }
       for (std::int64_t tap = taps.begin; tap < taps.end; ++tap) {
         const Block<T> tap_sums = sums(split, tap, channels, columns);
-        workspace.for_each_batch(worker, map_.tiles[tile].pairs(static_cast<int>(tap)), input_, channels,
+        workspace.for_each_batch(worker, map_.forward.pairs(tile, static_cast<int>(tap)), input_, channels,
                                  [&](const Batch<T>& batch) { kernels_.correlate(batch, grads, tap_sums); });
       }
     }

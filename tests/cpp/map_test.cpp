@@ -14,18 +14,18 @@ using Table = std::vector<std::int64_t>;
 
 /// Calls `body(row, tap, source)` for each pair.
 template <class Body>
-void for_each_pair(const cpu::TiledMap& map, const std::vector<cpu::Tile>& tiles, const Body& body) {
-  for (std::int64_t tile = 0; tile < map.tile_count(); ++tile) {
+void for_each_pair(const cpu::TiledMap& map, const cpu::Tiling& tiles, const Body& body) {
+  for (std::int64_t tile = 0; tile < tiles.tile_count(); ++tile) {
     for (int tap = 0; tap < map.taps(); ++tap) {
-      const cpu::Pairs pairs = tiles[tile].pairs(tap);
-      for (std::int64_t i = 0; i < pairs.count; ++i) body(map.rows_of(tile)[pairs.slots[i]], tap, pairs.sources[i]);
+      const cpu::Pairs pairs = tiles.pairs(tile, tap);
+      for (std::int64_t i = 0; i < pairs.count; ++i) body(tiles.rows_of(tile)[pairs.slots[i]], tap, pairs.sources[i]);
     }
   }
 }
 
 void expect_reference(const Geometry& geometry, const Context& context = {}) {
   const Map map = geometry.map(context);
-  EXPECT_EQ(map.rows(), geometry.rows());
+  EXPECT_EQ(map.output_rows(), geometry.rows());
   EXPECT_EQ(map.kernel(), geometry.kernel);
   EXPECT_EQ(map.device(), Device::cpu());
 
@@ -35,12 +35,12 @@ void expect_reference(const Geometry& geometry, const Context& context = {}) {
   const auto& tiled = static_cast<const cpu::TiledMap&>(map.data());
   const std::int64_t taps = tiled.taps();
   Table forward(expected.size(), -1);
-  for_each_pair(tiled, tiled.tiles, [&](int row, int tap, int source) { forward.at(row * taps + tap) = source; });
+  for_each_pair(tiled, tiled.forward, [&](int row, int tap, int source) { forward.at(row * taps + tap) = source; });
   EXPECT_EQ(forward, expected);
 
   Table backward(expected.size(), -1);
-  for_each_pair(tiled, tiled.transposed_tiles(),
-                [&](int row, int tap, int reader) { backward.at(reader * taps + taps - 1 - tap) = row; });
+  for_each_pair(tiled, tiled.adjoint.value(),
+                [&](int row, int tap, int reader) { backward.at(reader * taps + tap) = row; });
   EXPECT_EQ(backward, expected);
 }
 
