@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tapconv import _reference
 from tapconv._measure import Precision, reference_results
 
 CPU_GEOMETRIES = ("lidar", "room", "object256")
@@ -69,7 +70,8 @@ class Problem:
         return torch.autograd.grad(output, self.operands, self.output_grad, retain_graph=keep_graph)
 
     def expected(self, training: bool) -> tuple[torch.Tensor, ...]:
-        return reference_results(self.operands, self.coords, self.spatial_shape, self.output_grad if training else None)
+        map = _reference.submanifold_map(_reference.Sites(self.coords, self.spatial_shape), self.kernel, (1, 1, 1))
+        return reference_results(map, self.operands, self.output_grad if training else None)
 
 
 class Workloads:

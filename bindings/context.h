@@ -1,12 +1,37 @@
 // Lends PyTorch's allocator, current stream and threads to the library.
 #pragma once
 
+#include "pytorch.h"
 #include "tapconv/context.h"
 #include "tapconv/view.h"
+#include "tensor.h"
 
 namespace tapconv::python {
 
 /// The context for one call on `device`. Making it needs the GIL; using it and dropping its buffers do not.
 Context current_context(Device device);
+
+/// Calls `operation(context, arguments...)` without the GIL.
+template <class Operation, class... Arguments>
+auto run_unlocked(const Context& context, Operation operation, const Arguments&... arguments) {
+  const nb::gil_scoped_release unlocked;
+  return operation(context, arguments...);
+}
+
+/// For operations that never wait for a GPU. Queueing their work is quicker than winning the GIL back may be.
+template <class Operation, class... Arguments>
+auto run(Device device, Operation operation, const Arguments&... arguments) {
+  const Context context = current_context(device);
+  if (device.kind == Device::Kind::kCuda) return operation(context, arguments...);
+  return run_unlocked(context, operation, arguments...);
+}
+
+/// For operations that allocate their results, which `to_tensor` can then hand out.
+template <class Operation, class... Arguments>
+auto run_for_tensors(Device device, Operation operation, const Arguments&... arguments) {
+  Context context = current_context(device);
+  context.allocator = allocate_tensor;
+  return run_unlocked(context, operation, arguments...);
+}
 
 }  // namespace tapconv::python

@@ -5,11 +5,13 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstdint>
 #include <optional>
 #include <string_view>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -26,37 +28,60 @@ namespace {
 
 using namespace nb::literals;
 using Extents = std::vector<std::int64_t>;
+// Structures arrive as tuples of their fields, which is quicker than making an object for every call.
+using GeometryFields = std::tuple<Extents, Extents, Extents, Extents, bool>;
+using ConvOptionsFields = std::tuple<int, Algorithm, bool, std::string_view, int>;
 
-/// Calls `operation(context, arguments...)` without the GIL.
-template <class Operation, class... Arguments>
-auto run_unlocked(const Context& context, Operation operation, const Arguments&... arguments) {
-  const nb::gil_scoped_release unlocked;
-  return operation(context, arguments...);
+Geometry to_geometry(const GeometryFields& fields) {
+  const auto& [kernel, stride, padding, dilation, transposed] = fields;
+  return {Shape(kernel), Shape(stride), Shape(padding), Shape(dilation), transposed};
 }
 
-/// For operations that never wait for a GPU. Queueing their work is quicker than winning the GIL back may be.
-template <class Operation, class... Arguments>
-auto run(Device device, Operation operation, const Arguments&... arguments) {
-  const Context context = current_context(device);
-  if (device.kind == Device::Kind::kCuda) return operation(context, arguments...);
-  return run_unlocked(context, operation, arguments...);
+ConvOptions to_options(const ConvOptionsFields& fields) {
+  const auto& [groups, algorithm, allow_tf32, kernel, splits] = fields;
+  return {groups, algorithm, allow_tf32, kernel, splits};
 }
 
 void bind_sites(nb::module_& module) {
-  nb::class_<Map>(module, "Map");
-
   module.def(
       "check_sites",
       [](nb::handle coords, const Extents& grid, std::optional<std::int64_t> batch_size) {
-        const Sites sites{to_view(coords, "coords"), Shape(grid)};
+        const Sites sites = to_sites(coords, grid);
         return run_unlocked(current_context(sites.coords.device), check_sites, sites, batch_size);
       },
       "coords"_a, "grid"_a, "batch_size"_a.none());
 
-  module.def("submanifold_map",
-             [](nb::handle coords, const Extents& grid, const Extents& kernel, const Extents& dilation) {
-               const Sites sites{to_view(coords, "coords"), Shape(grid)};
-               return run(sites.coords.device, submanifold_map, sites, Shape(kernel), Shape(dilation));
+  module.def(
+      "reached_sites",
+      [](nb::handle coords, const Extents& grid, const GeometryFields& fields, std::optional<std::int64_t> batch_size) {
+        const Sites sites = to_sites(coords, grid);
+        const Geometry geometry = to_geometry(fields);
+        const Shape output = output_grid(sites.grid, geometry);
+        const Array reached = run_for_tensors(sites.coords.device, reached_sites, sites, geometry, batch_size);
+        return nb::make_tuple(to_tensor(reached), Extents(output.begin(), output.end()));
+      },
+      "coords"_a, "grid"_a, "geometry"_a, "batch_size"_a.none());
+}
+
+void bind_maps(nb::module_& module) {
+  nb::class_<Map>(module, "Map")
+      .def_prop_ro("input_rows", &Map::input_rows)
+      .def_prop_ro("output_rows", &Map::output_rows)
+      .def("transposed", &Map::transposed);
+
+  module.def("submanifold_map", [](nb::handle coords, const Extents& grid, const Extents& kernel,
+                                   const Extents& dilation, bool channelwise) {
+    const Sites sites = to_sites(coords, grid);
+    return run(sites.coords.device, submanifold_map, sites, Shape(kernel), Shape(dilation),
+               MapOptions{.channelwise = channelwise});
+  });
+
+  module.def("conv_map",
+             [](nb::handle input_coords, const Extents& input_grid, nb::handle output_coords,
+                const Extents& output_grid, const GeometryFields& geometry, bool reversible, bool channelwise) {
+               const Sites input = to_sites(input_coords, input_grid);
+               return run(input.coords.device, conv_map, input, to_sites(output_coords, output_grid),
+                          to_geometry(geometry), MapOptions{reversible, channelwise});
              });
 
   module.def("count_pairs",
@@ -72,27 +97,25 @@ void bind_conv(nb::module_& module) {
       .value("masked_split_k", Algorithm::kMaskedSplitK)
       .value("explicit", Algorithm::kExplicit);
 
-  // The options arrive one by one, which is quicker than making an object of them for every call.
   module.def(
       "conv",
-      [](const Map& map, nb::handle input, nb::handle weight, nb::handle bias, nb::handle output, Algorithm algorithm,
-         bool allow_tf32, std::string_view kernel, int splits) {
+      [](const Map& map, nb::handle input, nb::handle weight, nb::handle bias, nb::handle output,
+         const ConvOptionsFields& options) {
         run(map.device(), conv, map, to_view(input, "input"), to_view(weight, "weight"), to_optional_view(bias, "bias"),
-            to_view(output, "output"), ConvOptions{algorithm, allow_tf32, kernel, splits});
+            to_view(output, "output"), to_options(options));
       },
-      "map"_a, "input"_a, "weight"_a, "bias"_a.none(), "output"_a, "algorithm"_a, "allow_tf32"_a, "kernel"_a,
-      "splits"_a);
+      "map"_a, "input"_a, "weight"_a, "bias"_a.none(), "output"_a, "options"_a);
 
   module.def("conv_input_grad", [](const Map& map, nb::handle output_grad, nb::handle weight, nb::handle input_grad,
-                                   Algorithm algorithm, bool allow_tf32, std::string_view kernel, int splits) {
+                                   const ConvOptionsFields& options) {
     run(map.device(), conv_input_grad, map, to_view(output_grad, "output_grad"), to_view(weight, "weight"),
-        to_view(input_grad, "input_grad"), ConvOptions{algorithm, allow_tf32, kernel, splits});
+        to_view(input_grad, "input_grad"), to_options(options));
   });
 
   module.def("conv_weight_grad", [](const Map& map, nb::handle input, nb::handle output_grad, nb::handle weight_grad,
-                                    Algorithm algorithm, bool allow_tf32, std::string_view kernel, int splits) {
+                                    const ConvOptionsFields& options) {
     run(map.device(), conv_weight_grad, map, to_view(input, "input"), to_view(output_grad, "output_grad"),
-        to_view(weight_grad, "weight_grad"), ConvOptions{algorithm, allow_tf32, kernel, splits});
+        to_view(weight_grad, "weight_grad"), to_options(options));
   });
 
   module.def("conv_bias_grad", [](nb::handle output_grad, nb::handle bias_grad) {
@@ -107,9 +130,7 @@ void bind_voxelize(nb::module_& module) {
       [](nb::handle points, const Xyz& voxel_size, const std::optional<std::pair<Xyz, Xyz>>& box) {
         const View view = to_view(points, "points");
         const auto bounds = box ? std::optional(Bounds{box->first, box->second}) : std::nullopt;
-        Context context = current_context(view.device);
-        context.allocator = allocate_tensor;
-        const Voxels voxels = run_unlocked(context, voxelize, view, voxel_size, bounds);
+        const Voxels voxels = run_for_tensors(view.device, voxelize, view, voxel_size, bounds);
         return nb::make_tuple(to_tensor(voxels.coords), to_tensor(voxels.features), to_tensor(voxels.point_rows),
                               Extents(voxels.grid.begin(), voxels.grid.end()));
       },
@@ -132,6 +153,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   find_pytorch();
   bind_sites(module);
+  bind_maps(module);
   bind_conv(module);
   bind_voxelize(module);
   bind_runtime(module);

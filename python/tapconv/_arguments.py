@@ -11,21 +11,22 @@ def require_tensor(value: object, name: str) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
 
 
-def positive_ints(values: Iterable[int], name: str) -> tuple[int, ...]:
+def positive_ints(values: Iterable[int], name: str, allow_zero: bool = False) -> tuple[int, ...]:
     try:
         result = tuple(map(operator.index, values))
     except TypeError:
         raise TypeError(f"{name} must hold integers, not {values!r}") from None
-    if result and min(result) < 1:
-        raise ValueError(f"{name} must be positive, not {result}")
+    if result and min(result) < (0 if allow_zero else 1):
+        raise ValueError(f"{name} must be {'zero or ' if allow_zero else ''}positive, not {result}")
     return result
 
 
-def per_axis(value: int | Sequence[int], dimensions: int, name: str) -> tuple[int, ...]:
+def per_axis(value: int | Sequence[int], dimensions: int, name: str, allow_zero: bool = False) -> tuple[int, ...]:
     """A positive integer for each axis, from either that or a single one for all."""
-    if type(value) is int and value > 0:  # The usual case, spared the slower tests below.
+    if type(value) is int and value > 0:  # The usual cases are spared the slower test for `Iterable`.
         return (value,) * dimensions
-    result = positive_ints(value if isinstance(value, Iterable) else (value,) * dimensions, name)
+    values = value if type(value) is tuple or isinstance(value, Iterable) else (value,) * dimensions
+    result = positive_ints(values, name, allow_zero)
     if len(result) != dimensions:
         raise ValueError(f"{name} must be one integer or {dimensions}, not {result}")
     return result

@@ -17,27 +17,25 @@ from torch import Tensor
 from torch.autograd import Function, forward_ad
 
 from tapconv.backends import native
-from tapconv.backends.native import Algorithm, Map
+from tapconv.backends.native import Layer
 
 
-def conv(map: Map, algorithm: Algorithm, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def conv(layer: Layer, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if _is_recorded(features, weight, bias):
-        return cast(Tensor, _Conv.apply(features, weight, bias, map, algorithm))
-    return native.conv(map, algorithm, features, weight, bias)
+        return cast(Tensor, _Conv.apply(features, weight, bias, layer))
+    return native.conv(layer, features, weight, bias)
 
 
-def input_grad(map: Map, algorithm: Algorithm, output_grad: Tensor, weight: Tensor) -> Tensor:
+def input_grad(layer: Layer, output_grad: Tensor, weight: Tensor) -> Tensor:
     if _is_recorded(output_grad, weight):
-        return cast(Tensor, _InputGrad.apply(output_grad, weight, map, algorithm))
-    return native.input_grad(map, algorithm, output_grad, weight)
+        return cast(Tensor, _InputGrad.apply(output_grad, weight, layer))
+    return native.input_grad(layer, output_grad, weight)
 
 
-def weight_grad(
-    map: Map, algorithm: Algorithm, features: Tensor, output_grad: Tensor, shape: torch.Size, dtype: torch.dtype
-) -> Tensor:
+def weight_grad(layer: Layer, features: Tensor, output_grad: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     if _is_recorded(features, output_grad):
-        return cast(Tensor, _WeightGrad.apply(features, output_grad, map, algorithm, shape, dtype))
-    return native.weight_grad(map, algorithm, features, output_grad, shape, dtype)
+        return cast(Tensor, _WeightGrad.apply(features, output_grad, layer, shape, dtype))
+    return native.weight_grad(layer, features, output_grad, shape, dtype)
 
 
 def bias_grad(output_grad: Tensor, dtype: torch.dtype) -> Tensor:
@@ -63,45 +61,41 @@ def _save_factors(ctx: Any, first: Tensor, second: Tensor) -> None:
 
 class _Conv(Function):
     @staticmethod
-    def forward(
-        ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, map: Map, algorithm: Algorithm
-    ) -> Tensor:
+    def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, layer: Layer) -> Tensor:
         _save_factors(ctx, features, weight)
-        ctx.call = map, algorithm, weight.shape, weight.dtype, None if bias is None else bias.dtype
-        return native.conv(map, algorithm, features, weight, bias)
+        ctx.call = layer, weight.shape, weight.dtype, None if bias is None else bias.dtype
+        return native.conv(layer, features, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         features, weight = ctx.saved_tensors
-        map, algorithm, shape, dtype, bias_dtype = ctx.call
+        layer, shape, dtype, bias_dtype = ctx.call
         needs = ctx.needs_input_grad
         grad = grad.contiguous()  # Once for all three.
         # In this order for the lowest peak of memory.
         return (
-            input_grad(map, algorithm, grad, weight) if needs[0] else None,
-            weight_grad(map, algorithm, features, grad, shape, dtype) if needs[1] else None,
+            input_grad(layer, grad, weight) if needs[0] else None,
+            weight_grad(layer, features, grad, shape, dtype) if needs[1] else None,
             bias_grad(grad, bias_dtype) if needs[2] else None,
-            None,
             None,
         )
 
 
 class _InputGrad(Function):
     @staticmethod
-    def forward(ctx: Any, output_grad: Tensor, weight: Tensor, map: Map, algorithm: Algorithm) -> Tensor:
+    def forward(ctx: Any, output_grad: Tensor, weight: Tensor, layer: Layer) -> Tensor:
         _save_factors(ctx, output_grad, weight)
-        ctx.call = map, algorithm, weight.shape, weight.dtype
-        return native.input_grad(map, algorithm, output_grad, weight)
+        ctx.call = layer, weight.shape, weight.dtype
+        return native.input_grad(layer, output_grad, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         output_grad, weight = ctx.saved_tensors
-        map, algorithm, shape, dtype = ctx.call
+        layer, shape, dtype = ctx.call
         needs = ctx.needs_input_grad
         return (
-            conv(map, algorithm, grad, weight, None) if needs[0] else None,
-            weight_grad(map, algorithm, grad, output_grad, shape, dtype) if needs[1] else None,
-            None,
+            conv(layer, grad, weight, None) if needs[0] else None,
+            weight_grad(layer, grad, output_grad, shape, dtype) if needs[1] else None,
             None,
         )
 
@@ -109,27 +103,20 @@ class _InputGrad(Function):
 class _WeightGrad(Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        features: Tensor,
-        output_grad: Tensor,
-        map: Map,
-        algorithm: Algorithm,
-        shape: torch.Size,
-        dtype: torch.dtype,
+        ctx: Any, features: Tensor, output_grad: Tensor, layer: Layer, shape: torch.Size, dtype: torch.dtype
     ) -> Tensor:
         _save_factors(ctx, features, output_grad)
-        ctx.call = map, algorithm
-        return native.weight_grad(map, algorithm, features, output_grad, shape, dtype)
+        ctx.call = layer
+        return native.weight_grad(layer, features, output_grad, shape, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         features, output_grad = ctx.saved_tensors
-        map, algorithm = ctx.call
+        layer = ctx.call
         needs = ctx.needs_input_grad
         return (
-            input_grad(map, algorithm, output_grad, grad) if needs[0] else None,
-            conv(map, algorithm, features, grad, None) if needs[1] else None,
-            None,
+            input_grad(layer, output_grad, grad) if needs[0] else None,
+            conv(layer, features, grad, None) if needs[1] else None,
             None,
             None,
             None,

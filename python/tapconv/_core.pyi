@@ -2,14 +2,19 @@
 
 import enum
 from collections.abc import Sequence
-from typing import final
+from typing import TypeAlias, final
 
 from torch import Tensor
 
 __version__: str
 
 @final
-class Map: ...
+class Map:
+    @property
+    def input_rows(self) -> int: ...
+    @property
+    def output_rows(self) -> int: ...
+    def transposed(self) -> Map: ...
 
 class Algorithm(enum.Enum):
     auto = 0
@@ -19,41 +24,39 @@ class Algorithm(enum.Enum):
     masked_split_k = 4
     explicit = 5
 
-def check_sites(coords: Tensor, grid: Sequence[int], batch_size: int | None) -> int: ...
-def submanifold_map(coords: Tensor, grid: Sequence[int], kernel: Sequence[int], dilation: Sequence[int], /) -> Map: ...
+_Extents: TypeAlias = Sequence[int]
+# The fields of the C++ structures, in order.
+_Geometry: TypeAlias = tuple[_Extents, _Extents, _Extents, _Extents, bool]
+_ConvOptions: TypeAlias = tuple[int, Algorithm, bool, str, int]
+
+def check_sites(coords: Tensor, grid: _Extents, batch_size: int | None) -> int: ...
+def reached_sites(
+    coords: Tensor, grid: _Extents, geometry: _Geometry, batch_size: int | None
+) -> tuple[Tensor, list[int]]:
+    """Returns the coordinates and their grid."""
+
+def submanifold_map(
+    coords: Tensor, grid: _Extents, kernel: _Extents, dilation: _Extents, channelwise: bool, /
+) -> Map: ...
+def conv_map(
+    input_coords: Tensor,
+    input_grid: _Extents,
+    output_coords: Tensor,
+    output_grid: _Extents,
+    geometry: _Geometry,
+    reversible: bool,
+    channelwise: bool,
+    /,
+) -> Map: ...
 def count_pairs(map: Map, /) -> int: ...
 def conv(
-    map: Map,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    output: Tensor,
-    algorithm: Algorithm,
-    allow_tf32: bool,
-    kernel: str,
-    splits: int,
+    map: Map, input: Tensor, weight: Tensor, bias: Tensor | None, output: Tensor, options: _ConvOptions
 ) -> None: ...
 def conv_input_grad(
-    map: Map,
-    output_grad: Tensor,
-    weight: Tensor,
-    input_grad: Tensor,
-    algorithm: Algorithm,
-    allow_tf32: bool,
-    kernel: str,
-    splits: int,
-    /,
+    map: Map, output_grad: Tensor, weight: Tensor, input_grad: Tensor, options: _ConvOptions, /
 ) -> None: ...
 def conv_weight_grad(
-    map: Map,
-    input: Tensor,
-    output_grad: Tensor,
-    weight_grad: Tensor,
-    algorithm: Algorithm,
-    allow_tf32: bool,
-    kernel: str,
-    splits: int,
-    /,
+    map: Map, input: Tensor, output_grad: Tensor, weight_grad: Tensor, options: _ConvOptions, /
 ) -> None: ...
 def conv_bias_grad(output_grad: Tensor, bias_grad: Tensor, /) -> None: ...
 def voxelize(

@@ -44,14 +44,11 @@ RESULT_NAMES = ("output", "input_grad", "weight_grad", "bias_grad")
 
 
 def reference_results(
-    operands: Sequence[torch.Tensor],
-    coords: torch.Tensor,
-    spatial_shape: Sequence[int],
-    output_grad: torch.Tensor | None = None,
+    map: _reference.Map, operands: Sequence[torch.Tensor], output_grad: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, ...]:
     """The float64 output for these features, weight and bias and, given `output_grad`, their gradients."""
     features, weight, bias = (operand.detach().double().requires_grad_(output_grad is not None) for operand in operands)
-    output = _reference.submanifold_conv(features, coords, spatial_shape, weight, bias)
+    output = _reference.conv(map, features, weight, bias)
     if output_grad is None:
         return (output,)
     return (output.detach(), *torch.autograd.grad(output, (features, weight, bias), output_grad.double()))

@@ -1,25 +1,47 @@
 """Sites: coordinates, and the maps that have been built on them."""
 
 import operator
-from collections.abc import Sequence
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from tapconv._arguments import positive_ints, require_tensor
 from tapconv.backends import native
+from tapconv.backends.native import Geometry
+
+__all__ = ["Geometry", "Sites"]
 
 _MAX_DIMENSIONS = 4
 _INT32_MAX = torch.iinfo(torch.int32).max
+
+_T = TypeVar("_T")
+# By key, then by stream. Callers cannot order their streams around work that they never see, so each stream builds its
+# own maps and sites.
+_Cache = dict[Hashable, dict[int, _T]]
 
 
 class Sites:
     """The occupied cells of a batch of grids, one per row. The arguments are those of `SparseTensor`.
 
-    Layers on the same sites share their maps, which are built on first use and freed with this object.
+    Layers on the same sites share their maps and the sites that they create. Both are built on first use and freed with
+    this object. A map between two `Sites` goes with whichever is freed first.
     """
 
-    __slots__ = ("__weakref__", "_batch_size", "_captured", "_coords", "_gpu", "_maps", "_rows", "_spatial_shape")
+    __slots__ = (
+        "__weakref__",
+        "_batch_size",
+        "_captured",
+        "_conv_maps",
+        "_coords",
+        "_created",
+        "_gpu",
+        "_maps",
+        "_rows",
+        "_spatial_shape",
+    )
 
     def __init__(
         self, coords: Tensor, spatial_shape: Sequence[int], batch_size: int | None = None, check: bool = True
@@ -38,15 +60,27 @@ class Sites:
             coords = coords.clamp(-1, _INT32_MAX)  # Or narrowing could wrap a bad value into the grid.
 
         # Always a copy: the maps must stay true whatever the caller does to its tensor.
-        self._coords = coords.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
+        coords = coords.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
+        self._own(coords, spatial_shape, batch_size)
+
+    @staticmethod
+    def _adopt(coords: Tensor, spatial_shape: tuple[int, ...], batch_size: int | None) -> "Sites":
+        """Without the check and the copy, for contiguous int32 coordinates that the library made."""
+        sites = object.__new__(Sites)
+        sites._own(coords, spatial_shape, batch_size)
+        return sites
+
+    def _own(self, coords: Tensor, spatial_shape: tuple[int, ...], batch_size: int | None) -> None:
+        self._coords = coords
         self._spatial_shape = spatial_shape
         self._batch_size = batch_size
         self._rows = coords.shape[0]
         self._gpu = coords.get_device()  # -1 on the CPU.
         self._captured = self._is_capturing()
-        # By geometry, then by stream. Callers cannot order their streams around memory that they never see, so each
-        # stream builds its own map.
-        self._maps: dict[tuple[tuple[int, ...], tuple[int, ...]], dict[int, native.Map]] = {}
+        self._maps: _Cache[native.Map] = {}
+        # Only sites that were created from these are held strongly, so there can be no cycle.
+        self._created: _Cache[Sites] = {}
+        self._conv_maps: weakref.WeakKeyDictionary[Sites, _Cache[native.Map]] = weakref.WeakKeyDictionary()
 
     @property
     def coords(self) -> Tensor:
@@ -78,19 +112,60 @@ class Sites:
             return self
         return Sites(self._coords.to(device), self._spatial_shape, self._batch_size, check=False)
 
-    def _submanifold_map(self, kernel: tuple[int, ...], dilation: tuple[int, ...]) -> native.Map:
-        stream = torch._C._cuda_getCurrentRawStream(self._gpu) if self._gpu >= 0 else 0
-        by_stream = self._maps.setdefault((kernel, dilation), {})
-        if stream in by_stream:
-            return by_stream[stream]
+    def _submanifold_map(
+        self, kernel: tuple[int, ...], dilation: tuple[int, ...], channelwise: bool = False
+    ) -> native.Map:
+        key = kernel, dilation, channelwise
+        if (map := self._find(self._maps, key)) is not None:
+            return map
+        return self._keep(self._maps, key, native.submanifold_map(self._coords, self._spatial_shape, *key))
 
-        outlives_capture = not self._captured and self._is_capturing()
-        if outlives_capture and by_stream:
-            return next(iter(by_stream.values()))  # Any stream's map is complete: a capture begins by synchronising.
-        map = native.submanifold_map(self._coords, self._spatial_shape, kernel, dilation)
-        if not outlives_capture:  # A captured map holds nothing until its graph is replayed, so no one else may see it.
-            by_stream[stream] = map
-        return map
+    def _reached(self, geometry: Geometry) -> "Sites":
+        """The sites that a layer of this geometry creates. Finding them waits for the GPU once."""
+        if (sites := self._find(self._created, geometry)) is not None:
+            return sites
+        if self._is_capturing():
+            raise RuntimeError(
+                "a layer that creates sites must read back their count, which a CUDA graph cannot capture: "
+                "run it once on the same sites before the capture, or give it its output sites"
+            )
+        coords, grid = native.reached_sites(self._coords, self._spatial_shape, geometry, self._batch_size)
+        return self._keep(self._created, geometry, Sites._adopt(coords, tuple(grid), self._batch_size))
+
+    def _conv_map(self, output: "Sites", geometry: Geometry, reversible: bool, channelwise: bool) -> native.Map:
+        """The map from these sites onto `output`. A reversible one serves every request, in both directions."""
+        if paired := output._conv_maps.get(self):
+            opposite = geometry._replace(transposed=not geometry.transposed)
+            if (map := self._find(paired, (opposite, True, channelwise))) is not None:
+                return map.transposed()
+
+        # A one-way map stays when a reversible one joins it, because a CUDA graph may have captured its address.
+        maps = self._conv_maps.setdefault(output, {})
+        key = geometry, reversible, channelwise
+        if maps and (map := self._find(maps, (geometry, True, channelwise)) or self._find(maps, key)) is not None:
+            return map
+        map = native.conv_map(self._coords, self._spatial_shape, output._coords, output._spatial_shape, *key)
+        return self._keep(maps, key, map)
+
+    def _find(self, cache: _Cache[_T], key: Hashable) -> _T | None:
+        if (by_stream := cache.get(key)) is None:
+            return None
+        found = by_stream.get(self._stream())
+        if found is None and self._outlives_capture():
+            return next(iter(by_stream.values()))  # Any stream's work is complete: a capture begins by synchronising.
+        return found
+
+    def _keep(self, cache: _Cache[_T], key: Hashable, value: _T) -> _T:
+        # A captured map holds nothing until its graph is replayed, so no one else may see it.
+        if not self._outlives_capture():
+            cache.setdefault(key, {})[self._stream()] = value
+        return value
+
+    def _stream(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(self._gpu) if self._gpu >= 0 else 0
+
+    def _outlives_capture(self) -> bool:
+        return not self._captured and self._is_capturing()
 
     def _is_capturing(self) -> bool:
         return self._gpu >= 0 and torch.cuda.is_current_stream_capturing()

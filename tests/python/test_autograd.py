@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-from problems import PRECISIONS, Case, Operands, Problem, Results, assert_same_bits, differentiate, problem
+from problems import PRECISIONS, Case, Operands, Problem, Results, assert_same_bits, cases, differentiate, problem
 from tapconv.backends import native
 
 
@@ -18,7 +18,13 @@ def leaves(instance, wanted=(True, True, True)):
 
 
 @pytest.mark.parametrize("frozen_weight", [False, True])
-@pytest.mark.parametrize("case", [Case(5, 2, 3, (3, 1, 3)), Case(9, 2, 2, (3, 3), distinct=6)], ids=str)
+@cases(
+    Case(5, 2, 3, (3, 1, 3)),
+    Case(9, 2, 2, (3, 3), distinct=6),
+    Case(5, 2, 2, (3,), groups=2),
+    Case(7, 2, 3, (2, 2), distinct=5, stride=(2, 1)),
+    Case(5, 4, 2, (3,), groups=2, stride=2, transposed=True, onto=4, onto_repeats=2),
+)
 def test_first_and_second_derivatives(case, frozen_weight, device):
     instance = Problem(case, device, torch.float64)
     inputs = leaves(instance, (True, not frozen_weight, True))
@@ -27,8 +33,9 @@ def test_first_and_second_derivatives(case, frozen_weight, device):
 
 
 @pytest.mark.parametrize("wanted", [*itertools.product([False, True], repeat=3)][1:], ids=str)
-def test_only_wanted_gradients_are_computed_and_in_order(wanted, device):
-    instance = problem(Case(200, 4, 6), device, None)
+@cases(Case(200, 4, 6), Case(200, 4, 6, stride=2))
+def test_only_wanted_gradients_are_computed_and_in_order(case, wanted, device):
+    instance = problem(case, device, None)
     inputs = leaves(instance, wanted)
     spy = mock.Mock(wraps=native)
     with mock.patch("tapconv._autograd.native", spy):
@@ -86,8 +93,9 @@ def test_forward_mode_is_refused_rather_than_dropped():
 
 @pytest.mark.parametrize("features_dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_autocast_computes_in_16_bits_and_keeps_parameter_gradients_in_32(precision, features_dtype, device):
-    instance = problem(Case(3000, 16, 32), device, None)
+@cases(Case(3000, 16, 32), Case(3000, 16, 32, stride=2), Case(3000, 16, 16, groups=16), Case(3000, 16, 32, groups=2))
+def test_autocast_computes_in_16_bits_and_keeps_parameter_gradients_in_32(case, precision, features_dtype, device):
+    instance = problem(case, device, None)
     dtype = PRECISIONS[precision]
     operands = instance.operands._replace(features=instance.operands.features.to(features_dtype))
     convolve = torch.autocast(device, dtype)(instance.convolve)

@@ -167,3 +167,22 @@ def test_work_follows_the_tensors_device():
         results = instance.solve("fp16")
         assert torch.cuda.current_device() == 0
     instance.check(results, "fp16")
+
+
+def test_graph_captures_strided_layers_whose_sites_exist():
+    instance = problem(Case(5000, 32, 32, stride=2, padding=1), "cuda", None)
+    features, weight, bias, _ = (operand.clone() for operand in instance.operands)
+    x = instance.tensor(features)
+
+    def down_and_up():
+        return F.sparse_conv_transpose(instance.apply(x, weight, bias), weight, stride=2, padding=1, sites=x).features
+
+    down_and_up()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = down_and_up()
+        with pytest.raises(RuntimeError, match="a CUDA graph cannot capture"):
+            F.sparse_conv(x, weight, stride=3)
+    features.neg_()
+    graph.replay()
+    assert torch.equal(output, down_and_up())

@@ -2,30 +2,21 @@
 
 import pytest
 
-from problems import DEVICES, PRECISIONS, Case, assert_same_bits, check_case, problem
+from problems import (
+    ALGORITHMS,
+    FAMILIES,
+    KERNELS,
+    PRECISIONS,
+    Case,
+    assert_same_bits,
+    cases,
+    check_case,
+    every_precision,
+    forcing,
+    on_gpu,
+    problem,
+)
 from tapconv.backends import native
-
-ALGORITHMS = ["auto", "implicit", "masked", "implicit_split_k", "masked_split_k", "explicit"]
-
-KERNELS = [(device, name) for device in DEVICES for name in native.kernel_names(device)]
-# A GPU's pipelines, within which the planner chooses, and the CPU's instruction sets.
-FAMILIES = list(dict.fromkeys((device, name.split("/")[0]) for device, name in KERNELS))
-
-
-def on_gpu(pairs):
-    return [(device, name) for device, name in pairs if device == "cuda"]
-
-
-def forcing(pairs):
-    """Goes above the other parameters, so that it varies fastest and the references are reused."""
-    return pytest.mark.parametrize(("device", "kernel"), pairs)
-
-
-def cases(*values):
-    return pytest.mark.parametrize("case", values, ids=str)
-
-
-every_precision = pytest.mark.parametrize("precision", PRECISIONS)
 
 # Channels below, at and between the tiles' and stages' widths, aligned or not. The last tile of rows is mostly ragged.
 widths = cases(

@@ -44,7 +44,7 @@ def test_repr():
     assert repr(nn.SubmanifoldConv1d(4, 6, 3)) == "SubmanifoldConv1d(4, 6, kernel_size=(3,))"
     assert (
         repr(nn.SubmanifoldConv2d(4, 6, 3, dilation=2, bias=False, algorithm="masked"))
-        == "SubmanifoldConv2d(4, 6, kernel_size=(3, 3), dilation=(2, 2), bias=False, algorithm='masked')"
+        == "SubmanifoldConv2d(4, 6, kernel_size=(3, 3), dilation=(2, 2), algorithm='masked', bias=False)"
     )
 
 
@@ -55,7 +55,7 @@ def test_repr():
         ({"kernel_size": 2}, ValueError, "kernel_size must be odd"),
         ({"kernel_size": (3, 3)}, ValueError, "kernel_size must be one integer or 3"),
         ({"dilation": -1}, ValueError, "dilation must be positive"),
-        ({"groups": 2}, NotImplementedError, "groups must be 1"),
+        ({"groups": 4}, ValueError, "groups must be positive and divide 4 and 6"),
     ],
 )
 def test_bad_arguments(change, error, message):

@@ -5,7 +5,19 @@ import itertools
 import pytest
 import torch
 
-from problems import Case, Operands, Problem, Results, describe_faults, differentiate, make_sites, problem
+from problems import (
+    Case,
+    DenseProblem,
+    Problem,
+    Results,
+    assert_same_bits,
+    cases,
+    describe_faults,
+    differentiate,
+    make_sites,
+    problem,
+    random_case,
+)
 from tapconv.backends import native
 
 
@@ -15,24 +27,22 @@ def assert_equal(actual, expected):
         torch.testing.assert_close(left, right, rtol=1e-12, atol=1e-12, msg=lambda text, name=name: f"{name}: {text}")
 
 
-@pytest.mark.parametrize(
-    "case",
-    [Case(60, 2, 3, (5,), (2,)), Case(200, 3, 3, (3, 5), (2, 1)), Case(400, 4, 4, (3, 1, 5), (1, 1, 2))],
-    ids=str,
-)
+@cases(Case(60, 2, 3, (5,), (2,)), Case(200, 3, 3, (3, 5), (2, 1)), Case(400, 4, 6, (3, 1, 5), (1, 1, 2), groups=2))
 def test_equals_dense_convolution_at_the_sites(case, device):
     instance = Problem(case, device, torch.float64)
-    index = instance.coords.cpu().unbind(1)
-    padding = [size // 2 * step for size, step in zip(case.kernel, case.dilation, strict=True)]
-    dense_conv = getattr(torch.nn.functional, f"conv{len(case.kernel)}d")
+    operands = [operand.cpu() for operand in instance.operands]
+    assert_equal([result.cpu() for result in instance.expected], DenseProblem(case, "cpu").reference(operands))
 
-    def convolve(features, weight, bias):
-        dense = features.new_zeros((2, *instance.grid, case.inputs)).index_put(index, features)
-        output = dense_conv(dense.movedim(-1, 1), weight.movedim(-1, 1), bias, padding=padding, dilation=case.dilation)
-        return output.movedim(1, -1)[index]
 
-    expected = differentiate(convolve, Operands(*(operand.cpu() for operand in instance.operands)))
-    assert_equal([result.cpu() for result in instance.expected], expected)
+@pytest.mark.parametrize("onto", [None, 200])
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("seed", range(12))
+def test_equals_dense_convolution_between_sites(seed, transposed, onto):
+    case = random_case(seed, 1 + seed % 3, transposed=transposed, onto=onto)
+    sparse, dense = Problem(case, "cpu"), DenseProblem(case, "cpu")
+    assert sparse.output.grid == dense.output.grid
+    assert torch.equal(sparse.output.coords, dense.output.coords)
+    assert_same_bits(sparse.expected, dense.expected)
 
 
 def brute_force_map(coords, kernel, dilation):

@@ -5,24 +5,29 @@ These functions allocate the results and make the operands contiguous. The libra
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tapconv import _core
-from tapconv._core import Algorithm, Map, count_pairs, cuda_architectures, submanifold_map
+from tapconv._core import Algorithm, Map, conv_map, count_pairs, cuda_architectures, reached_sites, submanifold_map
 
 __all__ = [
     "Algorithm",
+    "Geometry",
+    "Layer",
     "Map",
     "bias_grad",
     "check_sites",
     "conv",
+    "conv_map",
     "count_pairs",
     "cuda_architectures",
     "force",
     "input_grad",
     "kernel_names",
+    "reached_sites",
     "submanifold_map",
     "voxelize",
     "weight_grad",
@@ -34,6 +39,27 @@ _forced_splits = 0
 _MATMUL = torch.backends.cuda.matmul
 # Where `fp32_precision` exists it reflects both switches, and reading `allow_tf32` raises once the two are mixed.
 _HAS_FP32_PRECISION = hasattr(_MATMUL, "fp32_precision")
+
+
+class Geometry(NamedTuple):
+    """How a kernel joins two grids: `input = output * stride - padding + tap * dilation` on each axis.
+
+    When `transposed`, input and output trade places in that rule.
+    """
+
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    transposed: bool = False
+
+
+class Layer(NamedTuple):
+    """What the three passes of a convolution have in common."""
+
+    map: Map
+    groups: int = 1
+    algorithm: Algorithm = Algorithm.auto
 
 
 @contextlib.contextmanager
@@ -66,56 +92,28 @@ def check_sites(coords: Tensor, grid: Sequence[int], batch_size: int | None) -> 
     return _core.check_sites(coords.contiguous(), grid, batch_size)
 
 
-def conv(map: Map, algorithm: Algorithm, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def conv(layer: Layer, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The weight and bias are cast to the features' dtype."""
     dtype = features.dtype
-    output = features.new_empty(features.shape[0], weight.shape[0])
-    _core.conv(
-        map,
-        features.contiguous(),
-        _operand(weight, dtype),
-        None if bias is None else _operand(bias, dtype),
-        output,
-        algorithm,
-        dtype is torch.float32 and _tf32_allowed(),
-        _forced_kernel,
-        _forced_splits,
-    )
+    output = features.new_empty(layer.map.output_rows, weight.shape[0])
+    bias = None if bias is None else _operand(bias, dtype)
+    _core.conv(layer.map, features.contiguous(), _operand(weight, dtype), bias, output, _options(layer, dtype))
     return output
 
 
-def input_grad(map: Map, algorithm: Algorithm, output_grad: Tensor, weight: Tensor) -> Tensor:
+def input_grad(layer: Layer, output_grad: Tensor, weight: Tensor) -> Tensor:
     """The weight is cast to the gradient's dtype."""
     dtype = output_grad.dtype
-    result = output_grad.new_empty(output_grad.shape[0], weight.shape[-1])
-    _core.conv_input_grad(
-        map,
-        output_grad.contiguous(),
-        _operand(weight, dtype),
-        result,
-        algorithm,
-        dtype is torch.float32 and _tf32_allowed(),
-        _forced_kernel,
-        _forced_splits,
-    )
+    result = output_grad.new_empty(layer.map.input_rows, weight.shape[-1] * layer.groups)
+    _core.conv_input_grad(layer.map, output_grad.contiguous(), _operand(weight, dtype), result, _options(layer, dtype))
     return result
 
 
-def weight_grad(
-    map: Map, algorithm: Algorithm, features: Tensor, output_grad: Tensor, shape: torch.Size, dtype: torch.dtype
-) -> Tensor:
+def weight_grad(layer: Layer, features: Tensor, output_grad: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """The gradient of a weight that has this shape and dtype."""
     result = _empty_sum(features, shape, dtype)
-    _core.conv_weight_grad(
-        map,
-        features.contiguous(),
-        output_grad.contiguous(),
-        result,
-        algorithm,
-        features.dtype is torch.float32 and _tf32_allowed(),
-        _forced_kernel,
-        _forced_splits,
-    )
+    options = _options(layer, features.dtype)
+    _core.conv_weight_grad(layer.map, features.contiguous(), output_grad.contiguous(), result, options)
     return _operand(result, dtype)
 
 
@@ -131,6 +129,10 @@ def voxelize(
 ) -> tuple[Tensor, Tensor, Tensor, list[int]]:
     """Returns the coordinates, the mean features, each point's row and the grid."""
     return _core.voxelize(points.contiguous(), voxel_size, bounds)
+
+
+def _options(layer: Layer, dtype: torch.dtype) -> "_core._ConvOptions":
+    return layer.groups, layer.algorithm, dtype is torch.float32 and _tf32_allowed(), _forced_kernel, _forced_splits
 
 
 def _operand(tensor: Tensor, dtype: torch.dtype) -> Tensor:

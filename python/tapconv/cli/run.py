@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 import tapconv
-from tapconv import SparseTensor, _measure
+from tapconv import SparseTensor, _measure, _reference
 from tapconv._table import format_table
 from tapconv.cli.sweep import generate_sweep
 from tapconv.cli.voxel_size import choose_voxel_size, count_pairs
@@ -119,7 +119,8 @@ def _check_layer(layer: SubmanifoldConv3d, x: SparseTensor, tolerance: float) ->
     output_grad = torch.randn_like(output)
     operands = _operands(layer, x)
     results = (output, *torch.autograd.grad(output, operands, output_grad))
-    expected = _measure.reference_results(operands, x.coords, x.spatial_shape, output_grad)
+    map = _reference.submanifold_map(_reference.Sites(x.coords, x.spatial_shape), layer.kernel_size, layer.dilation)
+    expected = _measure.reference_results(map, operands, output_grad)
     errors = _measure.worst_errors(results, expected)
     for name, error in errors.items():
         if not error <= tolerance:

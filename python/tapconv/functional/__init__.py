@@ -1,7 +1,9 @@
 """Operations on sparse tensors."""
 
-from tapconv.functional._conv import submanifold_conv
+from tapconv.functional._conv import sparse_conv, sparse_conv_transpose, submanifold_conv
 
 __all__ = [
+    "sparse_conv",
+    "sparse_conv_transpose",
     "submanifold_conv",
 ]

@@ -1,5 +1,6 @@
 """Sparse convolutions."""
 
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from tapconv import _autograd
 from tapconv._arguments import per_axis, require_tensor
+from tapconv._sites import Geometry, Sites
 from tapconv._tensor import SparseTensor
 from tapconv.backends import native
 
@@ -30,36 +32,133 @@ def submanifold_conv(
 
     Args:
         x: Features `[N, C_in]` in float16, bfloat16, float32 or float64.
-        weight: `[C_out, *kernel, C_in]`, with an odd extent for each of the grid's axes.
+        weight: `[C_out, *kernel, C_in / groups]`, with an odd extent for each of the grid's axes.
         bias: `[C_out]`.
         dilation: The distance between taps, for all axes or for each.
-        groups: Must be 1.
+        groups: Into how many independent parts both widths are divided. `C_in == C_out == groups` is depthwise.
         algorithm: How a GPU walks the map: `auto`, `implicit`, `masked`, `implicit_split_k`, `masked_split_k` or
             `explicit`. All agree up to rounding.
 
     Returns:
         Features `[N, C_out]` on the same sites, in the same order.
     """
+    kernel = _checked_kernel(x, weight, bias, groups, algorithm)
+    features = _cast_features(x._features, weight, bias)
+    sites = x._sites
+    map = sites._submanifold_map(kernel, per_axis(dilation, len(kernel), "dilation"), _is_depthwise(weight, groups))
+    layer = native.Layer(map, groups, _ALGORITHMS[algorithm])
+    return SparseTensor._on(sites, _autograd.conv(layer, features, weight, bias))
+
+
+def sparse_conv(
+    x: SparseTensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    sites: Sites | SparseTensor | None = None,
+    algorithm: str = "auto",
+) -> SparseTensor:
+    """Convolves `x` as `torch.nn.functional.conv3d` would, at every site that an input reaches or at given sites.
+
+    A tap reads `input = output * stride - padding + tap * dilation`, and finds the lowest row where a site repeats.
+    The kernel may have any extents. The arguments not described here are those of `submanifold_conv`.
+
+    Args:
+        stride: The step of the kernel, for all axes or for each.
+        padding: The empty cells added at both ends, for all axes or for each.
+        sites: The output sites, or a tensor on them, in the grid that the dense layer would give. Without them the
+            layer creates its sites, which waits for the GPU once for each input `Sites` and geometry.
+
+    Returns:
+        Features `[M, C_out]` on `sites`, or else on the created sites in lexicographic order.
+    """
+    return _conv_between(x, weight, bias, stride, padding, dilation, groups, sites, algorithm, False)
+
+
+def sparse_conv_transpose(
+    x: SparseTensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    sites: Sites | SparseTensor | None = None,
+    algorithm: str = "auto",
+) -> SparseTensor:
+    """The transpose of `sparse_conv`: a tap writes `output = input * stride - padding + tap * dilation`.
+
+    The arguments are the same, and `weight` is still `[C_out, *kernel, C_in / groups]`. Without `sites` the layer
+    creates every site that it reaches, in the grid of `torch.nn.functional.conv_transpose3d`.
+
+    With the input of a `sparse_conv` of the same geometry as `sites`, this is that layer's inverse convolution, and in
+    training it shares that layer's map. The grid of `sites` takes the place of PyTorch's `output_padding`.
+    """
+    return _conv_between(x, weight, bias, stride, padding, dilation, groups, sites, algorithm, True)
+
+
+def _conv_between(
+    x: SparseTensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: int | Sequence[int],
+    padding: int | Sequence[int],
+    dilation: int | Sequence[int],
+    groups: int,
+    sites: Sites | SparseTensor | None,
+    algorithm: str,
+    transposed: bool,
+) -> SparseTensor:
+    kernel = _checked_kernel(x, weight, bias, groups, algorithm)
+    geometry = Geometry(
+        kernel,
+        per_axis(stride, len(kernel), "stride"),
+        per_axis(padding, len(kernel), "padding", allow_zero=True),
+        per_axis(dilation, len(kernel), "dilation"),
+        transposed,
+    )
+    # Creating sites leaves the GPU idle until the next launch, so whatever can come before it does.
+    features = _cast_features(x._features, weight, bias)
+    reversible = features.requires_grad and torch.is_grad_enabled()
+    channelwise = _is_depthwise(weight, groups)
+    if sites is None:
+        sites = x._sites._reached(geometry)
+    elif isinstance(sites, SparseTensor):
+        sites = sites._sites
+    elif not isinstance(sites, Sites):
+        raise TypeError(f"sites must be a tapconv.Sites or a tapconv.SparseTensor, not {type(sites).__name__}")
+    layer = native.Layer(x._sites._conv_map(sites, geometry, reversible, channelwise), groups, _ALGORITHMS[algorithm])
+    return SparseTensor._on(sites, _autograd.conv(layer, features, weight, bias))
+
+
+def _checked_kernel(
+    x: SparseTensor, weight: Tensor, bias: Tensor | None, groups: int, algorithm: str
+) -> tuple[int, ...]:
+    """The kernel's extents, after the checks that the library cannot make."""
     if not isinstance(x, SparseTensor):
         raise TypeError(f"x must be a tapconv.SparseTensor, not {type(x).__name__}")
     require_tensor(weight, "weight")
     if bias is not None:
         require_tensor(bias, "bias")
-    if groups != 1:
-        raise NotImplementedError(f"grouped convolution is not implemented: groups must be 1, not {groups}")
+    if groups != 1 and not 1 < operator.index(groups) <= x._features.shape[1]:
+        raise ValueError(f"groups must be positive and divide the {x._features.shape[1]} channels, but is {groups}")
     if algorithm not in _ALGORITHMS:
         raise ValueError(f"algorithm must be one of {', '.join(_ALGORITHMS)}, not {algorithm!r}")
-
-    sites = x._sites
-    dimensions = len(sites._spatial_shape)
+    dimensions = len(x._sites._spatial_shape)
     kernel = tuple(weight.shape)[1:-1]
     if len(kernel) != dimensions:
         raise ValueError(
-            f"weight must be [C_out, *kernel, C_in] with a {dimensions}-dimensional kernel, not {list(weight.shape)}"
+            f"weight must be [C_out, *kernel, C_in / groups] with a {dimensions}-dimensional kernel, "
+            f"not {list(weight.shape)}"
         )
-    features = _cast_features(x._features, weight, bias)
-    map = sites._submanifold_map(kernel, per_axis(dilation, dimensions, "dilation"))
-    return SparseTensor._on(sites, _autograd.conv(map, _ALGORITHMS[algorithm], features, weight, bias))
+    return kernel
+
+
+def _is_depthwise(weight: Tensor, groups: int) -> bool:
+    return groups > 1 and weight.shape[0] == groups and weight.shape[-1] == 1
 
 
 def _cast_features(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -1,8 +1,32 @@
 """Layers on sparse tensors."""
 
-from tapconv.nn._conv import SubmanifoldConv1d, SubmanifoldConv2d, SubmanifoldConv3d, SubmanifoldConv4d
+from tapconv.nn._containers import Sequential, SparseModule
+from tapconv.nn._conv import (
+    SparseConv1d,
+    SparseConv2d,
+    SparseConv3d,
+    SparseConv4d,
+    SparseConvTranspose1d,
+    SparseConvTranspose2d,
+    SparseConvTranspose3d,
+    SparseConvTranspose4d,
+    SubmanifoldConv1d,
+    SubmanifoldConv2d,
+    SubmanifoldConv3d,
+    SubmanifoldConv4d,
+)
 
 __all__ = [
+    "Sequential",
+    "SparseConv1d",
+    "SparseConv2d",
+    "SparseConv3d",
+    "SparseConv4d",
+    "SparseConvTranspose1d",
+    "SparseConvTranspose2d",
+    "SparseConvTranspose3d",
+    "SparseConvTranspose4d",
+    "SparseModule",
     "SubmanifoldConv1d",
     "SubmanifoldConv2d",
     "SubmanifoldConv3d",

@@ -1,18 +1,21 @@
 """Convolution layers."""
 
 import math
-from collections.abc import Sequence
-from typing import ClassVar
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import torch
 
 from tapconv import functional
 from tapconv._arguments import per_axis
+from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor
+from tapconv.nn._containers import SparseModule
+
+_DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "algorithm": "auto"}
 
 
-
-class _SubmanifoldConv(torch.nn.Module):
+class _Conv(SparseModule):
     _dimensions: ClassVar[int]
     bias: torch.nn.Parameter | None
 
@@ -29,48 +32,85 @@ class _SubmanifoldConv(torch.nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        """`weight` is `[out_channels, *kernel_size, in_channels]`. See `tapconv.functional.submanifold_conv`.
+        """`weight` is `[out_channels, *kernel_size, in_channels / groups]`. See `tapconv.functional` for the rest.
 
         The options are keyword-only, because the fourth argument of other libraries' layers is a stride.
         """
         super().__init__()
         self.in_channels = in_channels
         self.out_channels = out_channels
-        self.kernel_size = per_axis(kernel_size, self._dimensions, "kernel_size")
+        self.kernel_size = self._checked_kernel(per_axis(kernel_size, self._dimensions, "kernel_size"))
         self.dilation = per_axis(dilation, self._dimensions, "dilation")
         self.groups = groups
         self.algorithm = algorithm
         if min(in_channels, out_channels) < 1:
             raise ValueError(f"in_channels and out_channels must be positive, not {in_channels} and {out_channels}")
-        if any(extent % 2 == 0 for extent in self.kernel_size):
-            raise ValueError(f"kernel_size must be odd, not {self.kernel_size}")
-        if groups != 1:
-            raise NotImplementedError(f"grouped convolution is not implemented: groups must be 1, not {groups}")
+        if groups < 1 or in_channels % groups or out_channels % groups:
+            raise ValueError(f"groups must be positive and divide {in_channels} and {out_channels}, but is {groups}")
 
-        weight = torch.empty((out_channels, *self.kernel_size, in_channels), device=device, dtype=dtype)
+        weight = torch.empty((out_channels, *self.kernel_size, in_channels // groups), device=device, dtype=dtype)
         self.weight = torch.nn.Parameter(weight)
         self.register_parameter("bias", torch.nn.Parameter(weight.new_empty(out_channels)) if bias else None)
         self.reset_parameters()
 
+    @staticmethod
+    def _checked_kernel(kernel: tuple[int, ...]) -> tuple[int, ...]:
+        return kernel
+
     def reset_parameters(self) -> None:
         """Draws from the distribution of `torch.nn.Conv3d`: uniform within 1 / sqrt(fan-in)."""
-        bound = 1 / math.sqrt(self.in_channels * math.prod(self.kernel_size))
+        bound = 1 / math.sqrt(math.prod(self.weight.shape[1:]))
         torch.nn.init.uniform_(self.weight, -bound, bound)
         if self.bias is not None:
             torch.nn.init.uniform_(self.bias, -bound, bound)
 
+    def extra_repr(self) -> str:
+        parts = [f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"]
+        for name, default in _DEFAULTS.items():
+            if (value := getattr(self, name, default)) not in (default, (default,) * self._dimensions):
+                parts.append(f"{name}={value!r}")
+        if self.bias is None:
+            parts.append("bias=False")
+        return ", ".join(parts)
+
+
+class _SubmanifoldConv(_Conv):
+    @staticmethod
+    def _checked_kernel(kernel: tuple[int, ...]) -> tuple[int, ...]:
+        if any(extent % 2 == 0 for extent in kernel):
+            raise ValueError(f"kernel_size must be odd, not {kernel}")
+        return kernel
+
     def forward(self, x: SparseTensor) -> SparseTensor:
         return functional.submanifold_conv(x, self.weight, self.bias, self.dilation, self.groups, self.algorithm)
 
-    def extra_repr(self) -> str:
-        parts = [f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"]
-        if max(self.dilation) > 1:
-            parts.append(f"dilation={self.dilation}")
-        if self.bias is None:
-            parts.append("bias=False")
-        if self.algorithm != "auto":
-            parts.append(f"algorithm={self.algorithm!r}")
-        return ", ".join(parts)
+
+class _SparseConv(_Conv):
+    _convolve: ClassVar[Callable[..., SparseTensor]] = functional.sparse_conv
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | Sequence[int],
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] = 0,
+        **options: Any,
+    ) -> None:
+        """The `options` are the keyword-only arguments of a submanifold layer."""
+        super().__init__(in_channels, out_channels, kernel_size, **options)
+        self.stride = per_axis(stride, self._dimensions, "stride")
+        self.padding = per_axis(padding, self._dimensions, "padding", allow_zero=True)
+
+    def forward(self, x: SparseTensor, sites: Sites | SparseTensor | None = None) -> SparseTensor:
+        """The output lies on `sites` if they are given, and else on every site that `x` reaches."""
+        return type(self)._convolve(
+            x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups, sites, self.algorithm
+        )
+
+
+class _SparseConvTranspose(_SparseConv):
+    _convolve = functional.sparse_conv_transpose
 
 
 class SubmanifoldConv1d(_SubmanifoldConv):
@@ -93,5 +133,53 @@ class SubmanifoldConv3d(_SubmanifoldConv):
 
 class SubmanifoldConv4d(_SubmanifoldConv):
     """Submanifold convolution on a grid with four axes."""
+
+    _dimensions = 4
+
+
+class SparseConv1d(_SparseConv):
+    """Strided convolution on a grid with one axis."""
+
+    _dimensions = 1
+
+
+class SparseConv2d(_SparseConv):
+    """Strided convolution on a grid with two axes."""
+
+    _dimensions = 2
+
+
+class SparseConv3d(_SparseConv):
+    """Strided convolution on a grid with three axes."""
+
+    _dimensions = 3
+
+
+class SparseConv4d(_SparseConv):
+    """Strided convolution on a grid with four axes."""
+
+    _dimensions = 4
+
+
+class SparseConvTranspose1d(_SparseConvTranspose):
+    """Transposed or inverse convolution on a grid with one axis."""
+
+    _dimensions = 1
+
+
+class SparseConvTranspose2d(_SparseConvTranspose):
+    """Transposed or inverse convolution on a grid with two axes."""
+
+    _dimensions = 2
+
+
+class SparseConvTranspose3d(_SparseConvTranspose):
+    """Transposed or inverse convolution on a grid with three axes."""
+
+    _dimensions = 3
+
+
+class SparseConvTranspose4d(_SparseConvTranspose):
+    """Transposed or inverse convolution on a grid with four axes."""
 
     _dimensions = 4
