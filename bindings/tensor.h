@@ -4,10 +4,13 @@
 #include <nanobind/nanobind.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
+#include <span>
 
 #include "pytorch.h"
 #include "tapconv/context.h"
+#include "tapconv/sites.h"
 #include "tapconv/view.h"
 #include "tapconv/voxelize.h"
 
@@ -17,6 +20,9 @@ namespace tapconv::python {
 View to_view(nb::handle tensor, const char* name);
 /// Likewise, or nothing for None.
 std::optional<View> to_optional_view(nb::handle tensor, const char* name);
+inline Sites to_sites(nb::handle coords, std::span<const std::int64_t> grid) {
+  return {to_view(coords, "coords"), Shape(grid)};
+}
 
 /// An `Allocator` whose buffers are Python tensors, so that `to_tensor` can hand them out.
 /// It takes the GIL when it needs it, as do its buffers.

@@ -3,6 +3,10 @@
 
 #include "tapconv/context.h"
 #include "tapconv/conv.h"
+#include "tapconv/curves.h"
+#include "tapconv/dense.h"
+#include "tapconv/lookup.h"
+#include "tapconv/reduce.h"
 #include "tapconv/runtime.h"
 #include "tapconv/sites.h"
 #include "tapconv/view.h"

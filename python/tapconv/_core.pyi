@@ -70,3 +70,32 @@ def kernel_names(gpu: int, /) -> list[str]:
 
 def use_c_interfaces(enabled: bool, /) -> None:
     """For tests: with False, takes the paths that serve PyTorch before 2.10."""
+
+class Reduction(enum.Enum):
+    sum = 0
+    mean = 1
+    max = 2
+
+class Curve(enum.Enum):
+    z_order = 0
+    hilbert = 1
+
+# A map, or a table's rows, its weights and whether it scatters.
+_Links: TypeAlias = Map | tuple[Tensor, Tensor | None, bool]
+
+def reduce(links: _Links, reduction: Reduction, operand: Tensor, result: Tensor, trace: Tensor | None) -> None: ...
+def reduce_grad(links: _Links, reduction: Reduction, operand: Tensor, result: Tensor, trace: Tensor | None) -> None: ...
+def find_rows(
+    coords: Tensor, grid: Sequence[int], points: Tensor, scale: Sequence[int], rows: Tensor, batch_size: int | None
+) -> None: ...
+def find_corners(
+    coords: Tensor, grid: Sequence[int], points: Tensor, rows: Tensor, weights: Tensor, batch_size: int | None
+) -> None: ...
+def prune_sites(coords: Tensor, grid: Sequence[int], keep: Tensor, /) -> tuple[Tensor, Tensor]:
+    """Returns the coordinates that are kept, and the rows that they were."""
+
+def to_dense(coords: Tensor, features: Tensor, dense: Tensor, /) -> None: ...
+def from_dense(coords: Tensor, dense: Tensor, features: Tensor, /) -> None: ...
+def nonzero_sites(dense: Tensor, /) -> Tensor: ...
+def encode_sites(curve: Curve, coords: Tensor, grid: Sequence[int], batch_size: int, codes: Tensor, /) -> None: ...
+def decode_sites(curve: Curve, codes: Tensor, coords: Tensor, grid: Sequence[int], /) -> None: ...

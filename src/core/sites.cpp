@@ -8,53 +8,18 @@
 
 #include "core/backend.h"
 #include "core/check.h"
+#include "core/check_sites.h"
 #include "core/geometry.h"
 
 namespace tapconv {
 namespace {
 
+using detail::check_grid;
+using detail::checked_grid;
+using detail::checked_sites;
 using detail::refuse;
 using detail::require;
-
-/// Every sample index that an int32 can hold lies below this.
-constexpr std::int64_t kMaxSamples = std::int64_t{1} << 31;
-
-detail::Axes right_aligned(const Shape& shape, std::int32_t rest = 1) {
-  detail::Axes axes{rest, rest, rest, rest};
-  std::transform(shape.begin(), shape.end(), axes.end() - shape.rank(),
-                 [](std::int64_t extent) { return static_cast<std::int32_t>(extent); });
-  return axes;
-}
-
-/// `name` is what messages call the grid. Returns the limit on the batch size.
-std::int64_t check_grid(const Shape& grid, const char* name = "the grid") {
-  require(grid.rank() >= 1 && grid.rank() <= kMaxDimensions, name, " must have 1 to ", kMaxDimensions, " axes, not ",
-          grid);
-  for (const std::int64_t extent : grid) {
-    require(extent >= 1 && extent <= kMaxExtent, name, "'s extents must be between 1 and ", kMaxExtent, ", not ", grid);
-  }
-  const std::int64_t samples_that_fit = std::min(kMaxSamples, kMaxCells / grid.volume());
-  require(samples_that_fit > 0, name, " ", grid, " has more cells than the limit of ", kMaxCells);
-  return samples_that_fit;
-}
-
-detail::Grid checked_grid(const Shape& grid, std::optional<std::int64_t> batch_size) {
-  const std::int64_t samples_that_fit = check_grid(grid);
-  const std::int64_t samples = batch_size.value_or(samples_that_fit);
-  require(samples >= 0, "batch_size must not be negative, but is ", samples);
-  require(samples <= samples_that_fit, "batch_size is ", samples, ", but the limit for the grid ", grid, " is ",
-          samples_that_fit);
-  return {grid.rank(), right_aligned(grid), samples};
-}
-
-detail::SiteSet checked_sites(const Sites& sites, std::optional<std::int64_t> batch_size) {
-  const auto& [coords, grid] = sites;
-  const detail::SiteSet checked{coords, checked_grid(grid, batch_size)};
-  detail::check_table({"coords", coords}, "1 + dimensions");
-  require(coords.shape[1] == 1 + grid.rank(), "coords has shape ", coords.shape, ", but the grid ", grid, " needs ",
-          1 + grid.rank(), " columns: the sample's index, then the position");
-  return checked;
-}
+using detail::right_aligned;
 
 detail::SiteSet checked_map_sites(const Sites& sites, std::optional<std::int64_t> batch_size = {}) {
   require(sites.coords.dtype == DType::kInt32, "a map needs int32 coords, not ", sites.coords.dtype);

@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "core/backend.h"
+#include "core/direct/jobs.h"
 #include "tapconv/runtime.h"
 
 namespace tapconv {
@@ -13,5 +14,7 @@ const detail::Backend& detail::cuda_backend() {
   throw std::runtime_error(
       "this tapconv was built for the CPU alone; reinstall it with nvcc on the PATH to use CUDA tensors");
 }
+
+void detail::run_on_cuda(const Context& /*context*/, Device /*device*/, const Job& /*job*/) { cuda_backend(); }
 
 }  // namespace tapconv
