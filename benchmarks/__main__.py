@@ -1,7 +1,9 @@
-"""Times submanifold convolution beside its peers, and checks every result against float64.
+"""Times sparse convolution beside its peers, and checks every result against float64.
 
-On a GPU the cases are the SUBMANIFOLD table of FOLDER/workloads.py. On the CPU they are that file's lidar, room and
-object256 geometry at 16 to 128 channels. The exit status is 1 if tapconv fails a case or gets one wrong.
+The submanifold and strided suites are tables of FOLDER/workloads.py, except that the CPU's submanifold cases are that
+file's lidar, room and object256 geometry at 16 to 128 channels. The depthwise suite compares each pass with a full
+convolution, and the networks suite runs three published networks. The exit status is 1 if tapconv fails a case or gets
+one wrong.
 """
 
 import argparse
@@ -11,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.cases import Workloads
+from benchmarks.cases import SUITES, Workloads
 from benchmarks.libraries import DEFAULT_PEERS, PEERS
 from benchmarks.run import Run, Settings
 from tapconv._measure import DEFAULT_PRECISIONS, PRECISIONS, choose_device
@@ -23,6 +25,7 @@ def make_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("folder", type=Path, metavar="FOLDER", help="holds workloads.py, its data, and optionally baselines/h100.json")
     add("--device", choices=["cuda", "cpu"], help="default: cuda where there is one")
+    add("--suites", nargs="+", choices=SUITES, default=SUITES[:1], help="default: submanifold")
     add("--cases", nargs="+", default=["*"], metavar="NAME", help="names or patterns, such as 'lidar-*' (default: all)")
     add("--peers", nargs="+", choices=[*PEERS, "none"], help="default: the GPU libraries, or pytorch on the CPU")
     add("--dtype", choices=PRECISIONS, help="default: fp16 on a GPU, fp32 on the CPU")
@@ -44,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"{options.folder} holds no workloads.py")
 
     workloads = Workloads(options.folder)
-    known = workloads.cases(device)
+    known = {name: case for suite in options.suites for name, case in workloads.cases(suite, device).items()}
     for pattern in options.cases:
         if not fnmatch.filter(known, pattern):
             parser.error(f"no case matches {pattern!r}; there are {', '.join(known)}")

@@ -2,38 +2,45 @@
 
 import abc
 import importlib
-import itertools
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
+from torch import Tensor
 
 import tapconv
-from benchmarks.cases import Problem
-from tapconv import functional
+from benchmarks.problems import ONES, Conv, Problem, Sites
+from tapconv import _reference, functional
 from tapconv._measure import Work
-from tapconv.backends import native
 
-Forward = Callable[[], torch.Tensor]
+# From a library's sparse tensor to another. An inverse layer writes onto the sites of the second argument.
+Step = Callable[[Any, Any], Any]
 
 
 class Library(abc.ABC):
-    """A library's way of running one problem."""
+    """Its sparse tensors may be of any type that has `features`."""
 
     module: ClassVar[str]  # what must be importable
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+    @abc.abstractmethod
+    def tensor(self, features: Tensor, sites: Sites) -> Any:
+        """A sparse tensor that has no maps yet."""
 
     @abc.abstractmethod
-    def from_coordinates(self) -> torch.Tensor:
-        """Builds the map and convolves, as a network's first layer does."""
+    def layer(self, conv: Conv, weight: Tensor, bias: Tensor | None, level: int) -> Step:
+        """Layers whose finer sites are the same have the same `level`, for libraries that need a key to share maps."""
 
-    @abc.abstractmethod
-    def with_map(self) -> Forward:
-        """Builds the map now, and returns the convolution that reuses it."""
+    def coords(self, x: Any) -> Any:
+        return x.coords
 
-    def map_builder(self) -> Work | None:
+    def with_features(self, x: Any, features: Tensor) -> Any:
+        return x.with_features(features)
+
+    def with_map(self, conv: Conv, x: Any, y: Any) -> Any:
+        """An input on which the layer that made `y` from `x` finds its map again, or None if there is none."""
+        return x
+
+    def map_builder(self, problem: Problem) -> Work | None:
         """The work from coordinates to all that forward needs, where the library can do that alone."""
         return None
 
@@ -41,144 +48,177 @@ class Library(abc.ABC):
 class Tapconv(Library):
     module = "tapconv"
 
-    def from_coordinates(self) -> torch.Tensor:
-        return self._convolve(self._input())
+    def tensor(self, features: Tensor, sites: Sites) -> tapconv.SparseTensor:
+        return tapconv.SparseTensor(features, *sites)
 
-    def with_map(self) -> Forward:
-        x = self._input()
-        self._map(x)
-        return lambda: self._convolve(x)
+    def layer(self, conv: Conv, weight: Tensor, bias: Tensor | None, level: int) -> Step:
+        stride, padding, groups = conv.stride, conv.padding, conv.groups
+        if stride is None:
+            return lambda x, _: functional.submanifold_conv(x, weight, bias, groups=groups)
+        if conv.inverse:
+            return lambda x, onto: functional.sparse_conv_transpose(x, weight, bias, stride, padding, 1, groups, onto)
+        return lambda x, _: functional.sparse_conv(x, weight, bias, stride, padding, groups=groups)
 
-    def map_builder(self) -> Work:
-        return lambda: self._map(self._input())
+    def map_builder(self, problem: Problem) -> Work:
+        conv, geometry = problem.conv, problem.conv.geometry
 
-    def count_pairs(self) -> int:
-        return native.count_pairs(self._map(self._input()))
+        def build() -> object:
+            sites = self.tensor(problem.features, problem.sites).sites
+            if conv.stride is None:
+                return sites._submanifold_map(conv.kernel, ONES)
+            return sites._conv_map(sites._reached(geometry), geometry, reversible=False, channelwise=False)
 
-    def _input(self) -> tapconv.SparseTensor:
-        p = self.problem
-        return tapconv.SparseTensor(p.features, p.coords, p.spatial_shape, p.batch_size)
-
-    def _map(self, x: tapconv.SparseTensor) -> Any:
-        kernel = self.problem.kernel
-        return x.sites._submanifold_map(kernel, (1,) * len(kernel))
-
-    def _convolve(self, x: tapconv.SparseTensor) -> torch.Tensor:
-        return functional.submanifold_conv(x, self.problem.weight, self.problem.bias).features
+        return build
 
 
-class FlexGemm(Library):
+class _Bare(NamedTuple):
+    """The sparse tensor of libraries that have none."""
+
+    features: Tensor
+    coords: Tensor
+    grid: tuple[int, ...]
+    batch_size: int
+    maps: dict[object, Any]
+
+    def with_features(self, features: Tensor) -> "_Bare":
+        return _Bare(features, *self[1:])
+
+
+class _BareLibrary(Library):
+    def tensor(self, features: Tensor, sites: Sites) -> _Bare:
+        return _Bare(features, *sites, {})
+
+
+class FlexGemm(_BareLibrary):
     """With its default algorithm, masked split-K."""
 
     module = "flex_gemm"
 
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
+    def __init__(self) -> None:
         self._ops = importlib.import_module("flex_gemm.ops.spconv")
-        self._shape = torch.Size([problem.batch_size, problem.features.shape[1], *problem.spatial_shape])
-        if problem.features.dtype == torch.float32:  # The switch is in its tuning keys, so 16-bit runs leave it alone.
+
+    def layer(self, conv: Conv, weight: Tensor, bias: Tensor | None, level: int) -> Step:
+        if conv.inverse or weight[0, ..., 0].numel() > 32:
+            raise NotImplementedError("its masked algorithms take at most 32 taps, and it has no inverse convolution")
+        if weight.dtype == torch.float32:  # The switch is in its tuning keys, so 16-bit runs leave it alone.
             config: Any = importlib.import_module("flex_gemm.kernels.triton.spconv.config")
             config.allow_tf32 = torch.backends.cuda.matmul.allow_tf32
+        if bias is None:  # Its backward pass needs one.
+            bias = weight.new_zeros(conv.c_out)
+        geometry = conv.geometry
 
-    def from_coordinates(self) -> torch.Tensor:
-        return self._convolve(None)[0]
+        def submanifold(x: _Bare, _: object) -> _Bare:
+            output, x.maps[geometry] = self._ops.sparse_submanifold_conv3d(
+                x.features, x.coords, self._shape(x), weight, bias, x.maps.get(geometry)
+            )
+            return x.with_features(output)
 
-    def with_map(self) -> Forward:
-        _, cache = self._convolve(None)
-        return lambda: self._convolve(cache)[0]
+        def strided(x: _Bare, _: object) -> _Bare:
+            cache, coords = x.maps.get(geometry, (None, None))
+            output, coords, cache = self._ops.sparse_conv3d(
+                x.features, x.coords, self._shape(x), weight, bias, cache, coords, conv.stride, conv.padding
+            )
+            x.maps[geometry] = cache, coords
+            return _Bare(output, coords, _reference.output_grid(x.grid, geometry), x.batch_size, {})
 
-    def map_builder(self) -> Work:
+        return submanifold if conv.stride is None else strided
+
+    def map_builder(self, problem: Problem) -> Work | None:
+        conv = problem.conv
+        if conv.stride is not None:
+            return None
         # The last part of its map depends on the tuned tile height, so a first call has to reveal that.
-        _, used = self._convolve(None)
-        heights = [int(name.rpartition("_")[2]) for name in vars(used) if name.startswith("valid_kernel_seg_")]
-        p = self.problem
+        x = self.tensor(problem.features, problem.sites)
+        self.layer(conv, problem.weight, problem.bias, 0)(x, None)
+        used = vars(x.maps.pop(conv.geometry))
+        heights = [int(name.rpartition("_")[2]) for name in used if name.startswith("valid_kernel_seg_")]
 
         def build() -> None:
             cache = self._ops.SubMConv3dFunction._compute_neighbor_cache(
-                p.coords, self._shape, p.kernel, (1, 1, 1), needs_grad=False
+                x.coords, self._shape(x), conv.kernel, ONES, needs_grad=False
             )
             for height in heights:
                 cache.compute_kernel_idx(height)
 
         return build
 
-    def _convolve(self, cache: object) -> tuple[torch.Tensor, object]:
-        p = self.problem
-        output, cache = self._ops.sparse_submanifold_conv3d(p.features, p.coords, self._shape, p.weight, p.bias, cache)
-        return output, cache
+    @staticmethod
+    def _shape(x: _Bare) -> torch.Size:
+        return torch.Size([x.batch_size, x.features.shape[1], *x.grid])
 
 
 class Spconv(Library):
     module = "spconv.pytorch"
 
-    def __init__(self, problem: Problem) -> None:
-        super().__init__(problem)
+    def __init__(self) -> None:
         self._api = importlib.import_module(self.module)
         constants: Any = importlib.import_module("..constants", self.module)
         constants.SPCONV_ALLOW_TF32 = torch.backends.cuda.matmul.allow_tf32
-        c_out, *kernel, c_in = problem.weight.shape
-        self._layer = self._api.SubMConv3d(c_in, c_out, kernel, indice_key="map")
-        self._layer.weight, self._layer.bias = problem.weight, problem.bias
 
-    def from_coordinates(self) -> torch.Tensor:
-        return self._convolve(self._input())
+    def tensor(self, features: Tensor, sites: Sites) -> Any:
+        return self._api.SparseConvTensor(features, sites.coords, list(sites.grid), sites.batch_size)
 
-    def with_map(self) -> Forward:
-        x = self._layer.train()(self._input()).replace_feature(self.problem.features)
-        return lambda: self._convolve(x)
+    def layer(self, conv: Conv, weight: Tensor, bias: Tensor | None, level: int) -> Step:
+        shape = conv.c_in, conv.c_out, list(conv.kernel)
+        key = f"{level} {conv.kernel} {conv.stride}"
+        if conv.stride is None:
+            module = self._api.SubMConv3d(*shape, indice_key=key)
+        elif conv.inverse:
+            module = self._api.SparseInverseConv3d(*shape, indice_key=key)
+        else:
+            module = self._api.SparseConv3d(*shape, list(conv.stride), list(conv.padding), indice_key=key)
+        module.weight, module.bias = weight, bias
 
-    def _input(self) -> Any:
-        p = self.problem
-        return self._api.SparseConvTensor(p.features, p.coords, list(p.spatial_shape), p.batch_size)
+        def step(x: Any, _: object) -> Any:
+            if module.training != torch.is_grad_enabled():  # It fuses the bias only outside training.
+                module.training = not module.training
+            return module(x)
 
-    def _convolve(self, x: Any) -> torch.Tensor:
-        self._layer.training = torch.is_grad_enabled()  # It fuses the bias only outside training.
-        output: torch.Tensor = self._layer(x).features
-        return output
+        return step
+
+    def coords(self, x: Any) -> Any:
+        return x.indices
+
+    def with_features(self, x: Any, features: Tensor) -> Any:
+        return x.replace_feature(features)
+
+    def with_map(self, conv: Conv, x: Any, y: Any) -> Any:
+        return y.replace_feature(x.features) if conv.stride is None else None
 
 
 class SpconvTriton(Spconv):
     module = "spconv_triton.pytorch"
 
 
-class PlainTorch(Library):
+class PlainTorch(_BareLibrary):
     """What one writes without a library: gather, multiply and scatter, tap by tap."""
 
     module = "torch"
 
-    def from_coordinates(self) -> torch.Tensor:
-        return self.with_map()()
+    def layer(self, conv: Conv, weight: Tensor, bias: Tensor | None, level: int) -> Step:
+        def step(x: _Bare, onto: _Bare | None) -> _Bare:
+            y, map = self._map(conv, x, onto)
+            output = (weight.new_zeros(conv.c_out) if bias is None else bias).repeat(map.output_rows, 1)
+            for (rows, sources), matrix in zip(map.taps, weight.flatten(1, -2).unbind(1), strict=True):
+                output.index_add_(0, rows, torch.mm(x.features.index_select(0, sources), matrix.T))
+            return y.with_features(output)
 
-    def with_map(self) -> Forward:
-        p = self.problem
-        pairs = self._pairs()
+        return step
 
-        def forward() -> torch.Tensor:
-            output = p.bias.repeat(len(p.features), 1)
-            for (sources, targets), weight in zip(pairs, p.weight.flatten(1, -2).unbind(1), strict=True):
-                output.index_add_(0, targets, torch.mm(p.features.index_select(0, sources), weight.T))
-            return output
+    def map_builder(self, problem: Problem) -> Work:
+        return lambda: self._map(problem.conv, self.tensor(problem.features, problem.sites), None)
 
-        return forward
-
-    def map_builder(self) -> Work:
-        return self._pairs
-
-    def _pairs(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Each tap's input and output rows."""
-        p = self.problem
-        # Numbering the cells of a padded grid makes each tap a constant offset that never wraps onto a site.
-        keys, offsets = p.coords[:, 0].long(), [0]
-        for column, extent, size in zip(p.coords.T[1:], p.spatial_shape, p.kernel, strict=True):
-            keys = keys * (extent + size) + column
-            offsets = [o * (extent + size) + step - size // 2 for o, step in itertools.product(offsets, range(size))]
-        ordered, rows = keys.sort()
-        pairs = []
-        for offset in offsets:
-            places = torch.searchsorted(ordered, keys + offset).clamp_(max=len(keys) - 1)
-            targets = (ordered[places] == keys + offset).nonzero().flatten()
-            pairs.append((rows[places[targets]], targets))
-        return pairs
+    @staticmethod
+    def _map(conv: Conv, x: _Bare, onto: _Bare | None) -> tuple[_Bare, _reference.Map]:
+        """A tensor on the output sites, and the map to them."""
+        input = _reference.Sites(x.coords, x.grid)
+        if conv.inverse and onto is not None:
+            return onto, conv.reference_map(input, _reference.Sites(onto.coords, onto.grid))
+        if conv.geometry not in x.maps:
+            output = conv.reference_sites(input)
+            x.maps[conv.geometry] = output, conv.reference_map(input, output)
+        output, map = x.maps[conv.geometry]
+        return x if conv.stride is None else _Bare(x.features, output.coords, output.grid, x.batch_size, {}), map
 
 
 PEERS: dict[str, type[Library]] = {

@@ -1,11 +1,14 @@
-"""What is measured of one library on one problem.
+"""What is measured of one library on one case.
 
 forward_ms, backward_ms  With the map built: the lower of back-to-back wall time and summed kernel time.
-map_ms                   Wall time from coordinates to all that forward needs.
-step_ms                  Wall time of map, forward and all three gradients, eager.
+map_ms                   Wall time from coordinates to all that forward needs, created sites included.
+inference_ms             Wall time of a network from coordinates, eager, without gradients.
+step_ms                  Wall time of sites, maps, forward and all gradients, eager.
 step_kernels_ms          That step's summed kernel time; `step_kernels` lists it by kernel.
 peak_mib                 That step's peak allocation above its inputs.
-first_call_ms            The first run of the problem, with any compiling and tuning. It is in no other figure.
+first_call_ms            The first run of the case, with any compiling and tuning. It is in no other figure.
+
+The depthwise suite has forward_ms, input_grad_ms and weight_grad_ms instead, each the summed kernel time of one pass.
 """
 
 import math
@@ -15,52 +18,125 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.libraries import Library
+from benchmarks.model import Model
+from benchmarks.problems import Problem, in_order
 from tapconv._measure import Work, batch_ms, wall_ms, worst_errors
 
 PROFILED_CALLS = 10
+Figures = dict[str, Any]
 
 
-def measure(library: Library, expected: Sequence[torch.Tensor], training: bool) -> dict[str, Any]:
-    problem, device = library.problem, library.problem.device
+class Layer:
+    """One library's way of running a problem."""
 
-    def step() -> tuple[torch.Tensor, ...]:
-        output = library.from_coordinates()
-        return (output, *problem.gradients(output)) if training else (output,)
+    def __init__(self, library: Library, problem: Problem) -> None:
+        self.library, self.problem = library, problem
+        self._step = library.layer(problem.conv, problem.weight, problem.bias, 0)
 
-    # Handing each backward call to autograd's thread costs more than a small layer does, and varies widely.
-    with torch.autograd.set_multithreading_enabled(False), torch.set_grad_enabled(training):
-        figures: dict[str, Any] = {"first_call_ms": batch_ms(step, device)}
-        figures["errors"] = worst_errors(step(), expected)
+    def __call__(self, x: Any = None) -> Any:
+        """Without `x`, starts from coordinates, as a network's first layer does."""
+        return self._step(self.input() if x is None else x, None)
 
-        if build_map := library.map_builder():
+    def input(self) -> Any:
+        return self.library.tensor(self.problem.features, self.problem.sites)
+
+    def training_step(self) -> object:
+        return self.problem.gradients(self().features)
+
+    def errors(self, expected: Sequence[Tensor]) -> dict[str, float]:
+        y = self()
+        output = in_order(y.features, self.library.coords(y), self.problem.output.coords)
+        return worst_errors((output, *(self.problem.gradients(output) if len(expected) > 1 else ())), expected)
+
+
+def measure_layer(layer: Layer, expected: Sequence[Tensor], training: bool) -> Figures:
+    problem, device = layer.problem, layer.problem.device
+    with torch.set_grad_enabled(training):
+        figures: Figures = {"first_call_ms": batch_ms(layer.training_step if training else layer, device)}
+        figures["errors"] = layer.errors(expected)
+        if build_map := layer.library.map_builder(problem):
             figures["map_ms"] = wall_ms(build_map, device)
-        forward = library.with_map()
-        with torch.no_grad():
-            figures |= _pass_times("forward", forward, device)
-        if not training:
-            return figures
+        y = layer(x := layer.input())
 
-        output = forward()
-        figures |= _pass_times("backward", lambda: problem.gradients(output, keep_graph=True), device)
-        figures["step_ms"] = wall_ms(step, device)
-        if device.type == "cuda":
-            figures["peak_mib"] = _peak_mib(step)
-            if kernels := _kernel_times(step):
-                figures |= {"step_kernels_ms": sum(kernels.values()), "step_kernels": kernels}
+    if (mapped := layer.library.with_map(problem.conv, x, y)) is not None:
+        with torch.no_grad():
+            figures |= _pass_times("forward", lambda: layer(mapped), device)
+        products = problem.pairs * problem.conv.c_in * problem.conv.c_out
+        figures["forward_tflops"] = 2 * products / figures["forward_ms"] / 1e9
+    if training:
+        figures |= _pass_times("backward", lambda: problem.gradients(y.features, keep_graph=True), device)
+        figures |= _step_figures(layer.training_step, device)
+    return figures
+
+
+def measure_passes(layer: Layer) -> Figures:
+    problem, device = layer.problem, layer.problem.device
+    figures: Figures = {"errors": layer.errors(problem.expected(training=True))}
+    x = layer.input()
+
+    def device_ms(work: Work) -> float:
+        wall = wall_ms(work, device, batches=1)
+        return sum(_kernel_times(work, device).values()) or wall
+
+    def gradient_ms(wanted: Tensor) -> float:
+        for operand in problem.operands:
+            operand.requires_grad_(operand is wanted)
+        output = layer(x).features
+        return device_ms(lambda: torch.autograd.grad(output, wanted, problem.output_grad, retain_graph=True))
+
+    with torch.no_grad():
+        figures["forward_ms"] = device_ms(lambda: layer(x))
+    return figures | {"input_grad_ms": gradient_ms(problem.features), "weight_grad_ms": gradient_ms(problem.weight)}
+
+
+@torch.no_grad()
+def infer(model: Model) -> Any:
+    model.state.eval()
+    return model()
+
+
+def measure_network(model: Model, expected: Any, training: bool) -> Figures:
+    """Rounding errors grow from layer to layer, so the output's is given in the mean and per root of their number."""
+    device = expected.features.device
+    model.state.requires_grad_(False)  # FlexGEMM looks at this and not at the mode.
+    figures: Figures = {"first_call_ms": batch_ms(lambda: infer(model), device)}
+    y = infer(model)
+    output = in_order(y.features, model.library.coords(y), expected.coords)
+    error = (output - expected.features).norm() / expected.features.norm()
+    figures["errors"] = {"output": float(error) / math.sqrt(model.convolutions)}
+    with torch.no_grad():
+        figures["inference_ms"] = wall_ms(model, device)
+    if not training:
         return figures
+
+    parameters = list(model.state.train().requires_grad_().parameters())
+    output_grad = torch.randn_like(output) / len(output)
+    return figures | _step_figures(lambda: torch.autograd.grad(model().features, parameters, output_grad), device)
+
+
+def _step_figures(step: Work, device: torch.device) -> Figures:
+    figures: Figures = {"step_ms": wall_ms(step, device)}
+    if device.type == "cuda":
+        figures["peak_mib"] = _peak_mib(step)
+    if kernels := _kernel_times(step, device):
+        figures |= {"step_kernels_ms": sum(kernels.values()), "step_kernels": kernels}
+    return figures
 
 
 def _pass_times(name: str, work: Work, device: torch.device) -> dict[str, float]:
     wall = wall_ms(work, device)
-    kernels = _kernel_times(work) if device.type == "cuda" else {}
+    kernels = _kernel_times(work, device)
     return {f"{name}_ms": min(wall, sum(kernels.values())) if kernels else wall, f"{name}_wall_ms": wall}
 
 
-def _kernel_times(work: Work) -> dict[str, float]:
-    """Milliseconds per call in each GPU kernel, copy and fill. Empty where the GPU cannot be profiled."""
+def _kernel_times(work: Work, device: torch.device) -> dict[str, float]:
+    """Milliseconds per call in each GPU kernel, copy and fill. Empty where there is no GPU to profile."""
+    if device.type != "cuda":
+        return {}
     torch.cuda.synchronize()
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         for _ in range(PROFILED_CALLS):

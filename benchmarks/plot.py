@@ -1,18 +1,30 @@
-"""The speed-ups as a bar chart."""
+"""The speed-ups as a bar chart for each suite."""
 
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.report import Results, comparison
+from benchmarks.report import TIMES, Cases, Results, by_suite, comparison, rival
+
+DRAWN = {"forward", "input gradient", "weight gradient", "inference", "step"}
 
 
 def plot(results: Results, path: Path) -> None:
-    """Draws speed-ups over this run's peers, else over recorded ones, else tapconv's own throughput."""
-    series, label = _series(results)
+    suites = by_suite(results)
+    heights = [1.5 + 0.5 * len(cases) for cases in suites.values()]
+    figure = Figure(figsize=(8, 0.4 + sum(heights)), layout="constrained")
+    figure.suptitle(f"tapconv on {results['setup']['device']}, {results['setup']['dtype']}")
+    for axes, suite in zip(
+        figure.subplots(len(suites), squeeze=False, height_ratios=heights).flat, suites, strict=True
+    ):
+        _draw(axes, suite, suites[suite])
+    figure.savefig(path, dpi=130)
+
+
+def _draw(axes: Axes, suite: str, cases: Cases) -> None:
+    series, label = _series(suite, cases)
     names = list(dict.fromkeys(name for column in series.values() for name in column))
-    figure = Figure(figsize=(8, 1.6 + 0.45 * len(names)), layout="constrained")
-    axes = figure.subplots()
     for index, (title, column) in enumerate(series.items()):
         height = 0.8 / len(series)
         places = [names.index(name) - 0.4 + (index + 0.5) * height for name in column]
@@ -24,15 +36,20 @@ def plot(results: Results, path: Path) -> None:
     axes.margins(x=0.08, y=0.02)
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel(label)
-    axes.set_title(f"tapconv on {results['setup']['device']}, {results['setup']['dtype']}")
-    figure.legend(loc="outside lower center", ncols=2, frameon=False)
-    figure.savefig(path, dpi=130)
+    axes.set_title(suite.capitalize(), loc="left")
+    if series:
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, borderaxespad=0)
 
 
-def _series(results: Results) -> tuple[dict[str, dict[str, float]], str]:
+def _series(suite: str, cases: Cases) -> tuple[dict[str, dict[str, float]], str]:
+    """Speed-ups over this run's peers, else over recorded ones, else tapconv's own times."""
     for source, when in (("measured", "in the same run"), ("recorded", "as recorded earlier")):
-        if columns := comparison(results, source):
-            series = {title: column for title, column in columns.items() if title in {"forward", "step"}}
-            return series, f"Speed-up over the faster peer, {when}"
-    ours = {name: case["measured"]["tapconv"].get("forward_tflops", 0) for name, case in results["cases"].items()}
-    return {"forward": ours}, "Useful TFLOP/s"
+        if series := {title: column for title, column in comparison(cases, source).items() if title in DRAWN}:
+            return series, f"Speed-up over {rival(suite)}, {when}"
+    ours = {name: case["measured"]["tapconv"] for name, case in cases.items()}
+    times = {
+        title: {name: figures[key] for name, figures in ours.items() if key in figures}
+        for key, title in TIMES.items()
+        if title in DRAWN
+    }
+    return {title: column for title, column in times.items() if column}, "Milliseconds"

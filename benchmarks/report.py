@@ -10,21 +10,36 @@ from typing import Any
 from tapconv._table import format_table
 
 Results = dict[str, Any]
+Cases = dict[str, dict[str, Any]]
 
 SOURCES = ("measured", "recorded")
 TIMES = {
     "forward_ms": "forward",
     "backward_ms": "backward",
+    "input_grad_ms": "input gradient",
+    "weight_grad_ms": "weight gradient",
     "map_ms": "map",
+    "inference_ms": "inference",
     "step_ms": "step",
     "step_kernels_ms": "step kernels",
 }
 
 
-def ratios(results: Results, source: str, figure: str, peer: str | None = None) -> dict[str, float]:
+def by_suite(results: Results) -> dict[str, Cases]:
+    suites: dict[str, Cases] = {}
+    for name, case in results["cases"].items():
+        suites.setdefault(case["suite"], {})[name] = case
+    return suites
+
+
+def rival(suite: str) -> str:
+    return "tapconv's full convolution" if suite == "depthwise" else "the faster peer"
+
+
+def ratios(cases: Cases, source: str, figure: str, peer: str | None = None) -> dict[str, float]:
     """The best peer's figure over tapconv's, for each case that has both."""
     found = {}
-    for name, case in results["cases"].items():
+    for name, case in cases.items():
         ours = case["measured"]["tapconv"].get(figure)
         theirs = [
             figures[figure]
@@ -36,10 +51,11 @@ def ratios(results: Results, source: str, figure: str, peer: str | None = None) 
     return found
 
 
-def comparison(results: Results, source: str) -> dict[str, dict[str, float]]:
+def comparison(cases: Cases, source: str) -> dict[str, dict[str, float]]:
     """Columns of ratios, each ending in its geometric mean. Above 1, tapconv is the better."""
-    columns = {title: ratios(results, source, figure) for figure, title in TIMES.items()}
-    columns["FlexGEMM's memory"] = ratios(results, source, "peak_mib", "flexgemm")
+    columns = {title: ratios(cases, source, figure) for figure, title in TIMES.items()}
+    columns["FlexGEMM's memory"] = ratios(cases, source, "peak_mib", "flexgemm")
+    columns["leaner peer's memory"] = ratios(cases, source, "peak_mib")
     return {
         title: {**column, "geometric mean": statistics.geometric_mean(column.values())}
         for title, column in columns.items()
@@ -49,31 +65,35 @@ def comparison(results: Results, source: str) -> dict[str, dict[str, float]]:
 
 def markdown(results: Results) -> str:
     setup = results["setup"]
-    titles = {
-        "measured": "Against the faster peer, measured in this run",
-        "recorded": f"Against times recorded earlier on {setup['recorded_device']}, not in this run",
-    }
     sections = [
-        f"# Submanifold convolution: {setup['device']}, {setup['dtype']}",
+        f"# Sparse convolution: {setup['device']}, {setup['dtype']}",
         f"PyTorch {setup['torch']}, {setup['threads']} threads, kernel: {setup['kernel'] or 'automatic'}.",
-        "## Times in ms",
-        _figures_table(results),
     ]
-    for source, title in titles.items():
-        if columns := comparison(results, source):
-            rows = [
-                [name, *(_number(column.get(name), "{:.2f}x") for column in columns.values())]
-                for name in [*results["cases"], "geometric mean"]
-            ]
-            sections += [f"## {title}", "The peer's figure over tapconv's.", format_table(["case", *columns], rows)]
+    for suite, cases in by_suite(results).items():
+        sections += [f"## {suite.capitalize()}", "### Times in ms", _figures_table(cases)]
+        titles = {
+            "measured": f"Against {rival(suite)}, measured in this run",
+            "recorded": f"Against times recorded earlier on {setup['recorded_device']}, not in this run",
+        }
+        for source, title in titles.items():
+            if columns := comparison(cases, source):
+                sections += [f"### {title}", "Above 1, tapconv is the better.", _ratios_table(cases, columns)]
     sections += ["## First calls", *_startup(results["startup"])]
     if results["notes"]:
         sections += ["## Notes", "\n".join(f"- {note}" for note in results["notes"])]
     return "\n\n".join(sections) + "\n"
 
 
-def _figures_table(results: Results) -> str:
-    runs = [(name, *run) for name, case in results["cases"].items() for run in case["measured"].items()]
+def _ratios_table(cases: Cases, columns: dict[str, dict[str, float]]) -> str:
+    rows = [
+        [name, *(_number(column.get(name), "{:.2f}x") for column in columns.values())]
+        for name in [*cases, "geometric mean"]
+    ]
+    return format_table(["case", *columns], rows)
+
+
+def _figures_table(cases: Cases) -> str:
+    runs = [(name, *run) for name, case in cases.items() for run in case["measured"].items()]
     columns = {figure: (title, "{:.3f}") for figure, title in TIMES.items()} | {
         "forward_tflops": ("forward TFLOP/s", "{:.3g}"),
         "peak_mib": ("peak MiB", "{:.0f}"),

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.cases import Case, Problem
 from benchmarks.libraries import Tapconv
+from benchmarks.measure import Layer
+from benchmarks.problems import Conv, Problem, Sites
 from tapconv._measure import batch_ms
 
 GRID = (32, 32, 32)
@@ -21,7 +22,7 @@ def measure_startup(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
 
     first = _layer(10007, 64, 64, device, dtype)
     return {
-        "first_convolution_ms": batch_ms(first.from_coordinates, device),
+        "first_convolution_ms": batch_ms(first, device),
         "first_step_ms": _step_ms(first),
         "new_shapes": [_new_shape(*shape, device, dtype) for shape in NEW_SHAPES],
     }
@@ -32,10 +33,10 @@ def _new_shape(rows: int, c_in: int, c_out: int, device: torch.device, dtype: to
     return {"rows": rows, "c_in": c_in, "c_out": c_out, "first_ms": _step_ms(layer), "second_ms": _step_ms(layer)}
 
 
-def _layer(rows: int, c_in: int, c_out: int, device: torch.device, dtype: torch.dtype) -> Tapconv:
+def _layer(rows: int, c_in: int, c_out: int, device: torch.device, dtype: torch.dtype) -> Layer:
     coords = torch.ones(1, *GRID).nonzero()[:rows].int().contiguous().to(device)
-    return Tapconv(Problem.random(Case("block", 1, c_in, c_out), coords, GRID, dtype))
+    return Layer(Tapconv(), Problem(Conv(c_in, c_out), Sites(coords, GRID, 1), dtype))
 
 
-def _step_ms(layer: Tapconv) -> float:
-    return batch_ms(lambda: layer.problem.gradients(layer.from_coordinates()), layer.problem.device)
+def _step_ms(layer: Layer) -> float:
+    return batch_ms(layer.training_step, layer.problem.device)

@@ -1,9 +1,13 @@
 import json
 
 import pytest
+import torch
 
-from benchmarks import libraries, report, startup
+from benchmarks import cases, libraries, networks, problems, report, startup
 from benchmarks.__main__ import main
+from benchmarks.measure import infer
+from benchmarks.model import Model
+from problems import make_sites
 
 WORKLOADS = """
 from types import SimpleNamespace
@@ -11,17 +15,30 @@ from types import SimpleNamespace
 import numpy as np
 
 SUBMANIFOLD = {"room-16": SimpleNamespace(geometry="room", batch=2, c_in=16, c_out=24, kernel=(3, 3, 3))}
+STRIDED = {
+    "down": SimpleNamespace(
+        geometry="room", batch=2, c_in=8, c_out=16, kernel=(3, 3, 2), stride=(2, 2, 2), padding=(1, 1, 0)
+    )
+}
 
 
 def coordinates(geometry, batch):
-    occupied = np.random.default_rng(0).random((batch, 6, 7, 8)) < 0.5
-    return np.ascontiguousarray(np.argwhere(occupied), dtype=np.int32), (6, 7, 8)
+    occupied = np.random.default_rng(0).random((batch, 6, 7, 8)) < 0.3
+    return np.ascontiguousarray(np.argwhere(occupied), dtype=np.int32), (41, 32, 32)
 """
 
 
 class Broken(libraries.PlainTorch):
-    def from_coordinates(self):
+    def tensor(self, features, sites):
         raise RuntimeError("no kernel image")
+
+
+class Reversed(libraries.PlainTorch):
+    """Creates its sites in another order, as spconv does."""
+
+    def layer(self, *arguments):
+        step = super().layer(*arguments)
+        return lambda x, onto: (y := step(x, onto))._replace(features=y.features.flip(0), coords=y.coords.flip(0))
 
 
 class Absent(libraries.PlainTorch):
@@ -33,8 +50,8 @@ def run_benchmark(tmp_path, monkeypatch):
     monkeypatch.setattr(startup, "NEW_SHAPES", [(100, 5, 24)])
     (tmp_path / "workloads.py").write_text(WORKLOADS)
 
-    def run(*options):
-        status = main([str(tmp_path), "--output", str(tmp_path), "--cases", "room-16", *options])
+    def run(*options, cases=("room-16",)):
+        status = main([str(tmp_path), "--output", str(tmp_path), "--cases", *cases, *options])
         return status, json.loads((tmp_path / "results.json").read_text())
 
     return run
@@ -48,10 +65,51 @@ def test_a_run_checks_times_and_saves_each_library(run_benchmark, tmp_path):
     assert ours["correct"]
     assert theirs["correct"]
     assert list(ours["errors"]) == ["output", "input_grad", "weight_grad", "bias_grad"]
-    speedup = results["speedups"]["measured"]["step"]["geometric mean"]
+    speedup = results["speedups"]["submanifold"]["measured"]["step"]["geometric mean"]
     assert speedup == pytest.approx(theirs["step_ms"] / ours["step_ms"])
     assert f"{speedup:.2f}x" in (tmp_path / "results.md").read_text()
     assert (tmp_path / "speedups.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_several_suites_share_the_output_files(run_benchmark, tmp_path):
+    options = "--suites", *cases.SUITES[1:], "--peers", "pytorch", "--passes", "all"
+    status, results = run_benchmark(*options, cases=["down", "depthwise-object256-64", "lidar-encoder"])
+    assert status == 0
+    strided, depthwise, network = (suite["measured"].keys() for suite in results["speedups"].values())
+    assert strided >= {"map", "backward", "step"}
+    assert depthwise == {"forward", "input gradient", "weight gradient"}
+    assert network >= {"inference", "step"}
+    assert all(f"## {suite.capitalize()}" in (tmp_path / "results.md").read_text() for suite in cases.SUITES[1:])
+
+
+def test_a_peer_may_create_sites_in_any_order(run_benchmark, monkeypatch):
+    monkeypatch.setitem(libraries.PEERS, "reversed", Reversed)
+    _, results = run_benchmark(
+        "--suites", "strided", "--peers", "reversed", "--passes", "all", "--dtype", "fp32", cases=["down"]
+    )
+    assert results["cases"]["down"]["measured"]["reversed"]["correct"]
+
+
+@pytest.mark.parametrize(
+    ("network", "convolutions"),
+    [
+        (networks.lidar_encoder(), 21),
+        (networks.segmentation_unet(), 60),
+        (networks.shape_decoder((8, 8, 4, 4, 2)), 40 + 64),
+    ],
+    ids=["encoder", "unet", "decoder with 32 MLPs"],
+)
+def test_networks_agree_with_plain_pytorch(network, convolutions, device):
+    coords, _ = make_sites(60)
+    sites = problems.Sites((coords * torch.tensor([1, 3, 1, 1]).int()).to(device), (41, 32, 32), 2)
+    models = [
+        Model(network, library, sites, torch.float64) for library in (libraries.Tapconv(), libraries.PlainTorch())
+    ]
+    ours, theirs = map(infer, models)
+    assert models[0].convolutions == convolutions
+    assert torch.equal(ours.coords, theirs.coords)
+    assert theirs.features.any()
+    torch.testing.assert_close(ours.features, theirs.features, rtol=1e-10, atol=1e-10)
 
 
 def test_failing_peers_are_reported_and_the_run_goes_on(run_benchmark, monkeypatch):
@@ -60,12 +118,14 @@ def test_failing_peers_are_reported_and_the_run_goes_on(run_benchmark, monkeypat
     status, results = run_benchmark("--peers", "broken", "absent", "pytorch")
     assert status == 0
     assert [note.split()[0] for note in results["notes"] if "error of" not in note] == ["absent", "broken"]
-    assert results["speedups"]["measured"]["forward"]["room-16"] > 0
+    assert results["speedups"]["submanifold"]["measured"]["forward"]["room-16"] > 0
 
 
-def test_a_wrong_result_fails_the_run(run_benchmark, monkeypatch):
-    monkeypatch.setattr(libraries.Tapconv, "from_coordinates", lambda self: self.with_map()().roll(1, 0))
-    status, results = run_benchmark("--peers", "none")
+@pytest.mark.parametrize(("suite", "case"), [("submanifold", "room-16"), ("networks", "lidar-encoder")])
+def test_a_wrong_result_fails_the_run(suite, case, run_benchmark, monkeypatch):
+    tensor = libraries.Tapconv.tensor
+    monkeypatch.setattr(libraries.Tapconv, "tensor", lambda self, rows, sites: tensor(self, rows.roll(1, 0), sites))
+    status, results = run_benchmark("--peers", "none", "--suites", suite, cases=[case])
     assert status == 1
     assert "WRONG" in report.markdown(results)
 
@@ -75,6 +135,6 @@ def test_speedups_take_the_faster_peer_of_each_case_and_keep_recorded_times_apar
         measured = {"tapconv": {"step_ms": 1}, "flexgemm": {"step_ms": flexgemm}, "spconv": {"step_ms": spconv}}
         return {"measured": measured, "recorded": {"flexgemm": {"step_ms": 0.5}}}
 
-    results = {"cases": {"a": case(2, 3), "b": case(9, 8)}}
+    results = {"a": case(2, 3), "b": case(9, 8)}
     assert report.comparison(results, "measured") == {"step": {"a": 2, "b": 8, "geometric mean": pytest.approx(4)}}
     assert report.comparison(results, "recorded")["step"]["geometric mean"] == pytest.approx(0.5)
