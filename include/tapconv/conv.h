@@ -35,7 +35,7 @@ struct ConvOptions {
   bool allow_tf32 = false;
   /// For tests and tuning: use a kernel whose name starts with this, in each pass that has one for the dtype.
   /// It must match one of `kernel_names(device)` at least.
-  std::string_view kernel;
+  std::string_view kernel{};
   /// For tests and tuning: into how many parts a GPU divides each sum, if not zero.
   int splits = 0;
 };

@@ -49,7 +49,8 @@ struct Geometry {
 Shape output_grid(const Shape& input_grid, const Geometry& geometry);
 
 /// Every site of `output_grid` that an input reaches, once each and in lexicographic order: int32 [M, 1 + D].
-/// On a GPU this waits for the stream, once. A `batch_size` above every sample index makes it faster.
+/// On a GPU this waits for the stream, once. A `batch_size` above every sample index makes it faster. The samples
+/// must fit `kMaxCells` in both grids: a `batch_size` is checked for that, and without one the rest reach nothing.
 Array reached_sites(const Context& context, const Sites& input, const Geometry& geometry,
                     std::optional<std::int64_t> batch_size = {});
 

@@ -50,21 +50,28 @@ void check_like(const Argument& argument, const Argument& features, Precision pr
 
 /// Checks what all three passes have: features on either side of the map, and weights between them.
 void check_layer(const detail::MapData& map, const Argument& input, const Argument& weight, const Argument& output,
-                 Precision weight_precision = Precision::kSame) {
+                 int groups, Precision weight_precision = Precision::kSame) {
+  require(groups >= 1, "groups must be positive, not ", groups);
   check_features(input, map, map.input_rows, " input");
   check_like(weight, input, weight_precision);
   const Shape& shape = weight.view.shape;
   require(shape.rank() == map.kernel.rank() + 2 && std::equal(map.kernel.begin(), map.kernel.end(), shape.begin() + 1),
-          weight.name, " must have shape [C_out, *kernel, C_in] with the kernel ", map.kernel, ", not ", shape);
-  require(shape.back() == input.view.shape[1], input.name, " has ", input.view.shape[1], " channels, but ", weight.name,
-          " of shape ", shape, " takes ", shape.back());
+          weight.name, " must have shape [C_out, *kernel, C_in / groups] with the kernel ", map.kernel, ", not ",
+          shape);
+  const std::int64_t in_channels = input.view.shape[1];
+  require(in_channels % groups == 0, input.name, " has ", in_channels, " channels, which do not divide into ", groups,
+          " groups");
+  require(shape.back() == in_channels / groups, input.name, " has ", in_channels, " channels, but ", weight.name,
+          " of shape ", shape, " takes ", shape.back(), " per group, and groups is ", groups);
   check_features(output, map, map.output_rows, " output");
   check_like(output, input);
   require(shape[0] == output.view.shape[1], output.name, " has ", output.view.shape[1], " channels, but ", weight.name,
           " of shape ", shape, " gives ", shape[0]);
+  require(shape[0] % groups == 0, output.name, " has ", shape[0], " channels, which do not divide into ", groups,
+          " groups");
   // The input gradient sums over output channels, so the limit binds both widths.
-  require(map.kernel.volume() * std::max(shape[0], shape.back()) <= kMaxFanIn, weight.name, " has shape ", shape,
-          ", but the limit on taps times channels is ", kMaxFanIn);
+  require(map.kernel.volume() * std::max(shape[0] / groups, shape.back()) <= kMaxFanIn, weight.name, " has shape ",
+          shape, ", but the limit on taps times channels is ", kMaxFanIn);
   detail::check_memory(weight);
 }
 
@@ -93,7 +100,7 @@ void check_options(const ConvOptions& options, Device device) {
 void conv(const Context& context, const Map& map, const View& input, const View& weight,
           const std::optional<View>& bias, const View& output, const ConvOptions& options) {
   const Argument result{"output", output};
-  check_layer(map.data(), {"input", input}, {"weight", weight}, result);
+  check_layer(map.data(), {"input", input}, {"weight", weight}, result, options.groups);
   check_apart(result, {"input", input});
   check_apart(result, {"weight", weight});
   if (bias) {
@@ -108,7 +115,7 @@ void conv_input_grad(const Context& context, const Map& map, const View& output_
                      const View& input_grad, const ConvOptions& options) {
   require(map.data().reversible, "an input gradient needs a map that was built with `reversible`");
   const Argument result{"input_grad", input_grad};
-  check_layer(map.data(), result, {"weight", weight}, {"output_grad", output_grad});
+  check_layer(map.data(), result, {"weight", weight}, {"output_grad", output_grad}, options.groups);
   check_apart(result, {"output_grad", output_grad});
   check_apart(result, {"weight", weight});
   check_options(options, map.device());
@@ -118,7 +125,8 @@ void conv_input_grad(const Context& context, const Map& map, const View& output_
 void conv_weight_grad(const Context& context, const Map& map, const View& input, const View& output_grad,
                       const View& weight_grad, const ConvOptions& options) {
   const Argument result{"weight_grad", weight_grad};
-  check_layer(map.data(), {"input", input}, result, {"output_grad", output_grad}, Precision::kSameOrFloat32);
+  check_layer(map.data(), {"input", input}, result, {"output_grad", output_grad}, options.groups,
+              Precision::kSameOrFloat32);
   check_apart(result, {"input", input});
   check_apart(result, {"output_grad", output_grad});
   check_options(options, map.device());

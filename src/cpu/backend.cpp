@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "cpu/depthwise.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/map.h"
 #include "cpu/operations.h"
@@ -71,17 +72,32 @@ class CpuBackend final : public detail::Backend {
 
   void conv(const Context& context, const MapData& map, const View& input, const View& weight,
             const std::optional<View>& bias, const View& output, const ConvOptions& options) const override {
-    cpu::conv(context, instruction_set(options.kernel), tiled(map), input, weight, bias, output);
+    const InstructionSet& simd = instruction_set(options.kernel);
+    if (is_depthwise(weight, options.groups)) {
+      depthwise(context, simd, tiled(map), input, weight, bias, output);
+    } else {
+      cpu::conv(context, simd, tiled(map), options.groups, input, weight, bias, output);
+    }
   }
 
   void conv_input_grad(const Context& context, const MapData& map, const View& output_grad, const View& weight,
                        const View& input_grad, const ConvOptions& options) const override {
-    cpu::conv_input_grad(context, instruction_set(options.kernel), tiled(map), output_grad, weight, input_grad);
+    const InstructionSet& simd = instruction_set(options.kernel);
+    if (is_depthwise(weight, options.groups)) {
+      depthwise_input_grad(context, simd, tiled(map), output_grad, weight, input_grad);
+    } else {
+      cpu::conv_input_grad(context, simd, tiled(map), options.groups, output_grad, weight, input_grad);
+    }
   }
 
   void conv_weight_grad(const Context& context, const MapData& map, const View& input, const View& output_grad,
                         const View& weight_grad, const ConvOptions& options) const override {
-    cpu::conv_weight_grad(context, instruction_set(options.kernel), tiled(map), input, output_grad, weight_grad);
+    const InstructionSet& simd = instruction_set(options.kernel);
+    if (is_depthwise(weight_grad, options.groups)) {
+      depthwise_weight_grad(context, simd, tiled(map), input, output_grad, weight_grad);
+    } else {
+      cpu::conv_weight_grad(context, simd, tiled(map), options.groups, input, output_grad, weight_grad);
+    }
   }
 
   void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad) const override {

@@ -1,12 +1,12 @@
-// The forward pass, and the input gradient, which is a forward pass over the transposed map and weights.
+// The forward pass, and the input gradient, which is a forward pass over the map's adjoint with transposed weights.
 //
 // A task owns one tile and one block of output columns. It adds each tap's pairs to sums that stay in cache, and then
 // rounds and writes every row once. So no two tasks share a sum, and the thread count cannot change a bit.
 
 #include <algorithm>
 #include <array>
-#include <vector>
 
+#include "cpu/groups.h"
 #include "cpu/matrix.h"
 #include "cpu/operations.h"
 #include "cpu/parallel.h"
@@ -17,100 +17,95 @@ namespace {
 
 enum class Direction : std::uint8_t { kForward, kTransposed };
 
-/// One [depth, columns] matrix per tap, in the order that tasks read them: by block of columns, tap, block of depth
-/// and panel. Columns are padded with zeros to whole vectors.
+/// One [depth, columns] matrix per group and tap, in the order that tasks read them. Each step is stored panel by
+/// panel.
 template <class T>
 class PackedWeights {
  public:
-  PackedWeights(const Context& context, const Microkernels<T>& kernels, const Matrix<T>& weight, int taps,
-                std::int64_t depth, std::int64_t columns, Direction direction)
-      : kernels_(kernels), taps_(taps), depth_(depth), values_(context, taps * depth * padded(columns)) {
+  PackedWeights(const Context& context, const Microkernels<T>& kernels, const Matrix<T>& weight, const Groups& groups,
+                Direction direction)
+      : kernels_(kernels), groups_(groups), values_(context, groups.weight_count()) {
     // Waking a thread costs more than packing a few small taps.
     constexpr std::int64_t kPieceValues = 32768;
-    const std::int64_t piece = ceil_div(kPieceValues, depth * std::min(columns, kBlockColumns));
-    for_each_piece(context, ceil_div(columns, kBlockColumns) * taps, piece, [&](Range range) {
+    const std::int64_t piece = ceil_div(kPieceValues, groups.depth * std::min(groups.columns, kBlockColumns));
+    for_each_piece(context, groups.block_count() * groups.taps, piece, [&](Range range) {
       for (std::int64_t index = range.begin; index < range.end; ++index) {
-        const Range block_columns = Range::piece(index / taps, kBlockColumns, columns);
-        for (std::int64_t step = 0; step * kBlockDepth < depth; ++step) {
-          pack(weight, direction, static_cast<int>(index % taps), Range::piece(step, kBlockDepth, depth),
-               block_columns);
+        for (std::int64_t step = 0; step < groups.step_count(); ++step) {
+          pack(weight, direction, groups.block(index / groups.taps), index % groups.taps, groups.step(step));
         }
       }
     });
   }
 
-  [[nodiscard]] std::int64_t padded(std::int64_t columns) const {
-    return round_up<std::int64_t>(columns, kernels_.lanes);
-  }
-
-  [[nodiscard]] T* block(int tap, Range channels, Range columns) const {
-    return &values_[columns.begin * taps_ * depth_ + (tap * depth_ + channels.begin) * padded(columns.size())];
+  [[nodiscard]] T* panels(ColumnBlock block, std::int64_t tap, Range step) const {
+    return &values_[groups_.weight_offset(block, tap, step)];
   }
 
  private:
   /// `weight` has a row for each output channel and tap.
-  void pack(const Matrix<T>& weight, Direction direction, int tap, Range channels, Range columns) const {
-    T* panel = block(tap, channels, columns);
-    for (std::int64_t first = columns.begin; first < columns.end; first += kernels_.panel_width) {
-      const Range part{first, std::min(first + kernels_.panel_width, columns.end)};
-      const std::int64_t width = padded(part.size());
-      if (width > part.size()) std::fill_n(panel, channels.size() * width, T{0});
+  void pack(const Matrix<T>& weight, Direction direction, ColumnBlock block, std::int64_t tap, Range step) const {
+    T* panel = panels(block, tap, step);
+    for (std::int64_t first = block.columns.begin; first < block.columns.end; first += kernels_.panel_width) {
+      const Range part{first, std::min(first + kernels_.panel_width, block.columns.end)};
+      const std::int64_t width = groups_.padded(part.size());
+      if (width > part.size()) std::fill_n(panel, step.size() * width, T{0});
       if (direction == Direction::kForward) {
+        const Range outputs = groups_.columns_of({block.group, part});
         std::array<T, kBlockDepth> stage;
         for (std::int64_t column = 0; column < part.size(); ++column) {
-          const T* values = weight.read((part.begin + column) * taps_ + tap, channels, stage.data());
-          for (std::int64_t channel = 0; channel < channels.size(); ++channel) {
+          const T* values = weight.read((outputs.begin + column) * groups_.taps + tap, step, stage.data());
+          for (std::int64_t channel = 0; channel < step.size(); ++channel) {
             panel[channel * width + column] = values[channel];
           }
         }
       } else {
-        for (std::int64_t channel = 0; channel < channels.size(); ++channel) {
-          weight.load((channels.begin + channel) * taps_ + tap, part, panel + channel * width);
+        const Range outputs = groups_.channels_of(block, step);
+        for (std::int64_t channel = 0; channel < step.size(); ++channel) {
+          weight.load((outputs.begin + channel) * groups_.taps + tap, part, panel + channel * width);
         }
       }
-      panel += channels.size() * width;
+      panel += step.size() * width;
     }
   }
 
   const Microkernels<T>& kernels_;
-  int taps_;
-  std::int64_t depth_;
+  Groups groups_;
   Storage<T> values_;
 };
 
 template <class T>
 void convolve(const Context& context, const InstructionSet& simd, const Microkernels<T>& kernels, const TiledMap& map,
-              Direction direction, const View& input_view, const View& weight_view, const std::optional<View>& bias,
-              const View& output_view) {
+              Direction direction, int group_count, const View& input_view, const View& weight_view,
+              const std::optional<View>& bias, const View& output_view) {
   const Tiling& tiles = direction == Direction::kForward ? map.forward : map.adjoint.value();
   if (tiles.tile_count() == 0) return;
   const Matrix<T> input(input_view, simd);
   const Matrix<T> output(output_view, simd);
-  const int taps = map.taps();
-  const std::int64_t depth = input.columns();
-  const PackedWeights<T> weights(context, kernels, {weight_view, simd}, taps, depth, output.columns(), direction);
+  const Groups groups{group_count, input.columns() / group_count, output.columns() / group_count, map.taps(),
+                      kernels.lanes};
+  const PackedWeights<T> weights(context, kernels, {weight_view, simd}, groups, direction);
 
-  std::vector<T> initial(weights.padded(output.columns()));
-  if (bias) Matrix<T>(*bias, simd).load(0, {0, output.columns()}, initial.data());
-
-  const std::int64_t tasks = ceil_div(output.columns(), kBlockColumns) * tiles.tile_count();
-  const Workspace<T> workspace(context, worker_count(context, tasks), output.columns(), depth);
+  const std::int64_t tasks = groups.block_count() * tiles.tile_count();
+  const Workspace<T> workspace(context, worker_count(context, tasks), groups.columns, groups.depth);
   for_each_task(context, tasks, [&](std::int64_t task, int worker) {
     // Successive tasks take successive tiles, which share their weights and many of their input rows.
     const std::int64_t tile = task % tiles.tile_count();
-    const Range columns = Range::piece(task / tiles.tile_count(), kBlockColumns, output.columns());
+    const ColumnBlock block = groups.block(task / tiles.tile_count());
+    const Range columns = groups.columns_of(block);
     const std::span<const std::int32_t> rows = tiles.rows_of(tile);
-    const Block<T> sums = workspace.tile(worker, weights.padded(columns.size()));
+    const Block<T> sums = workspace.tile(worker, groups.padded(columns.size()));
 
+    std::array<T, kBlockColumns> initial{};
+    if (bias) Matrix<T>(*bias, simd).load(0, columns, initial.data());
     for (std::size_t slot = 0; slot < rows.size(); ++slot) {
-      std::copy_n(&initial[columns.begin], sums.columns, sums.data + slot * sums.stride);
+      std::copy_n(initial.data(), sums.columns, sums.data + slot * sums.stride);
     }
-    for (std::int64_t step = 0; step * kBlockDepth < depth; ++step) {
-      const Range channels = Range::piece(step, kBlockDepth, depth);
-      for (int tap = 0; tap < taps; ++tap) {
-        const T* block = weights.block(tap, channels, columns);
-        workspace.for_each_batch(worker, tiles.pairs(tile, tap), input, channels,
-                                 [&](const Batch<T>& batch) { kernels.multiply(batch, block, sums); });
+    for (std::int64_t index = 0; index < groups.step_count(); ++index) {
+      const Range step = groups.step(index);
+      for (int tap = 0; tap < groups.taps; ++tap) {
+        const T* panels = weights.panels(block, tap, step);
+        workspace.for_each_batch(worker, tiles.pairs(tile, tap), input, groups.channels_of(block, step),
+                                 [&](const Batch<T>& batch) { kernels.multiply(batch, panels, sums); });
       }
     }
     for (const std::int32_t row : rows) output.prefetch(row, columns);
@@ -122,17 +117,18 @@ void convolve(const Context& context, const InstructionSet& simd, const Microker
 
 }  // namespace
 
-void conv(const Context& context, const InstructionSet& simd, const TiledMap& map, const View& input,
+void conv(const Context& context, const InstructionSet& simd, const TiledMap& map, int groups, const View& input,
           const View& weight, const std::optional<View>& bias, const View& output) {
   with_microkernels(simd, input.dtype, [&](const auto& kernels) {
-    convolve(context, simd, kernels, map, Direction::kForward, input, weight, bias, output);
+    convolve(context, simd, kernels, map, Direction::kForward, groups, input, weight, bias, output);
   });
 }
 
-void conv_input_grad(const Context& context, const InstructionSet& simd, const TiledMap& map, const View& output_grad,
-                     const View& weight, const View& input_grad) {
+void conv_input_grad(const Context& context, const InstructionSet& simd, const TiledMap& map, int groups,
+                     const View& output_grad, const View& weight, const View& input_grad) {
   with_microkernels(simd, output_grad.dtype, [&](const auto& kernels) {
-    convolve(context, simd, kernels, map, Direction::kTransposed, output_grad, weight, std::nullopt, input_grad);
+    convolve(context, simd, kernels, map, Direction::kTransposed, groups, output_grad, weight, std::nullopt,
+             input_grad);
   });
 }
 

@@ -14,14 +14,14 @@ namespace tapconv::cpu {
 Array reached_sites(const Context& context, const detail::SiteSet& input, const detail::Grid& output_grid,
                     const detail::Stencil& stencil);
 
-void conv(const Context& context, const InstructionSet& simd, const TiledMap& map, const View& input,
+void conv(const Context& context, const InstructionSet& simd, const TiledMap& map, int groups, const View& input,
           const View& weight, const std::optional<View>& bias, const View& output);
 
-void conv_input_grad(const Context& context, const InstructionSet& simd, const TiledMap& map, const View& output_grad,
-                     const View& weight, const View& input_grad);
+void conv_input_grad(const Context& context, const InstructionSet& simd, const TiledMap& map, int groups,
+                     const View& output_grad, const View& weight, const View& input_grad);
 
-void conv_weight_grad(const Context& context, const InstructionSet& simd, const TiledMap& map, const View& input,
-                      const View& output_grad, const View& weight_grad);
+void conv_weight_grad(const Context& context, const InstructionSet& simd, const TiledMap& map, int groups,
+                      const View& input, const View& output_grad, const View& weight_grad);
 
 void conv_bias_grad(const Context& context, const InstructionSet& simd, const View& output_grad, const View& bias_grad);
 

@@ -27,6 +27,7 @@ struct Range {
     return {total * index / shares, total * (index + 1) / shares};
   }
   [[nodiscard]] std::int64_t size() const { return end - begin; }
+  [[nodiscard]] Range shifted(std::int64_t offset) const { return {begin + offset, end + offset}; }
 };
 
 /// How many workers `for_each_task` uses for this many tasks: at least one.

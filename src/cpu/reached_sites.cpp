@@ -39,9 +39,8 @@ Cells cells_of(Reach reach) {
     std::transform(targets.begin(), targets.end(), cells.begin(), [](Reach::Target target) { return target.cell; });
     cells.erase(std::unique(cells.begin(), cells.end()), cells.end());
   });
-  Context one_thread;
-  one_thread.threads = 1;
-  return unite(one_thread, std::move(taps));
+  // The tiles have the threads already, and a default context has one.
+  return unite(Context{}, std::move(taps));
 }
 
 }  // namespace

@@ -40,8 +40,36 @@ template <int kLargest, class Body>
   }
 }
 
+/// A run of channels that is held in `kVectors` registers of `kBytes`.
+template <class T, int kBytes, int kVectors>
+struct Strip {
+  using Vector [[gnu::vector_size(kBytes)]] = T;
+  static constexpr int kStep = kBytes / sizeof(T);
+
+  [[gnu::always_inline]] static Strip load(const T* values) {
+    Strip strip;
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) __builtin_memcpy(&strip.vectors[v], values + v * kStep, kBytes);
+    return strip;
+  }
+  [[gnu::always_inline]] void store(T* values) const {
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) __builtin_memcpy(values + v * kStep, &vectors[v], kBytes);
+  }
+  [[gnu::always_inline]] void add(const Strip& other) {
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) vectors[v] += other.vectors[v];
+  }
+  [[gnu::always_inline]] void add_product(const Strip& left, const Strip& right) {
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) vectors[v] += left.vectors[v] * right.vectors[v];
+  }
+
+  Vector vectors[kVectors];
+};
+
 /// result(row)[:] += sum over steps of scalar(row, step) * vectors(step)[:], summed in registers.
-/// Both microkernels are this with different addressing.
+/// Both matrix products are this with different addressing.
 template <class T, int kRows, int kVectors, class Scalar, class Vectors, class Result>
 [[gnu::always_inline]] inline void add_patch(int steps, const Scalar& scalar, const Vectors& vectors,
                                              const Result& result) {
@@ -107,6 +135,45 @@ void correlate(const Batch<T>& batch, const Block<T>& tile, const Block<T>& sums
   });
 }
 
+/// Calls `body(Strip, first)` with strips of zeros that cover [0, channels) exactly, ever narrower towards the end.
+template <class T, int kBytes = kVectorBytes, int kVectors = 4, class Body>
+[[gnu::always_inline]] inline void in_strips(int channels, const Body& body, int first = 0) {
+  constexpr int kWidth = kVectors * kBytes / sizeof(T);
+  for (; first + kWidth <= channels; first += kWidth) body(Strip<T, kBytes, kVectors>{}, first);
+  if constexpr (kVectors > 1) {
+    in_strips<T, kBytes, kVectors / 2>(channels, body, first);
+  } else if constexpr (kWidth > 1) {
+    in_strips<T, kBytes / 2, 1>(channels, body, first);
+  }
+}
+
+template <class T>
+void multiply_channels(const Batch<T>& batch, const T* weights, T* tile, std::int64_t stride) {
+  in_strips<T>(batch.depth, [=]<class Strip>(Strip /*zeros*/, int first) {
+    const Strip factors = Strip::load(weights + first);
+    for (int pair = 0; pair < batch.count; ++pair) {
+      T* values = tile + batch.slots[pair] * stride + first;
+      Strip sums = Strip::load(values);
+      sums.add_product(Strip::load(batch.sources[pair] + first), factors);
+      sums.store(values);
+    }
+  });
+}
+
+template <class T>
+void correlate_channels(const Batch<T>& batch, T* sums, const T* tile, std::int64_t stride) {
+  in_strips<T>(batch.depth, [=]<class Strip>(Strip subtotal, int first) {
+    // Starting each batch from zero keeps the rounding error of a long sum small.
+    for (int pair = 0; pair < batch.count; ++pair) {
+      subtotal.add_product(Strip::load(batch.sources[pair] + first),
+                           Strip::load(tile + batch.slots[pair] * stride + first));
+    }
+    Strip total = Strip::load(sums + first);
+    total.add(subtotal);
+    total.store(sums + first);
+  });
+}
+
 // The conversions have no branches, so that the compiler vectorises loops over them, and never compute with float32
 // subnormals, which are slow and may be flushed.
 
@@ -167,7 +234,8 @@ void narrow(const float* from, std::int64_t count, std::uint16_t* to) {
 }
 
 template <class T>
-constexpr Microkernels<T> kMicrokernels{kLanes<T>, kLanes<T>* kPatchVectors, multiply<T>, correlate<T>};
+constexpr Microkernels<T> kMicrokernels{kLanes<T>,    kLanes<T>* kPatchVectors, multiply<T>,
+                                        correlate<T>, multiply_channels<T>,     correlate_channels<T>};
 
 }  // namespace
 

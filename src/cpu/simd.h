@@ -36,6 +36,14 @@ struct Microkernels {
 
   /// sums[channel, :] += source[channel] * tile[slot, :], over all pairs. Both blocks have the same columns.
   void (*correlate)(const Batch<T>& batch, const Block<T>& tile, const Block<T>& sums);
+
+  // These two take each of the batch's channels alone, and touch no padding. The tile's rows lie `stride` apart.
+
+  /// tile[slot, channel] += source[channel] * weights[channel], for each pair in turn. A slot may recur.
+  void (*multiply_channels)(const Batch<T>& batch, const T* weights, T* tile, std::int64_t stride);
+
+  /// sums[channel] += source[channel] * tile[slot, channel], over all pairs.
+  void (*correlate_channels)(const Batch<T>& batch, T* sums, const T* tile, std::int64_t stride);
 };
 
 /// Between a 16-bit format and float32. Narrowing rounds to nearest, ties to even.

@@ -5,7 +5,6 @@
 #include <cmath>
 #include <limits>
 #include <string>
-#include <utility>
 
 #include "support.h"
 
@@ -15,40 +14,41 @@ namespace {
 constexpr std::array kDTypes{DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64};
 
 struct Layer {
-  Geometry geometry;
+  Wiring wiring;
   std::int64_t in_channels;
   std::int64_t out_channels;
+  int groups = 1;
 
   [[nodiscard]] Shape weight_shape() const {
-    std::vector<std::int64_t> extents(geometry.kernel.begin(), geometry.kernel.end());
+    std::vector<std::int64_t> extents(wiring.geometry.kernel.begin(), wiring.geometry.kernel.end());
     extents.insert(extents.begin(), out_channels);
-    extents.push_back(in_channels);
+    extents.push_back(in_channels / groups);
     return Shape(extents);
   }
 
   [[nodiscard]] Operands draw(Values (*values)(std::int64_t, std::mt19937&), std::mt19937& random) const {
-    return {values(geometry.rows() * in_channels, random), values(weight_shape().volume(), random),
-            values(out_channels, random), values(geometry.rows() * out_channels, random)};
+    return {values(wiring.input.rows() * in_channels, random), values(weight_shape().volume(), random),
+            values(out_channels, random), values(wiring.output.rows() * out_channels, random)};
   }
 
   [[nodiscard]] Results expect(const Operands& operands) const {
-    return reference(geometry, in_channels, out_channels, operands);
+    return reference(wiring, in_channels, out_channels, groups, operands);
   }
 
   /// `grad_dtype` is that of the weight and bias gradients.
   [[nodiscard]] Results run(const Operands& operands, DType dtype, DType grad_dtype, std::string_view kernel = {},
                             const Context& context = {}) const {
-    const Tensor input(dtype, {geometry.rows(), in_channels}, operands.input);
+    const Tensor input(dtype, {wiring.input.rows(), in_channels}, operands.input);
     const Tensor weight(dtype, weight_shape(), operands.weight);
     const Tensor bias(dtype, {out_channels}, operands.bias);
-    const Tensor output_grad(dtype, {geometry.rows(), out_channels}, operands.output_grad);
+    const Tensor output_grad(dtype, {wiring.output.rows(), out_channels}, operands.output_grad);
     const Tensor output(dtype, output_grad.view().shape);
     const Tensor input_grad(dtype, input.view().shape);
     const Tensor weight_grad(grad_dtype, weight_shape());
     const Tensor bias_grad(grad_dtype, {out_channels});
 
-    const Map map = geometry.map(context);
-    const ConvOptions options{.kernel = kernel};
+    const Map map = wiring.map(context);
+    const ConvOptions options{.groups = groups, .kernel = kernel};
     conv(context, map, input.view(), weight.view(), bias.view(), output.view(), options);
     conv_input_grad(context, map, output_grad.view(), weight.view(), input_grad.view(), options);
     conv_weight_grad(context, map, input.view(), output_grad.view(), weight_grad.view(), options);
@@ -57,7 +57,7 @@ struct Layer {
   }
 };
 
-Geometry cube(std::int64_t side, std::int64_t rows, Repeats repeats, std::mt19937& random) {
+Wiring cube(std::int64_t side, std::int64_t rows, Repeats repeats, std::mt19937& random) {
   const Shape grid{side, side, side};
   return {grid, {3, 3, 3}, {1, 1, 1}, random_coords(grid, rows, repeats, random)};
 }
@@ -96,17 +96,17 @@ void expect_exact(const Layer& layer, std::mt19937& random) { expect_exact(layer
 
 TEST(Conv, EveryChannelCountUpToTwoPanels) {
   std::mt19937 random(1);
-  const Geometry geometry{{12}, {3}, {1}, random_coords({12}, 17, Repeats::kNone, random)};
+  const Wiring wiring{{12}, {3}, {1}, random_coords({12}, 17, Repeats::kNone, random)};
   for (std::int64_t channels = 1; channels <= 130; ++channels) {
-    expect_exact({geometry, 1 + channels % 13, channels}, random);
+    expect_exact({wiring, 1 + channels % 13, channels}, random);
   }
 }
 
 TEST(Conv, ChannelsBeyondOneBlock) {
   std::mt19937 random(2);
-  const Geometry geometry{{14, 14}, {1, 3}, {1, 1}, random_coords({14, 14}, 270, Repeats::kNone, random)};
-  expect_exact({geometry, 261, 290}, random);
-  expect_exact({geometry, 4096, 3}, random);
+  const Wiring wiring{{14, 14}, {1, 3}, {1, 1}, random_coords({14, 14}, 270, Repeats::kNone, random)};
+  expect_exact({wiring, 261, 290}, random);
+  expect_exact({wiring, 4096, 3}, random);
 }
 
 TEST(Conv, RowCountsAroundATile) {
@@ -148,60 +148,124 @@ TEST(Conv, LargeKernels) {
   expect_exact({{{20000}, {kMaxTaps - 1}, {1}, random_coords({20000}, 20, Repeats::kNone, random)}, 1, 2}, random);
 }
 
-TEST(Conv, NoRowsGiveZeroGradients) {
-  std::mt19937 random(7);
-  expect_exact({cube(4, 0, Repeats::kNone, random), 1, 3}, random);
+TEST(Conv, Groups) {
+  std::mt19937 random(12);
+  const Wiring wiring{{150}, {3}, {1}, random_coords({150}, 270, Repeats::kAllowed, random)};
+  expect_exact({wiring, 64, 64, 2}, random);
+  expect_exact({wiring, 15, 51, 3}, random);
+  expect_exact({wiring, 24, 6, 6}, random);
+  // Each group has more than a block of columns and of depth.
+  expect_exact({wiring, 2 * 261, 2 * 259, 2}, random);
 }
 
-TEST(Conv, NanReachesOnlyItsNeighbours) {
+TEST(Conv, DepthwiseAtEveryWidthUpToTwoBlocks) {
+  std::mt19937 random(13);
+  const Wiring wiring{{12}, {3}, {1}, random_coords({12}, 17, Repeats::kAllowed, random)};
+  for (int channels = 1; channels <= 258; ++channels) expect_exact({wiring, channels, channels, channels}, random);
+}
+
+TEST(Conv, ChannelMultipliers) {
+  std::mt19937 random(14);
+  const Wiring wiring{{20}, {5}, {1}, random_coords({20}, 30, Repeats::kAllowed, random)};
+  for (const int groups : {2, 17, 70}) {
+    for (const int multiplier : {2, 3, 7, 15, 16, 130})
+      expect_exact({wiring, groups, groups * multiplier, groups}, random);
+  }
+}
+
+struct Widths {
+  const char* name;
+  int in_channels, out_channels, groups;
+};
+
+/// What must hold on each of the CPU's paths.
+class EveryPath : public testing::TestWithParam<Widths> {
+ protected:
+  static Layer layer_on(const Wiring& wiring) {
+    return {wiring, GetParam().in_channels, GetParam().out_channels, GetParam().groups};
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(Conv, EveryPath,
+                         testing::Values(Widths{"Full", 7, 18, 1}, Widths{"Grouped", 6, 15, 3},
+                                         Widths{"Depthwise", 21, 21, 21}, Widths{"Multiplied", 5, 15, 5}),
+                         [](const auto& test) { return test.param.name; });
+
+TEST_P(EveryPath, RandomStridedAndTransposedLayers) {
+  std::mt19937 random(15);
+  for (int trial = 0; trial < 16; ++trial) {
+    SCOPED_TRACE(trial);
+    const Wiring wiring = random_wiring(1 + trial % 4, Repeats(trial / 4 % 2), Repeats(trial / 8), random);
+    expect_exact(layer_on(wiring), random);
+    expect_exact(layer_on(wiring.transposed()), random);
+  }
+}
+
+TEST_P(EveryPath, NoRowsGiveTheBiasAndZeroGradients) {
+  std::mt19937 random(7);
+  expect_exact(layer_on(cube(4, 0, Repeats::kNone, random)), random);
+  const Wiring wiring{{{8}, {}}, {{4}, {0, 1, 0, 3}}, {{2}, {2}, {0}, {1}}};
+  expect_exact(layer_on(wiring), random);
+  expect_exact(layer_on(wiring.transposed()), random);
+}
+
+TEST_P(EveryPath, NanReachesOnlyItsNeighboursAndItsGroup) {
   std::mt19937 random(8);
-  const Layer layer{cube(8, 300, Repeats::kNone, random), 5, 7};
+  const Layer layer = layer_on(cube(8, 300, Repeats::kNone, random));
   Operands operands = layer.draw(small_integers, random);
   operands.input[0] = std::numeric_limits<double>::quiet_NaN();
   operands.output_grad.back() = std::numeric_limits<double>::infinity();
   expect_exact(layer, operands);
 }
 
-TEST(Conv, SixteenBitFeaturesMayHaveFloat32Gradients) {
+TEST_P(EveryPath, SixteenBitFeaturesMayHaveFloat32Gradients) {
   std::mt19937 random(9);
-  const Layer layer{{{60000}, {3}, {1}, random_coords({60000}, 100001, Repeats::kNone, random)}, 1, 2};
-  const Operands ones{Values(100001, 1), Values(6, 1), Values(2, 1), Values(200002, 1)};
+  const Layer layer = layer_on({{60000}, {3}, {1}, random_coords({60000}, 100001, Repeats::kNone, random)});
+  const Operands ones =
+      layer.draw([](std::int64_t count, std::mt19937& /*random*/) { return Values(count, 1); }, random);
   const Results expected = layer.expect(ones);
-  ASSERT_EQ(expected.weight_grad[1], 100001);
+  ASSERT_EQ(expected.weight_grad[layer.weight_shape().back()], 100001);
   for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
     expect_equal(layer.run(ones, dtype, DType::kFloat32, {}, with_threads(2)), expected);
   }
 }
 
-TEST(Conv, RealValuesAreAsAccurateAsTheDType) {
-  std::mt19937 random(10);
-  const Layer layer{cube(7, 400, Repeats::kAllowed, random), 33, 65};
+void expect_accurate(const Layer& layer, std::mt19937& random) {
   const Operands drawn = layer.draw(uniform_reals, random);
-  for (const auto& [dtype, bits] :
-       {std::pair{DType::kFloat16, 11}, {DType::kBFloat16, 8}, {DType::kFloat32, 24}, {DType::kFloat64, 53}}) {
+  for (const DType dtype : kDTypes) {
     const Operands operands{rounded(dtype, drawn.input), rounded(dtype, drawn.weight), rounded(dtype, drawn.bias),
                             rounded(dtype, drawn.output_grad)};
     const Results exact = layer.expect(operands);
     const Results scale = layer.expect({magnitudes(operands.input), magnitudes(operands.weight),
                                         magnitudes(operands.bias), magnitudes(operands.output_grad)});
-    // One rounding of the result, and a few of the sum of the terms' magnitudes.
-    const double result_error = std::ldexp(1.0, -bits);
-    const double sum_error = std::ldexp(8.0, -std::max(bits, 24));
+    // A sum may be off by a few roundings of the sum of its terms' magnitudes, and is then rounded once.
+    const double sum_error = std::ldexp(8.0, dtype == DType::kFloat64 ? -53 : -24);
     for (const std::string& kernel : kernel_names(Device::cpu())) {
       SCOPED_TRACE(kernel + " " + to_string(dtype));
       const Results actual = layer.run(operands, dtype, dtype, kernel);
       for (const auto pass : {&Results::output, &Results::input_grad, &Results::weight_grad, &Results::bias_grad}) {
         EXPECT_TRUE(all_close(actual.*pass, exact.*pass, [&](std::size_t i) {
-          return result_error * std::abs((exact.*pass)[i]) + sum_error * (scale.*pass)[i];
+          const double truth = (exact.*pass)[i];
+          const double slack = std::copysign(sum_error * (scale.*pass)[i], (actual.*pass)[i] - truth);
+          return std::abs(round_to(dtype, truth + slack) - truth);
         }));
       }
     }
   }
 }
 
-TEST(Conv, BitsDoNotDependOnThreads) {
+TEST(Conv, RealValuesAreAsAccurateAsTheDType) {
+  std::mt19937 random(10);
+  const Wiring wiring = cube(7, 400, Repeats::kAllowed, random);
+  expect_accurate({wiring, 33, 65}, random);
+  expect_accurate({wiring, 33, 66, 3}, random);
+  expect_accurate({wiring, 33, 33, 33}, random);
+  expect_accurate({wiring, 33, 66, 33}, random);
+}
+
+TEST_P(EveryPath, BitsDoNotDependOnThreads) {
   std::mt19937 random(11);
-  const Layer layer{cube(24, 13000, Repeats::kAllowed, random), 7, 18};
+  const Layer layer = layer_on(cube(24, 13000, Repeats::kAllowed, random));
   const Operands operands = layer.draw(uniform_reals, random);
   const Results serial = layer.run(operands, DType::kFloat32, DType::kFloat32);
   for (const int threads : {2, 3, 16}) {
@@ -210,7 +274,7 @@ TEST(Conv, BitsDoNotDependOnThreads) {
 }
 
 TEST(Conv, WithoutBias) {
-  const Map map = Geometry{{4}, {3}, {1}, {0, 1, 0, 1, 0, 2}}.map();
+  const Map map = Wiring{{4}, {3}, {1}, {0, 1, 0, 1, 0, 2}}.map();
   const Tensor input(DType::kFloat32, {3, 1}, {1, 2, 4});
   const Tensor weight(DType::kFloat32, {1, 3, 1}, {100, 10, 1});
   const Tensor output(DType::kFloat32, {3, 1});

@@ -95,7 +95,7 @@ TEST(Context, ParallelForMayDivideItsRangeAnyWay) {
 
 TEST(Context, AllocatorIsCalledOnTheCallersThreadAndGetsEverythingBack) {
   std::mt19937 random(1);
-  const Geometry geometry{{40, 40}, {3, 3}, {1, 1}, random_coords({40, 40}, 2000, Repeats::kAllowed, random)};
+  const Wiring wiring{{40, 40}, {3, 3}, {1, 1}, random_coords({40, 40}, 2000, Repeats::kAllowed, random)};
   const Tensor features(DType::kFloat32, {2000, 4}, Values(8000, 1));
   const Tensor output(DType::kFloat32, {2000, 4});
   const Tensor weight(DType::kFloat32, {4, 3, 3, 4});
@@ -120,7 +120,7 @@ TEST(Context, AllocatorIsCalledOnTheCallersThreadAndGetsEverythingBack) {
   for (bool done = false; !done;) {
     budget = failures;
     try {
-      const Map map = geometry.map(context);
+      const Map map = wiring.map(context);
       conv_weight_grad(context, map, features.view(), features.view(), weight.view());
       conv(context, map, features.view(), weight.view(), {}, output.view());
       done = true;

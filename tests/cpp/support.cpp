@@ -1,6 +1,7 @@
 #include "support.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
 #include <map>
@@ -56,6 +57,22 @@ void with_data(const View& view, const Body& body) {
   }
 }
 
+using Site = std::vector<std::int64_t>;
+
+/// The rows at each site inside the grid, lowest first.
+std::map<Site, std::vector<std::int64_t>> rows_by_site(const Cloud& cloud) {
+  const auto is_inside = [](std::int64_t extent, std::int64_t at) { return at >= 0 && at < extent; };
+  const int width = 1 + cloud.grid.rank();
+  std::map<Site, std::vector<std::int64_t>> rows;
+  for (std::int64_t row = 0; row < cloud.rows(); ++row) {
+    const Site site(cloud.coords.begin() + row * width, cloud.coords.begin() + (row + 1) * width);
+    if (site[0] >= 0 && std::equal(cloud.grid.begin(), cloud.grid.end(), site.begin() + 1, is_inside)) {
+      rows[site].push_back(row);
+    }
+  }
+  return rows;
+}
+
 }  // namespace
 
 double round_to(DType dtype, double value) {
@@ -103,39 +120,48 @@ Values uniform_reals(std::int64_t count, std::mt19937& random) {
   return values;
 }
 
-Map Geometry::map(const Context& context) const {
-  const View view{const_cast<std::int32_t*>(coords.data()), DType::kInt32, Device::cpu(), {rows(), 1 + grid.rank()}};
-  return submanifold_map(context, {view, grid}, kernel, dilation);
+Sites Cloud::sites() const {
+  return {{const_cast<std::int32_t*>(coords.data()), DType::kInt32, Device::cpu(), {rows(), 1 + grid.rank()}}, grid};
 }
 
-std::vector<std::int64_t> Geometry::reference_table() const {
-  using Site = std::vector<std::int64_t>;
-  const int width = 1 + grid.rank();
-  const auto site_of = [&](std::int64_t row) {
-    return Site(coords.begin() + row * width, coords.begin() + (row + 1) * width);
-  };
-  const auto is_inside = [&](const Site& site) {
-    return site[0] >= 0 && std::equal(grid.begin(), grid.end(), site.begin() + 1,
-                                      [](std::int64_t extent, std::int64_t at) { return at >= 0 && at < extent; });
-  };
-  std::map<Site, std::int64_t> lowest;
-  for (std::int64_t row = 0; row < rows(); ++row) {
-    if (is_inside(site_of(row))) lowest.emplace(site_of(row), row);
-  }
+Wiring::Wiring(const Shape& grid, const Shape& kernel, const Shape& dilation, const std::vector<std::int32_t>& coords)
+    : input{grid, coords}, output(input), submanifold(true) {
+  std::vector<std::int64_t> padding(kernel.rank());
+  for (int axis = 0; axis < kernel.rank(); ++axis) padding[axis] = kernel[axis] / 2 * dilation[axis];
+  geometry = {kernel, Shape(std::vector<std::int64_t>(kernel.rank(), 1)), Shape(padding), dilation};
+}
 
+Wiring Wiring::transposed() const {
+  Wiring wiring(output, input, geometry);
+  wiring.geometry.transposed = !geometry.transposed;
+  return wiring;
+}
+
+Map Wiring::map(const Context& context, const MapOptions& options) const {
+  return submanifold ? submanifold_map(context, input.sites(), geometry.kernel, geometry.dilation, options)
+                     : conv_map(context, input.sites(), output.sites(), geometry, options);
+}
+
+Table Wiring::reference_table() const {
+  const auto& [kernel, stride, padding, dilation, backwards] = geometry;
+  const auto fine = rows_by_site(backwards ? output : input);
   const std::int64_t taps = kernel.volume();
-  std::vector<std::int64_t> table(rows() * taps, -1);
-  for (std::int64_t row = 0; row < rows(); ++row) {
-    for (std::int64_t tap = 0; tap < taps && is_inside(site_of(row)); ++tap) {
-      Site site = site_of(row);
+  Table table(output.rows() * taps, -1);
+  for (const auto& [coarse_site, coarse_rows] : rows_by_site(backwards ? input : output)) {
+    for (std::int64_t tap = 0; tap < taps; ++tap) {
+      Site site = coarse_site;
       std::int64_t rest = tap;
-      for (int axis = grid.rank() - 1; axis >= 0; rest /= kernel[axis--]) {
-        site[1 + axis] += (rest % kernel[axis] - kernel[axis] / 2) * dilation[axis];
+      for (int axis = kernel.rank() - 1; axis >= 0; rest /= kernel[axis--]) {
+        site[1 + axis] = site[1 + axis] * stride[axis] - padding[axis] + rest % kernel[axis] * dilation[axis];
       }
-      if (const auto found = lowest.find(site); found != lowest.end()) table[row * taps + tap] = found->second;
+      const auto found = fine.find(site);
+      if (found == fine.end()) continue;
+      for (const std::int64_t row : backwards ? found->second : coarse_rows) {
+        table[row * taps + tap] = (backwards ? coarse_rows : found->second).front();
+      }
     }
-    table[row * taps + taps / 2] = row;
   }
+  for (std::int64_t row = 0; submanifold && row < output.rows(); ++row) table[row * taps + taps / 2] = row;
   return table;
 }
 
@@ -150,22 +176,48 @@ std::vector<std::int32_t> random_coords(const Shape& grid, std::int64_t rows, Re
   return coords;
 }
 
-Results reference(const Geometry& geometry, std::int64_t in_channels, std::int64_t out_channels,
+Wiring random_wiring(int dimensions, Repeats input_repeats, Repeats output_repeats, std::mt19937& random) {
+  const auto draw = [&](int least, int most) { return std::uniform_int_distribution(least, most)(random); };
+  const int longest = std::array{300, 20, 7, 4}.at(dimensions - 1);
+  std::vector<std::int64_t> kernel, stride, padding, dilation, fine, coarse;
+  while (std::ssize(kernel) < dimensions) {
+    const int size = draw(1, dimensions < 4 ? 5 : 3), step = draw(1, 3), pad = draw(0, 3), gap = draw(1, 2);
+    const int windows = draw(2, longest);
+    // Long enough for so many windows, and too short for another.
+    const int extent = (windows - 1) * step + (size - 1) * gap + 1 + draw(0, step - 1) - 2 * pad;
+    if (extent < 2 || extent > 2 * longest) continue;
+    kernel.push_back(size);
+    stride.push_back(step);
+    padding.push_back(pad);
+    dilation.push_back(gap);
+    fine.push_back(extent);
+    coarse.push_back(windows);
+  }
+  const auto cloud = [&](const Shape& grid, Repeats repeats) {
+    return Cloud{grid, random_coords(grid, grid.volume(), repeats, random)};
+  };
+  return {cloud(Shape(fine), input_repeats),
+          cloud(Shape(coarse), output_repeats),
+          {Shape(kernel), Shape(stride), Shape(padding), Shape(dilation)}};
+}
+
+Results reference(const Wiring& wiring, std::int64_t in_channels, std::int64_t out_channels, int groups,
                   const Operands& operands) {
-  const std::vector<std::int64_t> table = geometry.reference_table();
-  const std::int64_t taps = geometry.kernel.volume();
+  const Table table = wiring.reference_table();
+  const std::int64_t taps = wiring.geometry.kernel.volume();
+  const std::int64_t depth = in_channels / groups;
   Results results{Values(operands.output_grad.size()), Values(operands.input.size()), Values(operands.weight.size()),
                   Values(operands.bias.size())};
-  for (std::int64_t row = 0; row < geometry.rows(); ++row) {
+  for (std::int64_t row = 0; row < wiring.output.rows(); ++row) {
     for (std::int64_t out = 0; out < out_channels; ++out) {
       const double grad = operands.output_grad[row * out_channels + out];
       double sum = operands.bias[out];
       for (std::int64_t tap = 0; tap < taps; ++tap) {
         const std::int64_t source = table[row * taps + tap];
         if (source < 0) continue;
-        for (std::int64_t in = 0; in < in_channels; ++in) {
-          const std::int64_t x = source * in_channels + in;
-          const std::int64_t w = (out * taps + tap) * in_channels + in;
+        for (std::int64_t in = 0; in < depth; ++in) {
+          const std::int64_t x = source * in_channels + out / (out_channels / groups) * depth + in;
+          const std::int64_t w = (out * taps + tap) * depth + in;
           sum += operands.input[x] * operands.weight[w];
           results.input_grad[x] += grad * operands.weight[w];
           results.weight_grad[w] += grad * operands.input[x];

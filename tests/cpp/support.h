@@ -8,6 +8,7 @@
 #include <functional>
 #include <random>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "tapconv/tapconv.h"
@@ -41,23 +42,42 @@ Values values_of(const View& view);
 Values small_integers(std::int64_t count, std::mt19937& random);
 Values uniform_reals(std::int64_t count, std::mt19937& random);
 
-/// Sites and a kernel.
-struct Geometry {
+/// Sites on the host.
+struct Cloud {
   Shape grid;
-  Shape kernel;
-  Shape dilation;
   std::vector<std::int32_t> coords;
 
   [[nodiscard]] std::int64_t rows() const { return std::ssize(coords) / (1 + grid.rank()); }
-  [[nodiscard]] Map map(const Context& context = {}) const;
-  /// The input row for each [row, tap], or -1. Rows outside the grid have only their centre tap.
-  [[nodiscard]] std::vector<std::int64_t> reference_table() const;
+  [[nodiscard]] Sites sites() const;
+};
+
+/// The input row for each [output row, tap], or -1.
+using Table = std::vector<std::int64_t>;
+
+/// What a map is built from.
+struct Wiring {
+  Cloud input, output;
+  Geometry geometry;
+  bool submanifold = false;
+
+  Wiring(Cloud from, Cloud to, const Geometry& rule) : input(std::move(from)), output(std::move(to)), geometry(rule) {}
+  /// Submanifold.
+  Wiring(const Shape& grid, const Shape& kernel, const Shape& dilation, const std::vector<std::int32_t>& coords);
+
+  [[nodiscard]] Wiring transposed() const;
+  [[nodiscard]] Map map(const Context& context = {}, const MapOptions& options = {}) const;
+  /// Rows outside their grid have no taps, but for a submanifold's centre.
+  [[nodiscard]] Table reference_table() const;
 };
 
 enum class Repeats : std::uint8_t { kNone, kAllowed };
 
 /// Coordinates in random order, over two samples. Choose a small grid, so that rows have neighbours.
 std::vector<std::int32_t> random_coords(const Shape& grid, std::int64_t rows, Repeats repeats, std::mt19937& random);
+
+/// Any kernel, stride, padding and dilation, untransposed, between random sites that fill about half of small grids.
+/// The fine grid may have cells left over that no tap reaches.
+Wiring random_wiring(int dimensions, Repeats input_repeats, Repeats output_repeats, std::mt19937& random);
 
 struct Operands {
   Values input, weight, bias, output_grad;
@@ -68,7 +88,7 @@ struct Results {
 };
 
 /// All four passes, straight from their definition.
-Results reference(const Geometry& geometry, std::int64_t in_channels, std::int64_t out_channels,
+Results reference(const Wiring& wiring, std::int64_t in_channels, std::int64_t out_channels, int groups,
                   const Operands& operands);
 
 /// Compares element by element, and names the first that differs by more than `tolerance(index)`. NaN matches NaN.

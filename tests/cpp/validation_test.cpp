@@ -84,7 +84,7 @@ TEST(CheckSites, RefusesBadGridsAndCoords) {
 
 TEST(SubmanifoldMap, RefusesBadKernels) {
   const auto with = [](const Shape& kernel, const Shape& dilation) {
-    return [=] { static_cast<void>(Geometry{{8, 8}, kernel, dilation, {0, 0, 0}}.map()); };
+    return [=] { static_cast<void>(Wiring{{8, 8}, kernel, dilation, {0, 0, 0}}.map()); };
   };
   EXPECT_TRUE(refuses(with({3, 2}, {1, 1}), "odd on every axis, not [3, 2]"));
   EXPECT_TRUE(refuses(with({3, -1}, {1, 1}), "positive and odd"));
@@ -98,6 +98,53 @@ TEST(SubmanifoldMap, RefusesBadKernels) {
   EXPECT_TRUE(refuses([&] { submanifold_map({}, {wide.view(), {8}}, {3}, {1}); }, "needs int32 coords, not int64"));
 }
 
+TEST(OutputGrid, RefusesBadGeometry) {
+  const auto with = [](const Geometry& geometry) { return [=] { output_grid({8, 8}, geometry); }; };
+  const Shape ones{1, 1};
+  const Shape zeros{0, 0};
+  EXPECT_TRUE(refuses(with({{2, 0}, ones, zeros, ones}), "the kernel must be positive on every axis, not [2, 0]"));
+  EXPECT_TRUE(refuses(with({ones, {2}, zeros, ones}), "the stride [2] must have as many axes as the grid [8, 8]"));
+  EXPECT_TRUE(refuses(with({ones, ones, {}, ones}), "the padding [] must have as many axes"));
+  EXPECT_TRUE(refuses(with({ones, {1, 0}, zeros, ones}), "the stride must be between 1 and"));
+  EXPECT_TRUE(refuses(with({ones, {1, kMaxExtent + 1}, zeros, ones}), "the stride must be between 1 and"));
+  EXPECT_TRUE(refuses(with({ones, ones, {0, -1}, ones}), "the padding must be between 0 and"));
+  EXPECT_TRUE(refuses(with({ones, ones, {0, kMaxPadding + 1}, ones}), "the padding must be between 0 and"));
+  EXPECT_NO_THROW(with({{3, 4}, {2, 2}, {1, 1}, {1, 3}})());
+  EXPECT_TRUE(
+      refuses(with({{3, 6}, {2, 2}, {1, 1}, {1, 2}}),
+              "the kernel [3, 6] with dilation [1, 2] is larger than the grid [8, 8] with padding [1, 1] on axis 1"));
+  EXPECT_TRUE(refuses(with({ones, ones, {0, 4}, ones, true}), "leaves nothing of the output grid on axis 1"));
+  EXPECT_TRUE(refuses(with({ones, {1, kMaxExtent}, zeros, ones, true}), "the output grid's extents must be between"));
+}
+
+TEST(ConvMap, RefusesSitesThatDoNotFitTheGeometry) {
+  const Wiring wiring{{{8}, {0, 1}}, {{3}, {0, 1}}, {{2}, {2}, {0}, {1}}};
+  const auto with = [&](const Sites& output) {
+    return [&, output] { conv_map({}, wiring.input.sites(), output, wiring.geometry); };
+  };
+  const View coords = wiring.output.sites().coords;
+  EXPECT_TRUE(
+      refuses(with({coords, {3}}), "the output grid is [3], but this geometry pairs the input grid [8] with [4]"));
+  EXPECT_TRUE(refuses(with({on_gpu(coords), {4}}), "the output sites are on cuda:1, but the input sites are on cpu"));
+  EXPECT_TRUE(refuses(with({retyped(coords, DType::kInt64), {4}}), "needs int32 coords, not int64"));
+  EXPECT_TRUE(refuses([&] { static_cast<void>(wiring.transposed().map()); },
+                      "the input grid is [3], but this geometry pairs the output grid [8] with [4]"));
+}
+
+TEST(ConvMap, RefusesWhatItCannotDo) {
+  const Map map = Wiring{{{8}, {0, 1, 0, 2}}, {{4}, {0, 1}}, {{2}, {2}, {0}, {1}}}.map({}, {.reversible = false});
+  const Tensor input(DType::kFloat32, {2, 1});
+  const Tensor weight(DType::kFloat32, {1, 2, 1});
+  const Tensor output(DType::kFloat32, {1, 1});
+  EXPECT_NO_THROW(conv_weight_grad({}, map, input.view(), output.view(), weight.view()));
+  EXPECT_TRUE(refuses([&] { conv_input_grad({}, map, output.view(), weight.view(), input.view()); }, "`reversible`"));
+  EXPECT_TRUE(refuses([&] { static_cast<void>(map.transposed()); }, "`reversible`"));
+  EXPECT_TRUE(refuses([&] { conv({}, map, output.view(), weight.view(), {}, input.view()); },
+                      "input has 1 rows, but there are 2 input sites"));
+  EXPECT_TRUE(refuses([&] { conv({}, map, input.view(), weight.view(), {}, input.view()); },
+                      "output has 2 rows, but there are 1 output sites"));
+}
+
 /// A valid float16 layer from 4 channels to 6, whose views a test spoils one at a time.
 class ConvArguments : public testing::Test {
  protected:
@@ -106,7 +153,7 @@ class ConvArguments : public testing::Test {
     return [=, this] { conv({}, map, x, w, b, y, options); };
   }
 
-  const Map map = Geometry{{8}, {3}, {1}, {0, 1, 0, 2}}.map();
+  const Map map = Wiring{{8}, {3}, {1}, {0, 1, 0, 2}}.map();
   const std::vector<Tensor> tensors{
       {DType::kFloat16, {2, 4}}, {DType::kFloat16, {6, 3, 4}}, {DType::kFloat16, {6}}, {DType::kFloat16, {2, 6}}};
   const View input = tensors[0].view();
@@ -127,12 +174,26 @@ TEST_F(ConvArguments, Shapes) {
   EXPECT_TRUE(refuses(forward(input, weight, bias, reshaped(output, {2, 5})),
                       "output has 5 channels, but weight of shape [6, 3, 4] gives 6"));
   EXPECT_TRUE(refuses(forward(input, reshaped(weight, {6, 1, 4}), bias, output), "with the kernel [3], not [6, 1, 4]"));
-  EXPECT_TRUE(refuses(forward(input, reshaped(weight, {}), bias, output), "[C_out, *kernel, C_in]"));
+  EXPECT_TRUE(refuses(forward(input, reshaped(weight, {}), bias, output), "[C_out, *kernel, C_in / groups]"));
   EXPECT_TRUE(refuses(forward(input, weight, reshaped(bias, {4}), output), "bias must have shape [6]"));
 }
 
+TEST_F(ConvArguments, Groups) {
+  EXPECT_NO_THROW(forward(input, reshaped(weight, {6, 3, 2}), bias, output, {.groups = 2})());
+  EXPECT_TRUE(refuses(forward(input, weight, bias, output, {.groups = 0}), "groups must be positive, not 0"));
+  EXPECT_TRUE(refuses(forward(input, weight, bias, output, {.groups = 2}), "takes 4 per group, and groups is 2"));
+  EXPECT_TRUE(refuses(forward(input, weight, bias, output, {.groups = 3}),
+                      "input has 4 channels, which do not divide into 3 groups"));
+  EXPECT_TRUE(refuses(forward(input, reshaped(weight, {6, 3, 1}), bias, output, {.groups = 4}),
+                      "output has 6 channels, which do not divide into 4 groups"));
+}
+
+TEST_F(ConvArguments, Transposing) {
+  EXPECT_TRUE(refuses([&] { static_cast<void>(map.transposed()); }, "a submanifold map cannot be transposed"));
+}
+
 TEST_F(ConvArguments, FanIn) {
-  const Map wide = Geometry{{8}, {1025}, {1}, {}}.map();
+  const Map wide = Wiring{{8}, {1025}, {1}, {}}.map();
   const auto call = [&] {
     conv({}, wide, reshaped(input, {0, kMaxChannels}), reshaped(weight, {6, 1025, kMaxChannels}), {},
          reshaped(output, {0, 6}));
