@@ -1,14 +1,14 @@
 """SparseTensor: a row of features at each site."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from tapconv import _direct_autograd
 from tapconv._arguments import require_tensor
 from tapconv._sites import Sites
+from tapconv.backends import direct
 
 
 class SparseTensor:
@@ -47,13 +47,18 @@ class SparseTensor:
 
     @staticmethod
     def from_dense(dense: Tensor) -> "SparseTensor":
-        """The cells of `[batch, C, *spatial_shape]` where any channel is not zero, in lexicographic order."""
+        """The cells of `[batch, C, *spatial_shape]` where any channel is not zero, in lexicographic order.
+
+        Waits for the GPU once.
+        """
         require_tensor(dense, "dense")
-        if dense.ndim < 3:
-            raise ValueError(f"dense must be [batch, channels, *spatial_shape], not {list(dense.shape)}")
-        cells = dense.movedim(1, -1)
-        coords = cells.ne(0).any(dim=-1).nonzero()
-        return SparseTensor(cells[coords.unbind(1)], coords, dense.shape[2:], dense.shape[0], check=False)
+        if not 3 <= dense.ndim <= 6:
+            raise ValueError(
+                f"dense must be [batch, channels, *spatial_shape] with 1 to 4 dimensions, not {list(dense.shape)}"
+            )
+        cells = _widened(dense).contiguous()
+        sites = Sites._adopt(direct.nonzero_sites(cells), tuple(dense.shape[2:]), dense.shape[0])
+        return SparseTensor._on(sites, _direct_autograd.from_dense(sites.coords, cells).to(dense.dtype))
 
     @property
     def features(self) -> Tensor:
@@ -88,22 +93,9 @@ class SparseTensor:
 
     def dense(self) -> Tensor:
         """`[batch_size, C, *spatial_shape]`, with zeros at absent sites. Of duplicate sites, the lowest row shows."""
-        grid = (self.batch_size, *self.spatial_shape)
-        rows, channels = self._features.shape
-        # Rows that must not show go to one spare cell, which needs no read-back as dropping them would.
-        spare = math.prod(grid)
-        cells = torch.zeros_like(self.coords[:, 0], dtype=torch.int64)
-        inside = torch.ones_like(cells, dtype=torch.bool)
-        for position, extent in zip(self.coords.unbind(1), grid, strict=True):
-            cells = cells * extent + position
-            inside &= (position >= 0) & (position < extent)
-        cells = cells.where(inside, spare)
-
-        row = torch.arange(rows, device=cells.device)
-        lowest_row = cells.new_full((spare + 1,), rows).scatter_reduce_(0, cells, row, "amin")
-        cells = cells.where(lowest_row[cells] == row, spare)
-        dense = self._features.new_zeros((spare + 1, channels)).index_put_((cells,), self._features)
-        return dense[:spare].view(*grid, channels).movedim(-1, 1).contiguous()
+        features = self._features
+        shape = (self.batch_size, features.shape[1], *self.spatial_shape)
+        return _direct_autograd.to_dense(self.coords, _widened(features), shape).to(features.dtype)
 
     def __repr__(self) -> str:
         rows, channels = self._features.shape
@@ -111,6 +103,25 @@ class SparseTensor:
             f"SparseTensor(rows={rows}, channels={channels}, spatial_shape={self.spatial_shape}, "
             f"dtype={self._features.dtype}, device='{self._features.device}')"
         )
+
+
+def require_sparse(value: object, name: str = "x") -> None:
+    if not isinstance(value, SparseTensor):
+        raise TypeError(f"{name} must be a tapconv.SparseTensor, not {type(value).__name__}")
+
+
+def sites_of(sites: Sites | SparseTensor) -> Sites:
+    """For a `sites` argument, which may be a tensor on them."""
+    if isinstance(sites, SparseTensor):
+        return sites._sites
+    if not isinstance(sites, Sites):
+        raise TypeError(f"sites must be a tapconv.Sites or a tapconv.SparseTensor, not {type(sites).__name__}")
+    return sites
+
+
+def _widened(values: Tensor) -> Tensor:
+    """Booleans and narrow integers as int32, since the library has no smaller type."""
+    return values.int() if values.element_size() < 4 and not values.is_floating_point() else values
 
 
 def _checked(features: Tensor, sites: Sites) -> Tensor:

@@ -1,9 +1,23 @@
 """Operations on sparse tensors."""
 
 from tapconv.functional._conv import sparse_conv, sparse_conv_transpose, submanifold_conv
+from tapconv.functional._curves import decode_sites, encode_sites
+from tapconv.functional._pool import avg_pool, global_avg_pool, global_max_pool, max_pool
+from tapconv.functional._resample import add, cat, prune, sample, upsample
 
 __all__ = [
+    "add",
+    "avg_pool",
+    "cat",
+    "decode_sites",
+    "encode_sites",
+    "global_avg_pool",
+    "global_max_pool",
+    "max_pool",
+    "prune",
+    "sample",
     "sparse_conv",
     "sparse_conv_transpose",
     "submanifold_conv",
+    "upsample",
 ]

@@ -9,7 +9,7 @@ from torch import Tensor
 from tapconv import _autograd
 from tapconv._arguments import per_axis, require_tensor
 from tapconv._sites import Geometry, Sites
-from tapconv._tensor import SparseTensor
+from tapconv._tensor import SparseTensor, require_sparse, sites_of
 from tapconv.backends import native
 
 _ALGORITHMS = dict(native.Algorithm.__members__)
@@ -124,12 +124,7 @@ def _conv_between(
     features = _cast_features(x._features, weight, bias)
     reversible = features.requires_grad and torch.is_grad_enabled()
     channelwise = _is_depthwise(weight, groups)
-    if sites is None:
-        sites = x._sites._reached(geometry)
-    elif isinstance(sites, SparseTensor):
-        sites = sites._sites
-    elif not isinstance(sites, Sites):
-        raise TypeError(f"sites must be a tapconv.Sites or a tapconv.SparseTensor, not {type(sites).__name__}")
+    sites = x._sites._reached(geometry) if sites is None else sites_of(sites)
     layer = native.Layer(x._sites._conv_map(sites, geometry, reversible, channelwise), groups, _ALGORITHMS[algorithm])
     return SparseTensor._on(sites, _autograd.conv(layer, features, weight, bias))
 
@@ -138,8 +133,7 @@ def _checked_kernel(
     x: SparseTensor, weight: Tensor, bias: Tensor | None, groups: int, algorithm: str
 ) -> tuple[int, ...]:
     """The kernel's extents, after the checks that the library cannot make."""
-    if not isinstance(x, SparseTensor):
-        raise TypeError(f"x must be a tapconv.SparseTensor, not {type(x).__name__}")
+    require_sparse(x)
     require_tensor(weight, "weight")
     if bias is not None:
         require_tensor(bias, "bias")

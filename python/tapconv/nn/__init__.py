@@ -15,8 +15,19 @@ from tapconv.nn._conv import (
     SubmanifoldConv3d,
     SubmanifoldConv4d,
 )
+from tapconv.nn._pool import AvgPool, GlobalAvgPool, GlobalMaxPool, MaxPool
+from tapconv.nn._resample import Add, Cat, FromDense, Prune, Sample, ToDense, Upsample
 
 __all__ = [
+    "Add",
+    "AvgPool",
+    "Cat",
+    "FromDense",
+    "GlobalAvgPool",
+    "GlobalMaxPool",
+    "MaxPool",
+    "Prune",
+    "Sample",
     "Sequential",
     "SparseConv1d",
     "SparseConv2d",
@@ -31,4 +42,6 @@ __all__ = [
     "SubmanifoldConv2d",
     "SubmanifoldConv3d",
     "SubmanifoldConv4d",
+    "ToDense",
+    "Upsample",
 ]

@@ -1,0 +1,77 @@
+"""Pooling, in windows and over whole samples."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tapconv._arguments import per_axis
+from tapconv._direct_autograd import reduce
+from tapconv._sites import Geometry
+from tapconv._tensor import SparseTensor, require_sparse
+from tapconv.backends.direct import Reduction, RowTable
+
+
+def max_pool(
+    x: SparseTensor,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+) -> SparseTensor:
+    """The largest value of each channel among the sites in each window that has any, in lexicographic order.
+
+    Absent sites take no part, so the result may be negative. NaN is larger than every number. The gradient goes to one
+    row: the first tap among equals. Where a site repeats, only its lowest row is seen.
+
+    The windows and the grid are those of `sparse_conv`, and `stride` defaults to `kernel_size`. Creating the sites waits
+    for the GPU once for each input `Sites` and geometry.
+    """
+    return _pool(x, Reduction.max, kernel_size, stride, padding)
+
+
+def avg_pool(
+    x: SparseTensor,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+) -> SparseTensor:
+    """As `max_pool`, but the mean over the sites that are present."""
+    return _pool(x, Reduction.mean, kernel_size, stride, padding)
+
+
+def global_max_pool(x: SparseTensor) -> Tensor:
+    """`[batch_size, C]`: the largest value among each sample's rows, or zero without any. The lowest of equals wins."""
+    return _global_pool(x, Reduction.max)
+
+
+def global_avg_pool(x: SparseTensor) -> Tensor:
+    """`[batch_size, C]`: the mean of each sample's rows, or zero without any. Each row of a repeated site counts."""
+    return _global_pool(x, Reduction.mean)
+
+
+def _pool(
+    x: SparseTensor,
+    reduction: Reduction,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None,
+    padding: int | Sequence[int],
+) -> SparseTensor:
+    require_sparse(x)
+    dimensions = len(x.spatial_shape)
+    kernel = per_axis(kernel_size, dimensions, "kernel_size")
+    geometry = Geometry(
+        kernel,
+        kernel if stride is None else per_axis(stride, dimensions, "stride"),
+        per_axis(padding, dimensions, "padding", allow_zero=True),
+        (1,) * dimensions,
+    )
+    sites = x.sites._reached(geometry)
+    reversible = x.features.requires_grad and torch.is_grad_enabled()
+    map = x.sites._conv_map(sites, geometry, reversible, channelwise=True)
+    return SparseTensor._on(sites, reduce(map, reduction, x.features, len(sites)))
+
+
+def _global_pool(x: SparseTensor, reduction: Reduction) -> Tensor:
+    require_sparse(x)
+    samples = RowTable(x.coords[:, :1].contiguous(), scatters=True)
+    return reduce(samples, reduction, x.features, x.batch_size)
