@@ -23,14 +23,16 @@ namespace {
 constexpr std::int64_t kStepsPerTask = 2048;
 constexpr std::int64_t kBytesPerTask = std::int64_t{1} << 20;
 
-/// `detail::Chunks` for the 16-bit types, which the instruction set converts.
-class NarrowChunks {
+/// A `Matrix` in the guise of `detail::Chunks`. GCC would unroll loops over narrower chunks instead of vectorising
+/// them.
+template <class T>
+class MatrixChunks {
  public:
   static constexpr int kWidth = 32;
-  using Value = float;
+  using Value = T;
   using Values = std::array<Value, kWidth>;
 
-  NarrowChunks(const View& view, int /*columns*/) : matrix_(view, instruction_set()) {}
+  MatrixChunks(const View& view, int /*columns*/) : matrix_(view, instruction_set()) {}
 
   [[nodiscard]] Values load(std::int64_t row, int column) const {
     Values values{};
@@ -44,7 +46,7 @@ class NarrowChunks {
  private:
   [[nodiscard]] Range chunk_at(int column) const { return Range::piece(column / kWidth, kWidth, matrix_.columns()); }
 
-  Matrix<float> matrix_;
+  Matrix<T> matrix_;
 };
 
 class Machine {
@@ -82,9 +84,8 @@ class Machine {
 
   template <class Body>
   static void with_features(DType dtype, const Body& body) {
-    if (dtype == DType::kFloat64) return body(std::type_identity<detail::Chunks<double, double, 8>>{});
-    if (dtype == DType::kFloat32) return body(std::type_identity<detail::Chunks<float, float, 16>>{});
-    body(std::type_identity<NarrowChunks>{});
+    if (dtype == DType::kFloat64) return body(std::type_identity<MatrixChunks<double>>{});
+    body(std::type_identity<MatrixChunks<float>>{});
   }
 
   /// A tile lists its pairs tap by tap, so each of its rows keeps a partial result while a chunk is folded.

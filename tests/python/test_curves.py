@@ -36,7 +36,9 @@ def test_hilbert_steps_to_a_neighbour_and_finishes_each_cube(dimensions, bits, d
 
 
 @pytest.mark.parametrize("curve", CURVES)
-@pytest.mark.parametrize("extents", [(3, 1), (2**31, 2**30), (8, 2**30, 2**29), (8, 2**20, 9, 2**20), (8, *[2**14] * 4)])
+@pytest.mark.parametrize(
+    "extents", [(3, 1), (2**31, 2**30), (8, 2**30, 2**29), (8, 2**20, 9, 2**20), (8, *[2**14] * 4)]
+)
 def test_decoding_undoes_encoding(extents, curve, device):
     coords = torch.stack([torch.randint(extent, (100,)) for extent in extents], 1).to(device)
     coords[0] = torch.tensor(extents) - 1

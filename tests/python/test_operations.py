@@ -3,10 +3,13 @@
 import pytest
 import torch
 
-from problems import make_sites, poisoned_memory
+from problems import DEVICES, make_sites, poisoned_memory
 from scenes import column, values_of
-from tapconv import SparseTensor, nn
+from tapconv import SparseTensor, _core, nn
 from tapconv import functional as F
+from tapconv._sites import Geometry
+from tapconv.backends import direct
+from tapconv.backends.direct import Reduction, RowTable
 
 
 def shifted(x):
@@ -118,3 +121,54 @@ def test_unchecked_sites_do_no_harm(name, device):
 def test_bad_arguments(call, error, message, device):
     with pytest.raises(error, match=message):
         call(column([1, 2], [[0, 0], [0, 3]], (4,), device))
+
+
+def test_the_library_refuses_what_would_corrupt_memory(device):
+    x = column([1, 2], [[0, 0], [0, 3]], (4,), device)
+    features, table = x.features.detach(), RowTable(x.coords.clone())
+    one_way = x.sites._conv_map(x.sites, Geometry((1,), (1,), (0,), (1,)), reversible=False, channelwise=True)
+    for call, message in [
+        (lambda: direct.reduce(table, Reduction.sum, features, 3), r"rows must have shape \[3, 2\]"),
+        (
+            lambda: direct.reduce(table._replace(weights=features), Reduction.sum, features, 2),
+            "weights must have shape",
+        ),
+        (lambda: direct.reduce(table, Reduction.max, features, 2, x.coords), r"trace must have shape \[2, 1\]"),
+        (lambda: direct.reduce(one_way, Reduction.sum, features, 3), "output has 3 rows, but the map has 2"),
+        (lambda: direct.reduce_grad(table, Reduction.max, features, 2, None), "needs a trace"),
+        (lambda: direct.reduce_grad(one_way, Reduction.sum, features, 2, None), "needs a reversible map"),
+        (lambda: _core.reduce(table, Reduction.sum, features, features, None), "output overlaps input"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def test_threads_make_no_difference(name):
+    coords = torch.stack([torch.randint(extent, (9000,)) for extent in (2, *GRID)], 1)
+    features = torch.randn(9000, 40, requires_grad=True)
+    results = []
+    for threads in 3, 1:
+        torch.set_num_threads(threads)
+        result = apply(name, features, coords)
+        results.append((result, *torch.autograd.grad(result, features, result.detach())))
+    assert all(map(torch.equal, *results))
+
+
+@pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")
+def test_more_than_2_to_the_31_elements():
+    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
+        pytest.skip("needs 40 GiB of GPU memory")
+    rows = 2**24 + 2
+    coords = torch.nn.functional.pad(torch.arange(rows, device="cuda")[:, None], (1, 0))
+    features = torch.zeros(rows, 128, dtype=torch.float16, device="cuda")
+    features[-1] = 3
+    x = SparseTensor(features.requires_grad_(), coords, (rows,))
+    for operation in (
+        lambda: F.max_pool(x, 1).features,
+        lambda: F.upsample(x, 1, x).features,
+        lambda: F.global_max_pool(x),
+        lambda: x.dense()[0].T,
+    ):
+        last = operation()[-1]
+        assert last.tolist() == [3] * 128
+        assert torch.autograd.grad(last.sum(), features)[0][-2:].tolist() == [[0] * 128, [1] * 128]

@@ -53,7 +53,9 @@ def test_prune(dimensions, precision, device):
 
 @over_scenes
 @pytest.mark.parametrize(
-    ("join", "reference", "parts"), [(lambda x: F.add(*x), sum, 2), (F.cat, lambda x: torch.cat(x, 1), 3)], ids=["add", "cat"]
+    ("join", "reference", "parts"),
+    [(lambda x: F.add(*x), sum, 2), (F.cat, lambda x: torch.cat(x, 1), 3)],
+    ids=["add", "cat"],
 )
 def test_union(join, reference, parts, dimensions, precision, device):
     scene = Scene(dimensions, precision, device)

@@ -23,8 +23,8 @@ def max_pool(
     Absent sites take no part, so the result may be negative. NaN is larger than every number. The gradient goes to one
     row: the first tap among equals. Where a site repeats, only its lowest row is seen.
 
-    The windows and the grid are those of `sparse_conv`, and `stride` defaults to `kernel_size`. Creating the sites waits
-    for the GPU once for each input `Sites` and geometry.
+    The windows and the grid are those of `sparse_conv`, and `stride` defaults to `kernel_size`. Creating the sites
+    waits for the GPU once for each input `Sites` and geometry.
     """
     return _pool(x, Reduction.max, kernel_size, stride, padding)
 

@@ -15,16 +15,20 @@ from tapconv.nn._conv import (
     SubmanifoldConv3d,
     SubmanifoldConv4d,
 )
+from tapconv.nn._norm import BatchNorm, GroupNorm, LayerNorm
 from tapconv.nn._pool import AvgPool, GlobalAvgPool, GlobalMaxPool, MaxPool
 from tapconv.nn._resample import Add, Cat, FromDense, Prune, Sample, ToDense, Upsample
 
 __all__ = [
     "Add",
     "AvgPool",
+    "BatchNorm",
     "Cat",
     "FromDense",
     "GlobalAvgPool",
     "GlobalMaxPool",
+    "GroupNorm",
+    "LayerNorm",
     "MaxPool",
     "Prune",
     "Sample",

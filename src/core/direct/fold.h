@@ -53,7 +53,10 @@ class Fold {
     if (gradient && reduction_ == Reduction::kMean) weight /= static_cast<Value>(counts_[source]);
     if (gradient && reduction_ == Reduction::kMax) {
       const std::array<int, kWidth> winners = winners_.load(source, column);
-      for (int i = 0; i < kWidth; ++i) term.values[i] = winners[i] == row ? term.values[i] : 0;
+      for (int i = 0; i < kWidth; ++i) {
+        const Value value = term.values[i];
+        term.values[i] = winners[i] == row ? value : 0;
+      }
     }
     for (int i = 0; i < kWidth; ++i) {
       term.values[i] *= weight;
@@ -67,10 +70,14 @@ class Fold {
     if (gradient || reduction_ != Reduction::kMax) {
       for (int i = 0; i < kWidth; ++i) total.values[i] += later.values[i];
     } else {
+      // Who wins is unpredictable, so this is written without branches. NaN beats every number, and nothing beats NaN.
+      const bool first = total.links == 0;
       for (int i = 0; i < kWidth; ++i) {
-        const bool wins = total.links == 0 || beats(later.values[i], total.values[i]);
-        total.values[i] = wins ? later.values[i] : total.values[i];
-        total.winners[i] = wins ? later.winners[i] : total.winners[i];
+        const Value best = total.values[i], value = later.values[i];
+        const int holder = total.winners[i], rival = later.winners[i];
+        const bool wins = first | ((best == best) & !(value <= best));
+        total.values[i] = wins ? value : best;
+        total.winners[i] = wins ? rival : holder;
       }
     }
     total.links += later.links;
@@ -94,9 +101,6 @@ class Fold {
 
  private:
   static int channels_of(const Reduce& job) { return static_cast<int>(job.to.shape[1]); }
-
-  /// NaN beats every number, and nothing beats NaN.
-  static constexpr bool beats(Value value, Value best) { return best == best && !(value <= best); }
 
   Reduction reduction_;
   Features from_, to_;
