@@ -75,7 +75,7 @@ class Fold {
       for (int i = 0; i < kWidth; ++i) {
         const Value best = total.values[i], value = later.values[i];
         const int holder = total.winners[i], rival = later.winners[i];
-        const bool wins = first | ((best == best) & !(value <= best));
+        const bool wins = first | ((best == best) & !(value <= best));  // NOLINT(misc-redundant-expression)
         total.values[i] = wins ? value : best;
         total.winners[i] = wins ? rival : holder;
       }
