@@ -6,41 +6,54 @@ import math
 import pytest
 import torch
 
+import tapconv
 from problems import Case, problem
 from tapconv import nn
 
-LAYERS = {1: nn.SubmanifoldConv1d, 2: nn.SubmanifoldConv2d, 3: nn.SubmanifoldConv3d, 4: nn.SubmanifoldConv4d}
 
-
-@pytest.mark.parametrize("dimensions", LAYERS)
-def test_loaded_layer_equals_the_reference(dimensions, device):
-    case = Case(300, 8, 8, (3, 5, 1, 3)[:dimensions], dilation=2)
+@pytest.mark.parametrize("dimensions", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    ("name", "options", "onto"),
+    [
+        ("SubmanifoldConv", {}, None),
+        ("SparseConv", {"stride": 2, "padding": 1}, None),
+        ("SparseConv", {"stride": 3}, 50),
+        ("SparseConvTranspose", {"stride": 2}, None),
+        ("SparseConvTranspose", {"stride": 2, "padding": 1}, 300),
+    ],
+)
+def test_loaded_layer_equals_the_reference(name, options, onto, dimensions, device):
+    options = {"dilation": 2, "groups": 2, **options}
+    case = Case(100, 8, 8, (3, 5, 1, 3)[:dimensions], transposed="Transpose" in name, onto=onto, **options)
     instance = problem(case, device, None)
-    layer = LAYERS[dimensions](8, 8, case.kernel, dilation=2, device=device)
+    layer = getattr(nn, f"{name}{dimensions}d")(8, 8, case.kernel, **options, device=device)
     layer.load_state_dict({"weight": instance.operands.weight, "bias": instance.operands.bias})
-    output = copy.deepcopy(layer).eval()(instance.tensor()).features
+    sites = [] if onto is None else [tapconv.Sites(*instance.output)]
+    output = copy.deepcopy(layer).eval()(instance.tensor(), *sites).features
     assert torch.equal(output.double(), instance.expected.output)
 
 
-def test_state_dict_holds_only_the_parameters():
-    layer = nn.SubmanifoldConv2d(4, 6, 3, dtype=torch.float16)
+@pytest.mark.parametrize("kind", [nn.SubmanifoldConv2d, nn.SparseConv2d, nn.SparseConvTranspose2d])
+def test_state_dict_holds_only_the_parameters(kind):
+    layer = kind(4, 6, 3, dtype=torch.float16)
     assert {name: (value.shape, value.dtype) for name, value in layer.state_dict().items()} == {
         "weight": ((6, 3, 3, 4), torch.float16),
         "bias": ((6,), torch.float16),
     }
-    assert list(nn.SubmanifoldConv2d(4, 6, 3, bias=False).state_dict()) == ["weight"]
+    assert list(kind(4, 6, 3, bias=False).state_dict()) == ["weight"]
 
 
 def test_initialisation_is_pytorchs():
     torch.manual_seed(1)
-    ours = nn.SubmanifoldConv3d(4, 6, (1, 3, 5))
+    ours = nn.SubmanifoldConv3d(4, 6, (1, 3, 5), groups=2)
     torch.manual_seed(1)
-    theirs = torch.nn.Conv3d(4, 6, (1, 3, 5))
+    theirs = torch.nn.Conv3d(4, 6, (1, 3, 5), groups=2)
     torch.testing.assert_close(ours.weight.flatten(), theirs.weight.flatten())
     torch.testing.assert_close(ours.bias, theirs.bias)
 
 
 def test_repr():
+    assert repr(nn.SparseConv1d(4, 6, 2, 2, groups=2)) == "SparseConv1d(4, 6, kernel_size=(2,), stride=(2,), groups=2)"
     assert repr(nn.SubmanifoldConv1d(4, 6, 3)) == "SubmanifoldConv1d(4, 6, kernel_size=(3,))"
     assert (
         repr(nn.SubmanifoldConv2d(4, 6, 3, dilation=2, bias=False, algorithm="masked"))
@@ -78,3 +91,22 @@ def test_network_learns(autocast, device):
                 parameter -= 0.3 * gradient
         losses.append(loss.item())
     assert losses[-1] < losses[0] / 20
+
+
+def test_sequential_gives_plain_layers_the_features_and_sparse_ones_the_tensor(device):
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.SubmanifoldConv3d(6, 6, 3)
+
+        def forward(self, x):
+            return x.with_features(x.features + self.conv(x).features)
+
+    down, block, head = nn.SparseConv3d(4, 6, 2, 2), Block(), torch.nn.Linear(6, 3)
+    plain = torch.nn.Sequential(torch.nn.Linear(6, 6), torch.nn.ReLU())
+    network = nn.Sequential(down, plain, nn.Sequential(block, torch.nn.Tanh()), nn.GlobalAvgPool(), head).to(device)
+    x = problem(Case(200, 4, 4), device, None).tensor()
+    y = down(x)
+    y = block(y.with_features(plain(y.features)))
+    assert torch.equal(network(x), head(nn.GlobalAvgPool()(y.with_features(y.features.tanh()))))
+    assert network[:2](x).sites is y.sites
