@@ -37,7 +37,7 @@ def test_run_without_a_file_uses_a_generated_sweep(capsys):
     assert main(["run", "--voxel-size", "0.5"]) == 0
     output = capsys.readouterr().out
     assert "generated LiDAR sweep" in output
-    assert output.count(" -> ") == 4
+    assert [output.count(f"| {kind} ") for kind in ("submanifold", "strided", "inverse")] == [5, 2, 2]
     assert "passed" in output
 
 

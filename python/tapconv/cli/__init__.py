@@ -31,7 +31,7 @@ def _make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show the back ends, instruction sets and GPU architectures")
 
-    summary = "voxelise a scan, run a small network forward and backward, and check a layer against float64"
+    summary = "voxelise a scan, run a small U-Net forward and backward, and check three layers against float64"
     add = commands.add_parser("run", help=summary, description=summary).add_argument
     add("scan", nargs="?", type=Path, help=".bin, .pcd.bin, .npy, .ply, .pcd or .las (default: a generated sweep)")
     add("--voxel-size", type=_length, metavar="SIZE", help="in the scan's unit (default: suited to its density)")

@@ -1,20 +1,47 @@
-"""`tapconv run`: from a scan to a small network's gradients, timed and checked."""
+"""`tapconv run`: from a scan to a small U-Net's gradients, timed and checked."""
 
-import itertools
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 import tapconv
 from tapconv import SparseTensor, _measure, _reference
 from tapconv._table import format_table
+from tapconv.backends import native
 from tapconv.cli.sweep import generate_sweep
+from tapconv.cli.unet import UNet
 from tapconv.cli.voxel_size import choose_voxel_size, count_pairs
-from tapconv.nn import SubmanifoldConv3d
+from tapconv.nn import SparseConvTranspose3d, SubmanifoldConv3d
 from tapconv.scans import read_points
 
-WIDTHS = (16, 32, 64, 64)
+WIDTHS = (16, 32, 64)
 BATCHES = 3
+
+
+class _Call(NamedTuple):
+    """A convolution with the arguments that it has in the network."""
+
+    layer: Any
+    x: SparseTensor
+    onto: tuple[SparseTensor, ...]
+
+    def __call__(self) -> SparseTensor:
+        y: SparseTensor = self.layer(self.x, *self.onto)
+        return y
+
+    @property
+    def operands(self) -> tuple[torch.Tensor, ...]:
+        return (self.x.features, self.layer.weight, self.layer.bias)
+
+    @property
+    def geometry(self) -> native.Geometry | None:
+        """None for a submanifold layer."""
+        layer = self.layer
+        if isinstance(layer, SubmanifoldConv3d):
+            return None
+        transposed = isinstance(layer, SparseConvTranspose3d)
+        return native.Geometry(layer.kernel_size, layer.stride, layer.padding, layer.dilation, transposed)
 
 
 def run(
@@ -29,13 +56,16 @@ def run(
     x = x.with_features(_standardize(x.features).to(precision.dtype))
     _say("Device", f"{device} ({_measure.device_name(device)}), {dtype}")
 
-    widths = itertools.pairwise((x.features.shape[1], *WIDTHS))
-    layers = [SubmanifoldConv3d(c_in, c_out, 3).to(device, precision.dtype) for c_in, c_out in widths]
+    network = UNet(x.features.shape[1], WIDTHS).to(device, precision.dtype)
     # Handing each backward call to autograd's thread would cost more than these layers do on a GPU.
     with precision.switches(), torch.autograd.set_multithreading_enabled(False):
-        inputs = _time_layers(layers, x)
-        _time_step(layers, x)
-        _check_layer(layers[1], inputs[1], precision.tolerance)
+        calls = _record_calls(network, x)
+        header = ["layer", "channels", "sites", "forward ms", "GFLOP/s", "backward ms", "GFLOP/s"]
+        print(f"\n{format_table(header, list(map(_time_layer, calls)), labels=2)}\n")
+        _time_step(network, x)
+        bottom = len(calls) // 2  # One layer of each kind meets there, and the reference is quickest.
+        error = max(_check_layer(call, precision.tolerance) for call in calls[bottom - 1 : bottom + 2])
+    _say("Check", f"passed: the outputs and gradients of one layer of each kind are within {error:.1e} of float64")
 
 
 def _load(scan: Path | None, voxel_size: float | None, columns: int | None, device: torch.device) -> SparseTensor:
@@ -63,69 +93,69 @@ def _standardize(features: torch.Tensor) -> torch.Tensor:
     return (values - values.mean(dim=0)) / values.std(dim=0, correction=0).clamp(min=1e-12)
 
 
-def _activate(x: SparseTensor) -> SparseTensor:
-    return x.with_features(torch.nn.functional.layer_norm(x.features, x.features.shape[1:]).relu())
+def _record_calls(network: UNet, x: SparseTensor) -> list[_Call]:
+    calls = []
+
+    def record(layer: torch.nn.Module, arguments: tuple[SparseTensor, ...]) -> None:
+        x = arguments[0]
+        calls.append(_Call(layer, x.with_features(x.features.detach().requires_grad_()), arguments[1:]))
+
+    hooks = [layer.register_forward_pre_hook(record) for layer in network.modules() if hasattr(layer, "weight")]
+    with torch.no_grad():
+        network(x)
+    for hook in hooks:
+        hook.remove()
+    return calls
 
 
-def _operands(layer: SubmanifoldConv3d, x: SparseTensor) -> tuple[torch.Tensor, ...]:
-    return (x.features, *layer.parameters())
-
-
-def _time_layers(layers: list[SubmanifoldConv3d], x: SparseTensor) -> list[SparseTensor]:
-    """Prints each layer's times with the map built, and returns each layer's input."""
-    inputs, rows = [], []
-    for number, layer in enumerate(layers, 1):
-        inputs.append(x.with_features(x.features.detach().requires_grad_()))
-        rows.append([str(number), *_time_layer(layer, inputs[-1])])
-        with torch.no_grad():
-            x = _activate(layer(x))
-    header = ["layer", "channels", "sites", "forward ms", "GFLOP/s", "backward ms", "GFLOP/s"]
-    print(f"\n{format_table(header, rows, labels=2)}\n")
-    return inputs
-
-
-def _time_layer(layer: SubmanifoldConv3d, x: SparseTensor) -> list[str]:
-    output = layer(x).features
-    output_grad = torch.randn_like(output)
-    c_in, c_out = x.features.shape[1], output.shape[1]
-    useful_flops = 2 * count_pairs(x) * c_in * c_out
+def _time_layer(call: _Call) -> list[str]:
+    """A row of the table: the layer's times with its map built."""
+    x, y, geometry = call.x, call(), call.geometry
+    output_grad = torch.randn_like(y.features)
+    if geometry is None:
+        kind, pairs = "submanifold", count_pairs(x)
+    else:
+        kind = "inverse" if geometry.transposed else "strided"
+        pairs = native.count_pairs(x.sites._conv_map(y.sites, geometry, reversible=True, channelwise=False))
+    c_in, c_out = x.features.shape[1], y.features.shape[1]
 
     def backward() -> object:
-        return torch.autograd.grad(output, _operands(layer, x), output_grad, retain_graph=True)
+        return torch.autograd.grad(y.features, call.operands, output_grad, retain_graph=True)
 
-    cells = [f"{c_in} -> {c_out}", f"{len(output):,}"]
-    for work, products in ((lambda: layer(x), 1), (backward, 2)):
-        ms = _measure.wall_ms(work, output.device, BATCHES)
-        cells += [f"{ms:.3f}", f"{products * useful_flops / ms / 1e6:,.1f}"]
+    cells = [kind, f"{c_in} -> {c_out}", f"{len(y.sites):,}"]
+    for work, products in ((call, 1), (backward, 2)):
+        ms = _measure.wall_ms(work, output_grad.device, BATCHES)
+        cells += [f"{ms:.3f}", f"{products * 2 * pairs * c_in * c_out / ms / 1e6:,.1f}"]
     return cells
 
 
-def _time_step(layers: list[SubmanifoldConv3d], x: SparseTensor) -> None:
-    parameters = [parameter for layer in layers for parameter in layer.parameters()]
-    output_grad = torch.randn(len(x.features), WIDTHS[-1]).to(x.features)
+def _time_step(network: UNet, x: SparseTensor) -> None:
+    parameters = list(network.parameters())
+    output_grad = torch.randn(len(x.features), WIDTHS[0]).to(x.features)
 
     def step() -> object:
-        y = SparseTensor(x.features, x.coords, x.spatial_shape)  # New sites, so that the map is built again.
-        for layer in layers:
-            y = _activate(layer(y))
-        return torch.autograd.grad(y.features, parameters, output_grad)
+        fresh = SparseTensor(x.features, x.coords, x.spatial_shape)  # New sites, so that everything is built again.
+        return torch.autograd.grad(network(fresh).features, parameters, output_grad)
 
     ms = _measure.wall_ms(step, x.features.device, BATCHES)
-    _say("Step", f"{ms:.2f} ms for the map, then forward and backward through all layers with layer_norm and ReLU")
+    _say("Step", f"{ms:.2f} ms for the sites and maps, then forward and backward through the whole U-Net")
 
 
-def _check_layer(layer: SubmanifoldConv3d, x: SparseTensor, tolerance: float) -> None:
-    output = layer(x).features
-    output_grad = torch.randn_like(output)
-    operands = _operands(layer, x)
-    results = (output, *torch.autograd.grad(output, operands, output_grad))
-    map = _reference.submanifold_map(_reference.Sites(x.coords, x.spatial_shape), layer.kernel_size, layer.dilation)
-    expected = _measure.reference_results(map, operands, output_grad)
-    errors = _measure.worst_errors(results, expected)
+def _check_layer(call: _Call, tolerance: float) -> float:
+    """Returns the worst error."""
+    y = call()
+    output_grad = torch.randn_like(y.features)
+    results = (y.features, *torch.autograd.grad(y.features, call.operands, output_grad))
+    input, output = (_reference.Sites(tensor.coords, tensor.spatial_shape) for tensor in (call.x, y))
+    if call.geometry is None:
+        map = _reference.submanifold_map(input, call.layer.kernel_size, call.layer.dilation)
+    else:
+        map = _reference.conv_map(input, output, call.geometry)
+    errors = _measure.worst_errors(results, _measure.reference_results(map, call.operands, output_grad))
     for name, error in errors.items():
         if not error <= tolerance:
             raise RuntimeError(f"check failed: {name} differs from float64 by {error:.1e}, more than {tolerance:.0e}")
-    _say("Check", f"passed: a layer's output and gradients are within {max(errors.values()):.1e} of float64")
+    return max(errors.values())
 
 
 def _say(label: str, text: str) -> None:
