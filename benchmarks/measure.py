@@ -95,6 +95,9 @@ def measure_passes(layer: Layer) -> Figures:
 
 @torch.no_grad()
 def infer(model: Model) -> Any:
+    """A first pass sets the batch norms' statistics. Without them the deep layers would fade, and escape the check."""
+    model.state.train()
+    model()
     model.state.eval()
     return model()
 
@@ -103,7 +106,7 @@ def measure_network(model: Model, expected: Any, training: bool) -> Figures:
     """Rounding errors grow from layer to layer, so the output's is given in the mean and per root of their number."""
     device = expected.features.device
     model.state.requires_grad_(False)  # FlexGEMM looks at this and not at the mode.
-    figures: Figures = {"first_call_ms": batch_ms(lambda: infer(model), device)}
+    figures: Figures = {"first_call_ms": batch_ms(torch.no_grad()(model.__call__), device)}
     y = infer(model)
     output = in_order(y.features, model.library.coords(y), expected.coords)
     error = (output - expected.features).norm() / expected.features.norm()

@@ -1,5 +1,6 @@
 """A list of layers, made runnable with one library's convolutions and PyTorch's other layers."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -66,7 +67,7 @@ class Model:
                 weight = self._parameter(self._normal.weight(c_out, c_in))
                 return self._on_features(lambda features: torch.nn.functional.linear(features, weight))
             case Norm(kind, channels):
-                norm = torch.nn.BatchNorm1d if kind == "batch" else torch.nn.LayerNorm
+                norm = functools.partial(torch.nn.BatchNorm1d, momentum=1) if kind == "batch" else torch.nn.LayerNorm
                 self.state.append(norm(channels, device=self._sites.coords.device, dtype=self._dtype))
                 return self._on_features(self.state[-1])
             case Activation(name):

@@ -101,7 +101,7 @@ def test_a_peer_may_create_sites_in_any_order(run_benchmark, monkeypatch):
 )
 def test_networks_agree_with_plain_pytorch(network, convolutions, device):
     coords, _ = make_sites(60)
-    sites = problems.Sites((coords * torch.tensor([1, 3, 1, 1]).int()).to(device), (41, 32, 32), 2)
+    sites = problems.Sites((coords * torch.tensor([1, 9, 5, 1]).int()).to(device), (41, 32, 32), 2)
     models = [
         Model(network, library, sites, torch.float64) for library in (libraries.Tapconv(), libraries.PlainTorch())
     ]
