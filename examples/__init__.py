@@ -1,0 +1,1 @@
+"""Programs that show how to use tapconv. Run them from the top of the repository."""

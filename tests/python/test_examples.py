@@ -1,0 +1,56 @@
+"""The segmentation example, alone and on two ranks."""
+
+import datetime
+import re
+
+import pytest
+import torch
+from torch import distributed
+
+from examples import scenes, segmentation
+
+CPU = torch.device("cpu")
+
+
+def test_the_example_learns_and_draws(device, tmp_path, capsys):
+    pytest.importorskip("matplotlib")
+    picture = tmp_path / "new" / "scene.png"
+    segmentation.main(["--steps", "60", "--batch-size", "2", "--device", device, "--picture", str(picture)])
+    output, progress = capsys.readouterr()
+    accuracy, majority = map(float, re.findall(r"([\d.]+)%", output))
+    assert accuracy > majority + 25
+    assert "step 60/60" in progress
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def gradients(seeds, wrap=lambda network: network):
+    torch.manual_seed(0)
+    network = segmentation.UNet().double()
+    x, labels = scenes.batch(seeds, CPU)
+    wrapped = wrap(network)
+    segmentation.mean_loss(wrapped(x.to(torch.float64)), labels).backward()
+    return {name: parameter.grad for name, parameter in network.named_parameters()}
+
+
+# The seeds of each rank's scenes.
+SHARES = [([1, 2], []), ([1], [2])]
+
+
+def run_rank(rank, folder):
+    torch.set_num_threads(1)
+    timeout = datetime.timedelta(seconds=120)
+    distributed.init_process_group("gloo", f"file://{folder / 'store'}", timeout, world_size=2, rank=rank)
+    results = [gradients(share[rank], torch.nn.parallel.DistributedDataParallel) for share in SHARES]
+    torch.save(results, folder / f"{rank}.pt")
+    distributed.destroy_process_group()
+
+
+def test_two_ranks_give_one_processs_gradients_even_if_one_has_no_sites(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(run_rank, (tmp_path,), nprocs=2)
+    expected = gradients([1, 2])
+    assert all(gradient.any() for gradient in expected.values())
+    for rank in range(2):
+        torch.testing.assert_close(
+            torch.load(tmp_path / f"{rank}.pt"), [expected] * len(SHARES), rtol=1e-10, atol=1e-13
+        )
