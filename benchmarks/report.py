@@ -93,7 +93,7 @@ def _ratios_table(cases: Cases, columns: dict[str, dict[str, float]]) -> str:
 
 
 def _figures_table(cases: Cases) -> str:
-    runs = [(name, *run) for name, case in cases.items() for run in case["measured"].items()]
+    runs = [(name, library, run) for name, case in cases.items() for library, run in case["measured"].items()]
     columns = {figure: (title, "{:.3f}") for figure, title in TIMES.items()} | {
         "forward_tflops": ("forward TFLOP/s", "{:.3g}"),
         "peak_mib": ("peak MiB", "{:.0f}"),

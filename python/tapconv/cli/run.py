@@ -26,7 +26,7 @@ class _Call(NamedTuple):
     x: SparseTensor
     onto: tuple[SparseTensor, ...]
 
-    def __call__(self) -> SparseTensor:
+    def run(self) -> SparseTensor:
         y: SparseTensor = self.layer(self.x, *self.onto)
         return y
 
@@ -110,7 +110,7 @@ def _record_calls(network: UNet, x: SparseTensor) -> list[_Call]:
 
 def _time_layer(call: _Call) -> list[str]:
     """A row of the table: the layer's times with its map built."""
-    x, y, geometry = call.x, call(), call.geometry
+    x, y, geometry = call.x, call.run(), call.geometry
     output_grad = torch.randn_like(y.features)
     if geometry is None:
         kind, pairs = "submanifold", count_pairs(x)
@@ -123,7 +123,7 @@ def _time_layer(call: _Call) -> list[str]:
         return torch.autograd.grad(y.features, call.operands, output_grad, retain_graph=True)
 
     cells = [kind, f"{c_in} -> {c_out}", f"{len(y.sites):,}"]
-    for work, products in ((call, 1), (backward, 2)):
+    for work, products in ((call.run, 1), (backward, 2)):
         ms = _measure.wall_ms(work, output_grad.device, BATCHES)
         cells += [f"{ms:.3f}", f"{products * 2 * pairs * c_in * c_out / ms / 1e6:,.1f}"]
     return cells
@@ -143,7 +143,7 @@ def _time_step(network: UNet, x: SparseTensor) -> None:
 
 def _check_layer(call: _Call, tolerance: float) -> float:
     """Returns the worst error."""
-    y = call()
+    y = call.run()
     output_grad = torch.randn_like(y.features)
     results = (y.features, *torch.autograd.grad(y.features, call.operands, output_grad))
     input, output = (_reference.Sites(tensor.coords, tensor.spatial_shape) for tensor in (call.x, y))
