@@ -2,7 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(tapconv VERSION 0.1.0 LANGUAGES CXX)
 
 set(TAPCONV_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO (where nvcc exists)")
-option(TAPCONV_PYTHON "Build the Python module" ${SKBUILD})
+option(TAPCONV_PYTHON "Build the Python module" OFF)
 option(TAPCONV_TESTS "Build the C++ tests" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

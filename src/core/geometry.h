@@ -72,6 +72,8 @@ struct Stencil {
     const int shift = index * dilation[axis] - padding[axis];
     if (!transposed) return position * stride[axis] + shift;
     const int scaled = position - shift;
+    // The usual strides spare a GPU its slow division.
+    if (const int halving = stride[axis] - 1; halving <= 1) return (scaled & halving) == 0 ? scaled >> halving : -1;
     return scaled >= 0 && scaled % stride[axis] == 0 ? scaled / stride[axis] : -1;
   }
   /// The same pairs, seen from the inputs.

@@ -1,8 +1,9 @@
 #include "core/row_order.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstdlib>
-#include <numeric>
+#include <utility>
 
 namespace tapconv::detail {
 namespace {
@@ -18,23 +19,27 @@ int distance_from_centre(const Stencil& stencil, int tap) {
 
 }  // namespace
 
-RowOrder::RowOrder(const Stencil& stencil, std::int64_t rows, int granule)
-    : taps_per_bit(ceil_div(stencil.taps(), kMaskBits + 1)) {
+RowOrder::RowOrder(const Stencil& stencil, std::int64_t rows, int granule, bool channelwise)
+    : taps_per_bit(ceil_div(stencil.taps(), kMaxMaskBits)), by_brick(channelwise) {
   // The farthest taps are the rarest and gain most from being gathered in few tiles, so they get the highest bits.
   const int runs = ceil_div(stencil.taps(), taps_per_bit);
-  std::array<std::pair<int, int>, kMaskBits + 1> by_distance{};
+  std::array<std::pair<int, int>, kMaxMaskBits> by_distance{};
   for (int run = 0; run < runs; ++run) {
     const int middle = std::min(run * taps_per_bit + taps_per_bit / 2, stencil.taps() - 1);
-    const bool centre = run == stencil.taps() / 2 / taps_per_bit;
-    by_distance[run] = {centre ? -1 : distance_from_centre(stencil, middle), run};
+    by_distance[run] = {distance_from_centre(stencil, middle), run};
   }
   std::sort(by_distance.begin(), by_distance.begin() + runs);
-  for (int rank = 1; rank < runs; ++rank) bits[by_distance[rank].second] = 1U << (rank - 1);
+  for (int rank = 0; rank < runs; ++rank) bits[by_distance[rank].second] = 1U << rank;
+  rank_bits = by_brick ? kMaxMaskBits : runs;
 
-  const char* tune = std::getenv("TUNE_WINDOW");
-  const std::int64_t kWindowRows = tune ? std::atoi(tune) : 1 << 17;
+  constexpr std::int64_t kWindowRows = 1 << 18;
+  constexpr std::int64_t kMaxWindows = 1 << (31 - kMaxMaskBits);
   const auto windows = std::clamp<std::int64_t>((rows + kWindowRows / 2) / kWindowRows, 1, kMaxWindows);
   window_rows = static_cast<int>(round_up<std::int64_t>(std::max<std::int64_t>(ceil_div(rows, windows), 1), granule));
+  const auto bits_for = [](std::int64_t value) {
+    return static_cast<int>(std::bit_width(static_cast<std::uint64_t>(value)));
+  };
+  key_bits = std::max(rank_bits + bits_for(windows - 1), bits_for(rows));
 }
 
 }  // namespace tapconv::detail

@@ -12,7 +12,10 @@ namespace tapconv {
 namespace cuda {
 namespace {
 
-const DeviceMap& own(const detail::MapData& map) { return static_cast<const DeviceMap&>(map); }
+using detail::Grid;
+using detail::MapData;
+using detail::SiteSet;
+using detail::Stencil;
 
 class CudaBackend final : public detail::Backend {
  public:
@@ -20,40 +23,56 @@ class CudaBackend final : public detail::Backend {
     return variant_names(chip_of(device));
   }
 
-  [[nodiscard]] detail::SiteSurvey survey(const Context& context, const View& coords,
-                                          const detail::Grid& grid) const override {
+  [[nodiscard]] detail::SiteSurvey survey(const Context& context, const View& coords, const Grid& grid) const override {
     Queue queue(context, coords.device);
     return cuda::survey(queue, coords, grid);
   }
 
-  [[nodiscard]] std::shared_ptr<const detail::MapData> submanifold_map(const Context& context, const View& coords,
-                                                                       const detail::Grid& grid,
-                                                                       const detail::Stencil& stencil) const override {
-    Queue queue(context, coords.device);
-    return cuda::submanifold_map(queue, coords, grid, stencil);
+  [[nodiscard]] Array reached_sites(const Context& context, const SiteSet& input, const Grid& output_grid,
+                                    const Stencil& stencil) const override {
+    Queue queue(context, input.coords.device);
+    return cuda::reached_sites(queue, input, output_grid, stencil);
   }
 
-  [[nodiscard]] std::int64_t count_pairs(const Context& context, const detail::MapData& map) const override {
+  [[nodiscard]] std::shared_ptr<const MapData> submanifold_map(const Context& context, const SiteSet& sites,
+                                                               const Stencil& stencil,
+                                                               const MapOptions& options) const override {
+    Queue queue(context, sites.coords.device);
+    return cuda::submanifold_map(queue, sites, stencil, options);
+  }
+
+  [[nodiscard]] std::shared_ptr<const MapData> conv_map(const Context& context, const SiteSet& input,
+                                                        const SiteSet& output, const Stencil& stencil,
+                                                        const MapOptions& options) const override {
+    Queue queue(context, input.coords.device);
+    return cuda::conv_map(queue, input, output, stencil, options);
+  }
+
+  [[nodiscard]] std::shared_ptr<const MapData> transpose(const MapData& map) const override {
+    return cuda::transpose(device_map(map));
+  }
+
+  [[nodiscard]] std::int64_t count_pairs(const Context& context, const MapData& map) const override {
     Queue queue(context, map.device);
-    return cuda::count_pairs(queue, own(map).table);
+    return cuda::count_pairs(queue, device_map(map).table);
   }
 
-  void conv(const Context& context, const detail::MapData& map, const View& input, const View& weight,
+  void conv(const Context& context, const MapData& map, const View& input, const View& weight,
             const std::optional<View>& bias, const View& output, const ConvOptions& options) const override {
     Queue queue(context, map.device);
-    cuda::conv(queue, own(map), input, weight, bias, output, options);
+    cuda::conv(queue, device_map(map), input, weight, bias, output, options);
   }
 
-  void conv_input_grad(const Context& context, const detail::MapData& map, const View& output_grad, const View& weight,
+  void conv_input_grad(const Context& context, const MapData& map, const View& output_grad, const View& weight,
                        const View& input_grad, const ConvOptions& options) const override {
     Queue queue(context, map.device);
-    cuda::conv_input_grad(queue, own(map), output_grad, weight, input_grad, options);
+    cuda::conv_input_grad(queue, device_map(map), output_grad, weight, input_grad, options);
   }
 
-  void conv_weight_grad(const Context& context, const detail::MapData& map, const View& input, const View& output_grad,
+  void conv_weight_grad(const Context& context, const MapData& map, const View& input, const View& output_grad,
                         const View& weight_grad, const ConvOptions& options) const override {
     Queue queue(context, map.device);
-    cuda::conv_weight_grad(queue, own(map), input, output_grad, weight_grad, options);
+    cuda::conv_weight_grad(queue, device_map(map), input, output_grad, weight_grad, options);
   }
 
   void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad) const override {

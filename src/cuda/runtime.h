@@ -23,6 +23,25 @@ void check(cudaError_t status);
 /// Throws `std::runtime_error` for a GPU that is too old.
 detail::Chip chip_of(Device device);
 
+/// Cuts arrays out of one block of memory, since each allocation costs as much host time as a launch.
+class Arena {
+ public:
+  explicit Arena(void* memory = nullptr) : memory_(static_cast<std::byte*>(memory)) {}
+
+  /// Without memory, an arena only measures and its arrays are null.
+  template <class T>
+  T* take(std::int64_t count) {
+    std::byte* array = memory_ == nullptr ? nullptr : memory_ + bytes_;
+    bytes_ += round_up<std::size_t>(count * sizeof(T), 256);
+    return reinterpret_cast<T*>(array);
+  }
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+
+ private:
+  std::byte* memory_;
+  std::size_t bytes_ = 0;
+};
+
 /// Makes the device current while it lives, and holds the call's scratch memory.
 class Queue {
  public:
@@ -41,6 +60,21 @@ class Queue {
   template <class T = std::byte>
   T* scratch(std::int64_t count) {
     return static_cast<T*>(scratch_.emplace_back(allocate(count * sizeof(T))).get());
+  }
+
+  /// Calls `lay_out(arena)` twice: to measure the arrays that it takes, and then with memory for them.
+  template <class LayOut>
+  [[nodiscard]] Buffer allocate_arrays(LayOut lay_out) const {
+    Arena measure;
+    lay_out(measure);
+    Buffer memory = allocate(measure.bytes());
+    Arena arena(memory.get());
+    lay_out(arena);
+    return memory;
+  }
+  template <class LayOut>
+  void scratch_arrays(LayOut lay_out) {
+    scratch_.push_back(allocate_arrays(lay_out));
   }
 
   void fill(void* data, int byte, std::size_t bytes) const;
@@ -71,27 +105,6 @@ class Queue {
   detail::Chip chip_;
   int previous_device_ = 0;
   std::vector<Buffer> scratch_;
-};
-
-/// Lays several arrays out in one allocation, since each allocation costs as much host time as a launch.
-class Arena {
- public:
-  template <class T>
-  struct Array {
-    std::size_t offset;
-    [[nodiscard]] T* in(void* memory) const { return reinterpret_cast<T*>(static_cast<std::byte*>(memory) + offset); }
-  };
-
-  template <class T>
-  Array<T> add(std::int64_t count) {
-    const std::size_t offset = bytes_;
-    bytes_ += round_up<std::size_t>(count * sizeof(T), 256);
-    return {offset};
-  }
-  [[nodiscard]] std::size_t bytes() const { return bytes_; }
-
- private:
-  std::size_t bytes_ = 0;
 };
 
 #ifdef __CUDACC__

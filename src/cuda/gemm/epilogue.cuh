@@ -35,13 +35,13 @@ struct FeatureStrip {
   int rows[2];
 
   /// `top` and `left` place the strip in its tile.
-  __device__ void start(const Problem& problem, const Job& job, int top, int left) {
-    const int* outputs = problem.gathered.table.outputs + job.down * Tile::kHeight + top + threadIdx.x % 32 / 4;
-    rows[0] = __ldg(outputs);
-    rows[1] = __ldg(outputs + 8);
-    const int column = job.across * Tile::kWidth + left + threadIdx.x % 4 * 2;
-    const int biased = problem.bias != nullptr && job.split == 0 ? problem.width - column : 0;
-    const Element* bias = static_cast<const Element*>(problem.bias) + column;
+  __device__ void start(const Problem& problem, const Job<Tile>& job, int top, int left) {
+    const int* outputs = problem.gathered.table.outputs + job.down * Tile::kHeight;
+    rows[0] = __ldg(outputs + slot_of_line(top + threadIdx.x % 32 / 4));
+    rows[1] = __ldg(outputs + slot_of_line(top + threadIdx.x % 32 / 4 + 8));
+    const int column = job.left + left + threadIdx.x % 4 * 2;
+    const int biased = problem.bias.data != nullptr && job.split == 0 ? problem.width - column : 0;
+    const Element* bias = reinterpret_cast<const Element*>(problem.bias.group(job.group)) + column;
 #pragma unroll
     for (int n = 0; n < kColumns; n += 8) {
       Pair<Element> pair{};
@@ -51,20 +51,21 @@ struct FeatureStrip {
     }
   }
 
-  __device__ void store(const Problem& problem, const Job& job, int /*top*/, int left) const {
-    const int column = job.across * Tile::kWidth + left;
+  __device__ void store(const Problem& problem, const Job<Tile>& job, int /*top*/, int left) const {
+    const int column = job.left + left;
     if constexpr (sizeof(Element) == 2) {
-      if (!problem.results.wide) return store_rounded(problem, column);
+      if (!problem.results.wide) return store_rounded(problem, job.group, column);
     }
-    store_wide(problem, job.split, column + threadIdx.x % 4 * 2);
+    store_wide(problem, job, column + threadIdx.x % 4 * 2);
   }
 
  private:
-  __device__ void store_wide(const Problem& problem, int split, int column) const {
+  __device__ void store_wide(const Problem& problem, const Job<Tile>& job, int column) const {
     const Results& results = problem.results;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Sum* to = static_cast<Sum*>(results.data) + split * results.split_pitch + rows[half] * results.pitch + column;
+      Sum* to = static_cast<Sum*>(results.data) + job.split * results.split_pitch + rows[half] * results.pitch +
+                job.group * problem.width + column;
       const int columns = rows[half] >= 0 ? problem.width - column : 0;
       const bool aligned = reinterpret_cast<std::uintptr_t>(to) % sizeof(Pair<Sum>) == 0;
 #pragma unroll
@@ -82,14 +83,15 @@ struct FeatureStrip {
 
   /// The four lanes of a row trade pairs until each holds a whole chunk. Wide strips deal out 32 columns of one row
   /// at a time; the narrowest deals out 16 columns of both.
-  __device__ void store_rounded(const Problem& problem, int left) const {
+  __device__ void store_rounded(const Problem& problem, int group, int left) const {
     constexpr int kRun = kColumns % 32 == 0 ? 4 : 2;  // Chunks side by side.
     const int lane = threadIdx.x % 4;
     const int column = left + lane % kRun * 8;
 #pragma unroll
     for (int pass = 0; pass < kRun / 2; ++pass) {
       const int row = pass + lane / kRun == 0 ? rows[0] : rows[1];
-      auto* to = static_cast<std::uint16_t*>(problem.results.data) + row * problem.results.pitch + column;
+      auto* to = static_cast<std::uint16_t*>(problem.results.data) + row * problem.results.pitch +
+                 group * problem.width + column;
       const int columns = row >= 0 ? problem.width - column : 0;
       const bool aligned = reinterpret_cast<std::uintptr_t>(to) % kChunkBytes == 0;
 #pragma unroll
@@ -143,24 +145,25 @@ struct WeightStrip {
 
   Sum sums[kColumns / 2];
 
-  __device__ void start(const Problem& /*problem*/, const Job& /*job*/, int /*top*/, int /*left*/) {
+  __device__ void start(const Problem& /*problem*/, const Job<Tile>& /*job*/, int /*top*/, int /*left*/) {
 #pragma unroll
     for (Sum& sum : sums) sum = 0;
   }
 
-  __device__ void store(const Problem& problem, const Job& job, int top, int left) const {
+  __device__ void store(const Problem& problem, const Job<Tile>& job, int top, int left) const {
     top += job.down * Tile::kHeight;
-    left += job.across * Tile::kWidth;
+    left += job.left;
     if constexpr (sizeof(Element) == 2) {
-      if (!problem.results.wide) return store_rounded(problem, top, left);
+      if (!problem.results.wide) return store_rounded(problem, job.group, top, left);
     }
-    store_wide(problem, job.split, top + threadIdx.x % 32 / 4, left + threadIdx.x % 4 * 2);
+    store_wide(problem, job, top + threadIdx.x % 32 / 4, left + threadIdx.x % 4 * 2);
   }
 
  private:
-  __device__ void store_wide(const Problem& problem, int split, int row, int column) const {
+  __device__ void store_wide(const Problem& problem, const Job<Tile>& job, int row, int column) const {
     const Results& results = problem.results;
-    Sum* to = static_cast<Sum*>(results.data) + split * results.split_pitch + column * results.pitch + row;
+    Sum* to = static_cast<Sum*>(results.data) + job.split * results.split_pitch +
+              (job.group * problem.width + column) * results.pitch + row;
     const bool inside[2] = {row < results.pitch, row + 8 < results.pitch};
 #pragma unroll
     for (int n = 0; n < kColumns; n += 8, to += 8 * results.pitch) {
@@ -172,11 +175,11 @@ struct WeightStrip {
     }
   }
 
-  __device__ void store_rounded(const Problem& problem, int top, int left) const {
+  __device__ void store_rounded(const Problem& problem, int group, int top, int left) const {
     const Results& results = problem.results;
     const int row = top + threadIdx.x % 4 * 2;
     const int column = left + threadIdx.x % 32 / 4;
-    Element* to = static_cast<Element*>(results.data) + column * results.pitch + row;
+    Element* to = static_cast<Element*>(results.data) + (group * problem.width + column) * results.pitch + row;
     const bool inside[2] = {row < results.pitch, row + 8 < results.pitch};
 #pragma unroll
     for (int n = 0; n < kColumns; n += 8, to += 8 * results.pitch) {

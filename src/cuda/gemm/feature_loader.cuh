@@ -2,10 +2,11 @@
 //
 // The sum runs over the taps that the tile has and, within each, over its channels, a chunk at a time. Each thread of
 // a team keeps its own place in that sequence, so several narrow taps fold into one stage and no width needs padding
-// beyond a chunk.
+// beyond a chunk. Taps are taken in batches: the 32 of one mask word, and in an adjoint those again for each repeat.
 //
-// Every loader works in two steps, which lets a pipeline read the table well ahead of the rows that it names:
-// `next` starts the table reads for one stage, and `copy` starts that stage's copies.
+// Every loader works in two steps, which lets a pipeline read the table ahead of the rows that it names: `next` starts
+// the table reads for one stage, and `copy` starts that stage's copies. A lone warp issues an instruction only every
+// few cycles, so both are kept short and free of branches.
 #pragma once
 
 #include "cuda/gemm/tile.cuh"
@@ -16,140 +17,182 @@ namespace tapconv::cuda {
 template <class Tile>
 class FeatureLoader {
   static constexpr int kTeamRows = kSlabRows / kTeams;
+  /// An entry of a batch is a tap, and above it a bit for each slab that has that tap.
+  static constexpr int kTapBits = 16;
+  static_assert(kMaxTaps <= 1 << kTapBits);
 
  public:
   struct Step {
-    Rows<kTeamRows> rows[Tile::kSlabs];
+    Pack<int, kTeamRows> rows[Tile::kSlabs];
     const std::byte* source;  ///< This thread's chunk of row 0.
-    int weight_chunk;         ///< Its place in a row of the weights, or -1 past the last tap.
-    int first_column;
-    unsigned live;  ///< A bit for each slab that has something to multiply.
+    int weight_chunk;         ///< Its place in a row of the weights.
+    int weight_row;           ///< The first of the tile.
+    int repeat;               ///< If positive, this repeat of each row is wanted instead.
+    unsigned live;            ///< A bit for each slab that has this thread's tap.
   };
 
   __device__ FeatureLoader(const Problem& problem, int thread)
-      : problem_(problem), team_(thread / kLineChunks), lane_(thread % kLineChunks) {
-    const Gathered& gathered = problem.gathered;
-    merging_ = gathered.merged != nullptr && *gathered.repeats.count > 0;
+      : problem_(problem), team_(thread / kLineChunks), lane_(thread % kLineChunks), offset_(swizzled(team_, lane_)) {
+    chunk_stride_ = problem.chunks.take(entry_stride_);
   }
 
-  __device__ void start(const Job& job) {
+  __device__ void start(const Job<Tile>& job) {
     first_slab_ = job.down * Tile::kSlabs;
-    first_column_ = job.across * Tile::kWidth;
-    int taps = 0;
-    for (int word = table().words() - 1; word >= 0; --word) {
-      read_masks(word);
-      taps += __popc(pending_);
-    }
-    const int steps = ceil_div(taps * chunks(), kLineChunks);
-    const int first = Job::boundary(steps, job.split, problem_.splits);
-    steps_ = Job::boundary(steps, job.split + 1, problem_.splits) - first;
-    chunk_ = first * kLineChunks + lane_;
-    settle();
+    split_ = job.split;
+    source_ = problem_.gathered.source.group(job.group);
+    weight_row_ = job.group * problem_.width + job.left;
+    slots_ = table().inputs + first_slab_ * kSlabRows + team_ * kTeamRows;
+    word_ = repeat_ = 0;
+    open_batch();
   }
 
   /// Warms the caches for a job that starts later.
-  __device__ void announce(const Job& job) const {
+  __device__ void announce(const Job<Tile>& job) const {
     const int thread = team_ * kLineChunks + lane_;
     const int tap = thread / Tile::kSlabs;
     const int slab = job.down * Tile::kSlabs + thread % Tile::kSlabs;
     if (tap >= table().taps) return;
     if (tap == 0 && table().masks != nullptr) ptx::prefetch_l1(table().masks + slab);
+    if (tap == 0 && repeats().depths != nullptr) ptx::prefetch_l1(repeats().depths + slab);
     ptx::prefetch_l2(table().at(tap, slab * kSlabRows));
     ptx::prefetch_l2(table().at(tap, slab * kSlabRows + kSlabRows / 2));
   }
 
-  [[nodiscard]] __device__ bool done() const { return steps_ <= 0; }
+  [[nodiscard]] __device__ bool done() const { return steps_ == 0; }
 
-  /// A job with nothing to sum still takes one step, in which no slab is live.
+  /// Once done, this gives steps in which no slab is live. A job with nothing to sum takes one of those.
   __device__ Step next() {
-    const unsigned bit = done() ? 0 : pending_ & -pending_;
-    const int tap = word_ * 32 + __ffs(bit) - 1;
-    const int* rows = table().at(tap, first_slab_ * kSlabRows + team_ * kTeamRows);
+    unsigned entry = __shfl_sync(kWholeWarp, entries_, entry_);
+    if (entry_ >= 32 || done()) entry = 0;
+    const int tap = entry % (1 << kTapBits);
     Step step;
-    unsigned live = 0;
+    const int* slots = displaced(slots_, 4 * tap, table().slots);
 #pragma unroll
-    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-      step.rows[slab] = Rows<kTeamRows>::load(rows + slab * kSlabRows, masks_[slab] & bit);
-      if (masks_[slab] & bit) live |= 1 << slab;
-    }
-    const Gathered& gathered = problem_.gathered;
-    step.source = (merging_ && tap != centre() ? gathered.merged : gathered.source.data) + chunk_ * kChunkBytes;
-    step.weight_chunk = bit != 0 ? tap * chunks() + chunk_ : -1;
-    step.first_column = first_column_;
-    step.live = __reduce_or_sync(kWholeWarp, live);
-    --steps_;
-    chunk_ += kLineChunks;
-    settle();
+    for (int slab = 0; slab < Tile::kSlabs; ++slab) step.rows[slab] = step.rows[slab].load(slots + slab * kSlabRows);
+    step.source = displaced(source_, chunk_, kChunkBytes);
+    step.weight_chunk = tap * problem_.chunks.value + chunk_;
+    step.weight_row = weight_row_;
+    step.repeat = repeat_;
+    step.live = entry >> kTapBits;
+
+    chunk_ += chunk_stride_;
+    entry_ += entry_stride_;
+    if (chunk_ >= problem_.chunks.value) chunk_ -= problem_.chunks.value, ++entry_;
+    steps_ = max(steps_ - 1, 0);
+    if (done() && more_batches_) advance_batch(), open_batch();
     return step;
   }
 
-  /// `barrier` is the one that the copy engine reports to, on chips that have one.
-  __device__ void copy(const Step& step, std::uint32_t stage, [[maybe_unused]] std::uint32_t barrier = 0) const {
-    if (step.live == 0) return;
-    const std::uint32_t row_bytes = problem_.gathered.source.row_bytes;
-#if __CUDA_ARCH__ == 900
-    if (problem_.boxed && team_ == 0 && lane_ == 0) {
-      ptx::copy_box(stage + Tile::kABytes, problem_.boxes, step.weight_chunk * (Tile::kDepth / kLineChunks),
-                    step.first_column, Tile::kBBytes, barrier);
-    }
-#endif
-#pragma unroll
-    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-      if ((step.live >> slab & 1) == 0) continue;
-#pragma unroll
-      for (int i = 0; i < kTeamRows; ++i) {
-        const int row = step.rows[slab].row[i];
-        ptx::copy16(stage + slab * Tile::kSlabBytes + swizzled(team_ * kTeamRows + i, lane_),
-                    step.source + std::uint64_t{static_cast<unsigned>(row)} * row_bytes, row >= 0);
-      }
+  /// On chips with a copy engine, one thread calls this before `copy`.
+  __device__ void copy_box(const Step& step, std::uint32_t stage, std::uint32_t barrier) const {
+    if (!problem_.boxed) return;
+    ptx::copy_box(stage + Tile::kABytes, problem_.boxes, step.weight_chunk * (Tile::kDepth / kLineChunks),
+                  step.weight_row, Tile::kBBytes, barrier);
+  }
+
+  __device__ void copy(const Step& step, std::uint32_t stage) const {
+    stage += offset_;
+    if (step.repeat == 0) {
+      copy_rows(step, stage, [](int row) { return row; });
+    } else {
+      copy_rows(step, stage, [&](int row) { return repeats().of(row, step.repeat - 1); });
     }
     if (problem_.boxed) return;
-    const std::int64_t pitch = std::int64_t{table().taps} * row_bytes;
-    const int column = step.first_column + team_;
-    const std::byte* weights = problem_.dense.data + column * pitch + std::int64_t{step.weight_chunk} * kChunkBytes;
-    const int columns = step.weight_chunk >= 0 ? problem_.width - column : 0;
+    // Rows of the next group are harmless: they reach only sums that are never stored.
+    const int row = step.weight_row + team_;
+    const int rows = step.live != 0 ? problem_.groups * problem_.width - row : 0;
+    const int pitch = table().taps * problem_.chunks.value;
+    const uint4* weights =
+        reinterpret_cast<const uint4*>(problem_.dense.data) + std::int64_t{pitch} * row + step.weight_chunk;
 #pragma unroll
     for (int line = 0; line < Tile::kWidth; line += kTeams) {
-      ptx::copy16(stage + Tile::kABytes + line * kLineBytes + swizzled(team_, lane_), weights, line < columns);
-      weights += kTeams * pitch;
+      ptx::copy16(stage + Tile::kABytes + line * kLineBytes, displaced(weights, line * kChunkBytes, pitch),
+                  line < rows);
     }
   }
 
  private:
   [[nodiscard]] __device__ const Table& table() const { return problem_.gathered.table; }
-  [[nodiscard]] __device__ int chunks() const { return problem_.gathered.source.chunks(); }
-  [[nodiscard]] __device__ int centre() const { return table().taps / 2; }
+  [[nodiscard]] __device__ const Repeats& repeats() const { return problem_.gathered.repeats; }
 
-  __device__ void read_masks(int word) {
-    word_ = word;
-    pending_ = 0;
-#pragma unroll
-    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
-      masks_[slab] = table().mask(word, first_slab_ + slab);
-      if (merging_ && problem_.gathered.repeats.in_slab[first_slab_ + slab]) {
-        masks_[slab] = word == centre() / 32 ? 1U << centre() % 32 : 0;
-      }
-      pending_ |= masks_[slab];
-    }
+  __device__ void advance_batch() {
+    if (++word_ == table().words()) word_ = 0, ++repeat_;
   }
 
-  /// Drops taps until `chunk_` lies within the lowest pending one, or none is left.
-  __device__ void settle() {
-    while (true) {
-      for (; pending_ != 0 && chunk_ >= chunks(); chunk_ -= chunks()) pending_ &= pending_ - 1;
-      if (pending_ != 0 || word_ + 1 >= table().words()) return;
-      read_masks(word_ + 1);
+  /// Moves to the first batch, from the current one on, in which this job has steps.
+  __device__ void open_batch() {
+    const int lane = static_cast<int>(threadIdx.x % 32);
+    for (;; advance_batch()) {
+      // Every fourth lane reads the same slab.
+      const int slab = first_slab_ + lane % Tile::kSlabs;
+      unsigned mask = table().mask(word_, slab);
+      more_batches_ = word_ + 1 < table().words();
+      if (repeats().depths != nullptr) {
+        const int depth = repeats().depths[slab];
+        mask &= repeats().taps(word_, depth, repeat_);
+        more_batches_ |= __any_sync(kWholeWarp, repeat_ < depth);
+      }
+      const unsigned taps = __reduce_or_sync(kWholeWarp, mask);
+      const int bit = nth_bit(taps, lane);
+      entries_ = 0;
+#pragma unroll
+      for (int i = 0; i < Tile::kSlabs; ++i)
+        entries_ |= (__shfl_sync(kWholeWarp, mask, i) >> bit & 1) << (kTapBits + i);
+      entries_ = lane < __popc(taps) ? entries_ | (word_ * 32 + bit) : 0;
+
+      const int steps = ceil_div<unsigned>(__popc(taps) * problem_.chunks.value, kLineChunks);
+      const int first = split_start(problem_, steps, split_);
+      steps_ = split_start(problem_, steps, split_ + 1) - first;
+      entry_ = first * kLineChunks + lane_;
+      chunk_ = problem_.chunks.take(entry_);
+      if (steps_ > 0 || !more_batches_) break;
+    }
+    // Each warp brings in one slab's part of the table, a tap to a lane.
+    const int slab = team_ / 4;
+    if (slab >= Tile::kSlabs || entries_ == 0) return;
+    const int* slots = table().at(entries_ % (1 << kTapBits), (first_slab_ + slab) * kSlabRows);
+    ptx::prefetch_l1(slots);
+    ptx::prefetch_l1(slots + kSlabRows / 2);
+  }
+
+  /// The place of set bit number `n`.
+  __device__ static int nth_bit(unsigned bits, int n) {
+    int place = 0;
+#pragma unroll
+    for (int step = 16; step > 0; step /= 2) {
+      if (__popc(bits << (32 - place - step)) <= n) place += step;
+    }
+    return place;
+  }
+
+  template <class Choose>
+  __device__ void copy_rows(const Step& step, std::uint32_t stage, Choose choose) const {
+    int rows[Tile::kSlabs * kTeamRows];
+#pragma unroll
+    for (int i = 0; i < Tile::kSlabs * kTeamRows; ++i) rows[i] = choose(step.rows[i / kTeamRows].at[i % kTeamRows]);
+#pragma unroll
+    for (int i = 0; i < Tile::kSlabs * kTeamRows; ++i) {
+      const bool live = step.live & 1 << i / kTeamRows;
+      ptx::copy16(stage + i * kTeamsBytes, displaced(step.source, rows[i], problem_.gathered.source.row_bytes),
+                  live && rows[i] >= 0);
     }
   }
 
   const Problem& problem_;
   const int team_, lane_;
-  bool merging_;
-  int first_slab_ = 0, first_column_ = 0;
-  int steps_ = 0;
-  int word_ = 0, chunk_ = 0;
-  unsigned masks_[Tile::kSlabs] = {};  // Of the 32 taps in `word_`.
-  unsigned pending_ = 0;               // Those of them that are still to come.
+  const std::uint32_t offset_;                         // Of this thread's first chunk in a stage.
+  int entry_stride_ = kLineChunks, chunk_stride_ = 0;  // From one step to the next.
+
+  // The job.
+  int first_slab_ = 0, split_ = 0, weight_row_ = 0;
+  const std::byte* source_ = nullptr;
+  const int* slots_ = table().inputs;
+
+  // The batch: lane `i` of `entries_` holds its entry `i`.
+  int word_ = 0, repeat_ = 0;
+  bool more_batches_ = false;
+  unsigned entries_ = 0;
+  int steps_ = 0, entry_ = 0, chunk_ = 0;
 };
 
 }  // namespace tapconv::cuda

@@ -25,8 +25,8 @@ CUtensorMap weight_boxes(const Problem& problem, Math math, int tile_width) {
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
   const int size = size_of(math);
-  const cuuint64_t pitch = cuuint64_t{problem.dense.row_bytes} * problem.gathered.table.taps;
-  const std::array<cuuint64_t, 2> extent{pitch / size, static_cast<cuuint64_t>(problem.width)};
+  const cuuint64_t pitch = static_cast<cuuint64_t>(problem.gathered.source.group_bytes) * problem.gathered.table.taps;
+  const std::array<cuuint64_t, 2> extent{pitch / size, static_cast<cuuint64_t>(problem.groups * problem.width)};
   const std::array<cuuint32_t, 2> box{static_cast<cuuint32_t>(kLineBytes / size), static_cast<cuuint32_t>(tile_width)};
   const std::array<cuuint32_t, 2> step{1, 1};
   CUtensorMap boxes{};
@@ -40,21 +40,23 @@ CUtensorMap weight_boxes(const Problem& problem, Math math, int tile_width) {
 
 }  // namespace
 
-void multiply(const Queue& queue, const detail::Plan& plan, Math math, Problem problem) {
+void multiply(const Queue& queue, const detail::Plan& plan, Math math, Problem& problem) {
   const detail::Variant& variant = detail::kVariants[plan.variant];
   const bool sm90 = variant.pipeline == detail::Pipeline::kSm90;
   const bool features = variant.product == detail::Product::kFeatures;
   const Gathered& gathered = problem.gathered;
   const std::int64_t height =
-      features ? gathered.table.slots : std::int64_t{gathered.table.taps} * gathered.source.row_bytes / size_of(math);
+      features ? gathered.table.slots : std::int64_t{gathered.table.taps} * gathered.source.group_bytes / size_of(math);
 
-  problem.tiles_down = static_cast<int>(ceil_div<std::int64_t>(height, variant.height));
-  problem.tiles_across = ceil_div(problem.width, variant.width);
-  problem.splits = plan.splits;
-  // Every job has thousands of bytes of results to itself, so no GPU's memory holds enough to overflow this.
-  problem.jobs = problem.tiles_down * problem.tiles_across * plan.splits;
+  problem.tiles_across = Divisor(ceil_div(problem.width, variant.width));
+  problem.group_count = Divisor(problem.groups);
+  problem.tiles_down = Divisor(static_cast<int>(ceil_div<std::int64_t>(height, variant.height)));
+  problem.splits = Divisor(plan.splits);
+  problem.chunks = Divisor(gathered.source.chunks());
+  // Every job has hundreds of bytes of results to itself, so no GPU's memory holds enough to overflow this.
+  problem.jobs = problem.tiles_across.value * problem.groups * problem.tiles_down.value * plan.splits;
   // A box cannot leap over the taps that a tile skips, so it must lie within one.
-  problem.boxed = sm90 && features && gathered.source.row_bytes % kLineBytes == 0;
+  problem.boxed = sm90 && features && gathered.source.group_bytes % kLineBytes == 0;
   if (problem.boxed) problem.boxes = weight_boxes(problem, math, variant.width);
 
   const Kernel kernel = sm90 ? sm90_kernel(plan.variant, math) : sm80_kernel(plan.variant, math);

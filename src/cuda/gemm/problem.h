@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -18,22 +19,40 @@ using detail::Math;
 /// The unit of every copy.
 inline constexpr int kChunkBytes = 16;
 
-/// A row-major matrix whose rows start on a chunk and are padded with zeros to whole chunks.
+/// A row-major matrix. Each row has a part for each group, which starts on a chunk and is padded with zeros to whole
+/// chunks.
 struct Matrix {
   const std::byte* data = nullptr;
-  std::uint32_t row_bytes = 0;
+  int group_bytes = 0;
+  int row_bytes = 0;
 
-  [[nodiscard]] constexpr int chunks() const { return static_cast<int>(row_bytes / kChunkBytes); }
+  [[nodiscard]] constexpr int chunks() const { return group_bytes / kChunkBytes; }
+  [[nodiscard]] constexpr const std::byte* group(int index) const { return data + std::int64_t{group_bytes} * index; }
 };
 
-/// The matrix [slots, taps * channels] of the rows that a table names. It is never stored.
+/// The matrix [slots, taps * channels] of the rows that a table names, for each group. It is never stored.
 struct Gathered {
   Table table;
+  Repeats repeats;  ///< Empty unless the table is an adjoint's.
   Matrix source;
-  // An input gradient reads the map backwards. If there are repeats, each tap but the centre then reads `merged`,
-  // in which the lowest row at a site is the sum of all rows there.
-  Repeats repeats;
-  const std::byte* merged = nullptr;
+};
+
+/// Divides numbers below 2^31 with a multiplication.
+struct Divisor {
+  int value = 1;
+  std::uint32_t shift = 0, magic = 1;
+
+  Divisor() = default;
+  explicit Divisor(int divisor) : value(divisor), shift(std::bit_width(static_cast<std::uint32_t>(divisor) - 1)) {
+    magic = static_cast<std::uint32_t>((((std::uint64_t{1} << shift) - divisor) << 32) / divisor + 1);
+  }
+
+  /// Divides `number` in place, and returns the remainder.
+  constexpr int take(int& number) const {
+    const auto whole = static_cast<std::uint32_t>(number);
+    number = static_cast<int>((static_cast<std::uint32_t>(std::uint64_t{whole} * magic >> 32) + whole) >> shift);
+    return static_cast<int>(whole) - number * value;
+  }
 };
 
 /// Where a product's sums go: a matrix of the operands' type or, if `wide`, of the sums' type, one for each split.
@@ -46,21 +65,23 @@ struct Results {
 
 struct Problem {
   Gathered gathered;
-  /// For features, the weights [width, taps * channels], in which a "row" is one tap's channels.
-  /// For weights, the output's gradient [rows, width].
+  /// For features, the weights [groups * width, taps * channels], in which a "row" is one tap's channels.
+  /// For weights, the output's gradient [rows, groups * width].
   Matrix dense;
-  int width = 0;
-  const void* bias = nullptr;  ///< Padded to whole chunks.
-  /// [rows, width] for features; [width, taps * channels] for weights.
+  int groups = 1;
+  int width = 0;  ///< Of one group's results.
+  Matrix bias;    ///< One row, or none.
+  /// [rows, groups * width] for features; [groups * width, taps * channels] for weights.
   Results results;
 
   // Set by `multiply`.
-  int tiles_down = 0, tiles_across = 0, splits = 1, jobs = 0;
+  Divisor tiles_across, group_count, tiles_down, splits, chunks;
+  int jobs = 0;
   bool boxed = false;  ///< Whether the copy engine loads `dense`, through `boxes`.
   CUtensorMap boxes{};
 };
 
-void multiply(const Queue& queue, const detail::Plan& plan, Math math, Problem problem);
+void multiply(const Queue& queue, const detail::Plan& plan, Math math, Problem& problem);
 
 /// One instantiation of a pipeline.
 struct Kernel {

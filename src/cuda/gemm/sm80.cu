@@ -85,7 +85,7 @@ class WarpTile {
   static constexpr int kUnroll = Tile::kMath == Math::kFloat32 ? 1 : kSlices;
 
  public:
-  __device__ WarpTile(const Problem& problem, const Job& job)
+  __device__ WarpTile(const Problem& problem, const Job<Tile>& job)
       : top_(threadIdx.x / 32 / kWarpsAcross * kStrips * 16), left_(threadIdx.x / 32 % kWarpsAcross * kColumns) {
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) strips_[i].start(problem, job, top_ + 16 * i, left_);
@@ -108,7 +108,7 @@ class WarpTile {
     }
   }
 
-  __device__ void store(const Problem& problem, const Job& job) const {
+  __device__ void store(const Problem& problem, const Job<Tile>& job) const {
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) strips_[i].store(problem, job, top_ + 16 * i, left_);
   }
@@ -121,8 +121,8 @@ class WarpTile {
 template <class Tile>
 __global__ void __launch_bounds__(kLoadThreads, Tile::kBlocks) sm80_product(const __grid_constant__ Problem problem) {
   extern __shared__ __align__(1024) std::byte shared[];
-  const auto base = static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
-  const Job job(problem, blockIdx.x, Tile::kTransposed);
+  const auto base = ptx::keep(__cvta_generic_to_shared(shared));
+  const Job<Tile> job(problem, blockIdx.x);
   Loader<Tile> loader(problem, threadIdx.x);
   loader.start(job);
   auto step = loader.next();
@@ -137,13 +137,14 @@ __global__ void __launch_bounds__(kLoadThreads, Tile::kBlocks) sm80_product(cons
     __syncthreads();  // The oldest stage has landed, and the one before it is free.
     loader.copy(step, base + index * Tile::kStageBytes);
     ptx::commit_copies();
-    live |= step.live << 4 * (Tile::kStages - 1);
+    live |= __reduce_or_sync(kWholeWarp, step.live) << 4 * (Tile::kStages - 1);
     step = loader.next();
     index = index + 1 == Tile::kStages ? 0 : index + 1;
     tile.multiply(base + index * Tile::kStageBytes, live);
     live >>= 4;
   } while (live != 0);
   tile.store(problem, job);
+  ptx::wait_for_copies<0>();
 }
 
 template <class Tile>

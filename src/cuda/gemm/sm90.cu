@@ -22,7 +22,7 @@ class Ring {
   /// A header has a bit for each live slab, and this one in a job's last stage.
   static constexpr unsigned kLast = 1 << Tile::kSlabs;
 
-  __device__ explicit Ring(void* shared) : base_(__cvta_generic_to_shared(shared)) {
+  __device__ explicit Ring(void* shared) : base_(ptx::keep(__cvta_generic_to_shared(shared))) {
     if (threadIdx.x < Tile::kStages) {
       ptx::barrier_init(control(threadIdx.x), kLoadThreads + 1);
       ptx::barrier_init(control(threadIdx.x) + 8, Tile::kGroups * kGroupThreads / 32);
@@ -60,48 +60,35 @@ __device__ int job_in(int round) {
 
 template <class Tile>
 __device__ void load_stages(const Problem& problem, Ring<Tile> ring, int thread) {
-  struct Ahead {
-    typename Loader<Tile>::Step step;
-    unsigned header;
-  };
-  constexpr unsigned kEnd = ~0U;
   Loader<Tile> loader(problem, thread);
-  int round = 0;
-  const auto look_ahead = [&](Ahead& ahead) {
-    ahead.header = kEnd;
+  typename Loader<Tile>::Step step;
+  bool last = false;
+  // Each turn reads the table for one stage and copies the stage before it, so the first has nothing to copy.
+  bool started = false;
+  for (int round = 0, more = true; more; started = true) {
     if (loader.done()) {
-      if (job_in(round) >= problem.jobs) return;
-      loader.start(Job(problem, job_in(round), Tile::kTransposed));
-      if (job_in(++round) < problem.jobs) loader.announce(Job(problem, job_in(round), Tile::kTransposed));
+      more = job_in(round) < problem.jobs;
+      if (more) loader.start(Job<Tile>(problem, job_in(round)));
+      if (job_in(++round) < problem.jobs) loader.announce(Job<Tile>(problem, job_in(round)));
     }
-    ahead.step = loader.next();
-    ahead.header = ahead.step.live | (loader.done() ? ring.kLast : 0);
-  };
-
-  // The table is read two stages ahead of the copies. The queue is unrolled and never shifted, since moving a
-  // register would wait for its load.
-  Ahead queue[2];
-#pragma unroll
-  for (Ahead& ahead : queue) look_ahead(ahead);
-  while (true) {
-#pragma unroll
-    for (Ahead& ahead : queue) {
-      if (ahead.header == kEnd) {
-        ptx::commit_copies();
-        ptx::wait_for_copies<0>();
-        return;
-      }
+    const auto following = loader.next();
+    if (started) {
+      const unsigned header = __reduce_or_sync(kWholeWarp, step.live) | (last ? ring.kLast : 0);
       ring.wait_until_empty();
-      loader.copy(ahead.step, ring.stage(), ring.full());
-      ptx::barrier_arrive_after_copies(ring.full());
       if (thread == 0) {
-        ptx::store_shared(ring.header(), ahead.header);
+        loader.copy_box(step, ring.stage(), ring.full());
+        ptx::store_shared(ring.header(), header);
         ptx::barrier_arrive(ring.full());
       }
+      loader.copy(step, ring.stage());
+      ptx::barrier_arrive_after_copies(ring.full());
       ring.advance();
-      look_ahead(ahead);
     }
+    step = following;
+    last = loader.done();
   }
+  ptx::commit_copies();
+  ptx::wait_for_copies<0>();
 }
 
 /// Starts one group of products. A group must not span a branch, or the compiler breaks it up.
@@ -132,7 +119,7 @@ __device__ void multiply_stages(const Problem& problem, Ring<Tile> ring, int gro
   };
 
   for (int round = 0; job_in(round) < problem.jobs; ++round) {
-    const Job job(problem, job_in(round), Tile::kTransposed);
+    const Job<Tile> job(problem, job_in(round));
     Strip<Tile, Tile::kWidth> strips[kOwnSlabs];
 #pragma unroll
     for (int i = 0; i < kOwnSlabs; ++i) {

@@ -21,6 +21,7 @@ namespace tapconv::cuda {
 inline constexpr int kLoadThreads = 128;
 inline constexpr int kLineChunks = kLineBytes / kChunkBytes;
 inline constexpr int kTeams = kLoadThreads / kLineChunks;
+inline constexpr int kTeamsBytes = kTeams * kLineBytes;
 /// A matrix instruction consumes a quarter of a stage.
 inline constexpr int kSlices = 4;
 
@@ -52,38 +53,51 @@ __device__ inline std::uint32_t swizzled(int line, int chunk) {
   return line * kLineBytes + (chunk ^ (line % 8)) * kChunkBytes;
 }
 
+/// Written so that it becomes one instruction.
+template <class T>
+__device__ inline const T* displaced(const T* base, int index, int bytes) {
+  return reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(base) + std::int64_t{index} * bytes);
+}
+
 /// One tile of results, or one split's share of its sum.
+template <class Tile>
 struct Job {
-  int down, across, split;
+  int down, group, split;
+  int left;  ///< The tile's first column, within its group.
 
-  __device__ Job(const Problem& problem, int index, bool transposed) {
-    across = index % problem.tiles_across;
-    index /= problem.tiles_across;
+  __device__ Job(const Problem& problem, int index) {
+    left = problem.tiles_across.take(index) * Tile::kWidth;
+    group = problem.group_count.take(index);
     // Jobs that read the same rows run together: those of one tile for features, those of one split for weights.
-    const int inner = transposed ? problem.tiles_down : problem.splits;
-    down = transposed ? index % inner : index / inner;
-    split = transposed ? index / inner : index % inner;
-  }
-
-  /// Where split number `split` of `splits` starts in a sum of `count` terms.
-  __device__ static int boundary(int count, int split, int splits) {
-    return splits == 1 ? count * split : static_cast<int>(std::int64_t{count} * split / splits);
+    const int inner = (Tile::kTransposed ? problem.tiles_down : problem.splits).take(index);
+    down = Tile::kTransposed ? inner : index;
+    split = Tile::kTransposed ? index : inner;
   }
 };
 
-/// The rows that one thread copies into consecutive lines.
-template <int kCount>
-struct alignas(kCount * sizeof(int)) Rows {
-  int row[kCount];
+/// Where a split's share of `count` terms starts.
+__device__ inline int split_start(const Problem& problem, int count, int split) {
+  const int spare = problem.splits.take(count);
+  return count * split + min(split, spare);
+}
 
-  __device__ static Rows load(const int* from, bool present) {
+/// Values that are read as one.
+template <class T, int kCount>
+struct alignas(kCount * sizeof(T)) Pack {
+  T at[kCount];
+
+  __device__ static Pack load(const T* from) {
     using Vector = std::conditional_t<kCount == 4, int4, std::conditional_t<kCount == 2, int2, int>>;
-    Rows rows;
-#pragma unroll
-    for (int& row : rows.row) row = -1;
-    if (present) *reinterpret_cast<Vector*>(&rows) = __ldg(reinterpret_cast<const Vector*>(from));
-    return rows;
+    const Vector vector = __ldg(reinterpret_cast<const Vector*>(from));
+    return reinterpret_cast<const Pack&>(vector);
   }
 };
+
+/// A team reads consecutive slots, with one load, into lines `kTeams` apart, which are all swizzled alike.
+/// This is the slot that a line of a tile of features therefore holds.
+__device__ inline int slot_of_line(unsigned line) {
+  return static_cast<int>(line / kSlabRows * kSlabRows + line % kTeams * (kSlabRows / kTeams) +
+                          line % kSlabRows / kTeams);
+}
 
 }  // namespace tapconv::cuda

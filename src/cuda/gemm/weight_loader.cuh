@@ -14,81 +14,91 @@ class WeightLoader {
   static constexpr int kTeamRows = Tile::kDepth / kTeams;
   static constexpr int kPanels = Tile::kHeight / Tile::kDepth;
   static constexpr int kTileChunks = kPanels * kLineChunks;
-  static constexpr int kWidthChunks = Tile::kWidth * kLineChunks / Tile::kDepth;
+  static constexpr int kChunkElements = Tile::kDepth / kLineChunks;
+  static constexpr int kWidthChunks = Tile::kWidth / kChunkElements;
   static_assert(kTileChunks <= 32, "a tile's taps must fit one word");
 
  public:
   struct Step {
-    Rows<kTeamRows> inputs[kPanels];
-    Rows<kTeamRows> outputs;
-    int input_offset[kPanels];  ///< In bytes, within a row.
-    int output_chunk;
-    unsigned live;  ///< A bit for each slab of the tile that has something to multiply.
+    Pack<int, kTeamRows> inputs[kPanels];
+    Pack<int, kTeamRows> outputs;
+    const std::byte* input_source[kPanels];  ///< This thread's chunk of row 0.
+    const std::byte* output_source;
+    int output_chunks;  ///< From this thread's first to the end of the group.
+    unsigned live;      ///< A bit for each slab of the tile that has something to multiply.
   };
 
   __device__ WeightLoader(const Problem& problem, int thread)
-      : problem_(problem), team_(thread / kLineChunks), lane_(thread % kLineChunks) {}
+      : problem_(problem), team_(thread / kLineChunks), lane_(thread % kLineChunks), offset_(swizzled(team_, lane_)) {}
 
-  __device__ void start(const Job& job) {
-    const int chunks = problem_.gathered.source.chunks();
-    const int first_chunk = job.down * kTileChunks;
-    first_tap_ = first_chunk / chunks;
+  // Lines past the last tap or channel hold the last tap again, or zeros. They reach only sums that are never stored.
+  __device__ void start(const Job<Tile>& job) {
+    first_tap_ = job.down * kTileChunks;
+    problem_.chunks.take(first_tap_);
+#pragma unroll
+    for (unsigned& taps : taps_of_) taps = 0;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      const int chunk = first_chunk + panel * kLineChunks + lane_;
-      tap_[panel] = chunk / chunks;
-      offset_[panel] = chunk % chunks * kChunkBytes;
+      int tap = job.down * kTileChunks + panel * kLineChunks + lane_;
+      input_source_[panel] = problem_.gathered.source.group(job.group) + problem_.chunks.take(tap) * kChunkBytes;
+      taps_of_[slab_of(panel)] |= __reduce_or_sync(kWholeWarp, 1U << (tap - first_tap_));
+      inputs_[panel] = table().at(min(tap, table().taps - 1), 0);
     }
-#pragma unroll
-    for (int slab = 0; slab < Tile::kSlabs; ++slab) taps_of_[slab] = 0;
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      taps_of_[slab_of(panel)] |= __reduce_or_sync(kWholeWarp, 1U << (tap_[panel] - first_tap_));
-    }
-    output_chunk_ = job.across * kWidthChunks + lane_;
-    batch_ = Job::boundary(table().slabs(), job.split, problem_.splits) - 32;
-    end_ = Job::boundary(table().slabs(), job.split + 1, problem_.splits);
-    pending_ = 0;
-    settle();
+    const int chunk = job.left / kChunkElements + lane_;
+    output_source_ = problem_.dense.group(job.group) + chunk * kChunkBytes;
+    output_chunks_ = problem_.dense.chunks() - chunk;
+    batch_ = split_start(problem_, table().slabs(), job.split) - 32;
+    end_ = split_start(problem_, table().slabs(), job.split + 1);
+    open_batch();
   }
 
-  __device__ void announce(const Job& /*job*/) const {}
+  __device__ void announce(const Job<Tile>& /*job*/) const {}
 
   [[nodiscard]] __device__ bool done() const { return pending_ == 0; }
 
   __device__ Step next() {
     const int index = __ffs(pending_) - 1;
-    const int slot = (batch_ + index) * kSlabRows + depth_ + team_ * kTeamRows;
+    const int slot = done() ? 0 : (batch_ + index) * kSlabRows + depth_ + team_ * kTeamRows;
+    const unsigned live = __shfl_sync(kWholeWarp, live_, index);
     Step step;
-    step.live = done() ? 0 : __shfl_sync(kWholeWarp, live_, index);
-    step.outputs = Rows<kTeamRows>::load(table().outputs + slot, !done());
-    step.output_chunk = output_chunk_;
+    step.live = done() ? 0 : live;
+    step.outputs = read_slots(table().outputs, slot);
+    step.output_source = output_source_;
+    step.output_chunks = done() ? 0 : output_chunks_;
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      const bool present = (step.live >> slab_of(panel) & 1) && tap_[panel] < table().taps;
-      step.inputs[panel] = Rows<kTeamRows>::load(table().at(tap_[panel], slot), present);
-      step.input_offset[panel] = offset_[panel];
+      step.inputs[panel] = read_slots(inputs_[panel], slot);
+      step.input_source[panel] = input_source_[panel];
     }
     depth_ = done() ? 0 : (depth_ + Tile::kDepth) % kSlabRows;
     if (depth_ == 0) pending_ &= pending_ - 1;
-    settle();
+    if (__builtin_expect(done(), 0)) open_batch();
     return step;
   }
 
-  __device__ void copy(const Step& step, std::uint32_t stage, std::uint32_t /*barrier*/ = 0) const {
-    if (step.live == 0) return;
+  __device__ void copy_box(const Step& /*step*/, std::uint32_t /*stage*/, std::uint32_t /*barrier*/) const {}
+
+  __device__ void copy(const Step& step, std::uint32_t stage) const {
+    const Matrix& source = problem_.gathered.source;
+    stage += offset_;
 #pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      if ((step.live >> slab_of(panel) & 1) == 0) continue;
-      copy_rows(stage + panel * Tile::kPanelBytes, problem_.gathered.source, step.inputs[panel],
-                step.input_offset[panel]);
+    for (int i = 0; i < kPanels * kTeamRows; ++i) {
+      const int panel = i / kTeamRows;
+      const int row = step.inputs[panel].at[i % kTeamRows];
+      const bool live = step.live & 1 << slab_of(panel);
+      ptx::copy16(stage + i * kTeamsBytes, displaced(step.input_source[panel], row, source.row_bytes),
+                  live && row >= 0);
     }
-    // Columns past the matrix keep whatever the stage held: they reach only sums that are never stored.
+    if (kWidthChunks < kLineChunks && lane_ >= kWidthChunks) return;
 #pragma unroll
-    for (int chunk = 0; chunk < kWidthChunks; chunk += kLineChunks) {
-      if (chunk + lane_ >= kWidthChunks || step.output_chunk + chunk >= problem_.dense.chunks()) continue;
-      copy_rows(stage + Tile::kABytes + chunk / kLineChunks * Tile::kPanelBytes, problem_.dense, step.outputs,
-                (step.output_chunk + chunk) * kChunkBytes);
+    for (int i = 0; i < kTeamRows; ++i) {
+      const int row = step.outputs.at[i];
+      const std::byte* from = displaced(step.output_source, row, problem_.dense.row_bytes);
+#pragma unroll
+      for (int chunk = 0; chunk < kWidthChunks; chunk += kLineChunks) {
+        ptx::copy16(stage + Tile::kABytes + chunk / kLineChunks * Tile::kPanelBytes + i * kTeamsBytes,
+                    from + chunk * kChunkBytes, chunk < step.output_chunks && row >= 0);
+      }
     }
   }
 
@@ -96,17 +106,14 @@ class WeightLoader {
   [[nodiscard]] __device__ const Table& table() const { return problem_.gathered.table; }
   __device__ static constexpr int slab_of(int panel) { return panel * Tile::kDepth / kSlabRows; }
 
-  __device__ void copy_rows(std::uint32_t panel, const Matrix& matrix, const Rows<kTeamRows>& rows, int offset) const {
-#pragma unroll
-    for (int i = 0; i < kTeamRows; ++i) {
-      ptx::copy16(panel + swizzled(team_ * kTeamRows + i, lane_),
-                  matrix.data + offset + std::uint64_t{static_cast<unsigned>(rows.row[i])} * matrix.row_bytes,
-                  rows.row[i] >= 0);
-    }
+  __device__ static Pack<int, kTeamRows> read_slots(const int* rows, int slot) {
+    rows = displaced(rows, slot, sizeof(int));
+    ptx::prefetch_l1(rows + kSlabRows);  // The next slab is usually the next step's.
+    return Pack<int, kTeamRows>::load(rows);
   }
 
   /// Looks through the map, a lane to a slab, until a batch of 32 has work or none is left.
-  __device__ void settle() {
+  __device__ void open_batch() {
     while (pending_ == 0 && batch_ + 32 < end_) {
       batch_ += 32;
       const int slab = batch_ + static_cast<int>(threadIdx.x % 32);
@@ -116,10 +123,12 @@ class WeightLoader {
 #pragma unroll
       for (int i = 0; i < Tile::kSlabs; ++i) {
         if (taps & taps_of_[i]) live_ |= 1 << i;
-        wanted |= taps & taps_of_[i];
+        wanted |= taps_of_[i];
       }
       pending_ = __ballot_sync(kWholeWarp, live_ != 0);
-      prefetch(slab, wanted);
+      if (table().masks != nullptr)
+        ptx::prefetch_l1(table().masks + std::int64_t{first_tap_ / 32} * table().slabs() + slab + 32);
+      if (live_ != 0) prefetch(slab, wanted);
     }
   }
 
@@ -134,22 +143,28 @@ class WeightLoader {
   __device__ void prefetch(int slab, unsigned taps) const {
     const int warp = team_ / 4;
     const int slot = slab * kSlabRows + warp % 2 * (kSlabRows / 2);
-    if (taps != 0 && warp < 2) ptx::prefetch_l2(table().outputs + slot);
+    if (warp >= 2) ptx::prefetch_l2(table().outputs + slot);
     for (taps &= 0x55555555U << warp / 2; taps != 0; taps &= taps - 1) {
-      ptx::prefetch_l2(table().at(first_tap_ + __ffs(taps) - 1, slot));
+      ptx::prefetch_l2(table().at(min(first_tap_ + __ffs(taps) - 1, table().taps - 1), slot));
     }
   }
 
   const Problem& problem_;
   const int team_, lane_;
-  int first_tap_ = 0;
-  int tap_[kPanels] = {}, offset_[kPanels] = {};  // Of this thread's chunk in each panel.
-  unsigned taps_of_[Tile::kSlabs] = {};           // Of each slab of the tile, counted from `first_tap_`.
-  int output_chunk_ = 0;
-  int batch_ = 0, end_ = 0;  // Slabs of the map.
-  unsigned pending_ = 0;     // The batch's slabs that are still to come.
-  unsigned live_ = 0;        // `Step::live` for this lane's slab of the batch.
-  int depth_ = 0;            // Rows already loaded of the current slab.
+  const std::uint32_t offset_;  // Of this thread's first chunk in a stage.
+
+  // The job. Each panel has this thread's tap and channels; each slab of the tile, its taps from `first_tap_` on.
+  int first_tap_ = 0, end_ = 0;
+  const int* inputs_[kPanels] = {};
+  const std::byte* input_source_[kPanels] = {};
+  const std::byte* output_source_ = nullptr;
+  int output_chunks_ = 0;
+  unsigned taps_of_[Tile::kSlabs] = {};
+
+  // The batch of the map's slabs: those still to come, and `Step::live` for this lane's.
+  int batch_ = 0;
+  unsigned pending_ = 0, live_ = 0;
+  int depth_ = 0;  // Rows already loaded of the current slab.
 };
 
 }  // namespace tapconv::cuda

@@ -7,9 +7,14 @@
 
 namespace tapconv::cuda::ptx {
 
+/// Hides how a value was made, so that it stays in a register and is not computed again at each use.
+__device__ inline std::uint32_t keep(std::uint32_t value) { return __shfl_sync(0xffffffff, value, 0); }
+
 /// Starts copying 16 bytes to shared memory. If not `present`, it writes zeros and never reads `from`.
 __device__ inline void copy16(std::uint32_t to, const void* from, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(present ? 16 : 0));
+  asm volatile("{ .reg .pred absent; setp.eq.b32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent; }"
+               :
+               : "r"(to), "l"(from), "r"(static_cast<int>(present)));
 }
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 /// Waits until at most `kPending` of this thread's committed groups are in flight.

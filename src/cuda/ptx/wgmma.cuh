@@ -40,6 +40,7 @@ __device__ inline void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+// clang-format off
 // The instruction names each of its sums, so its operand lists are spelled out once per width. The descriptors pose
 // as outputs, which makes them %0 and %1 at every width.
 #define TAPCONV_NAMES_16 "%2,%3,%4,%5,%6,%7,%8,%9"
@@ -95,5 +96,6 @@ TAPCONV_DEFINE_WGMMA(96)
 TAPCONV_DEFINE_WGMMA(128)
 TAPCONV_DEFINE_WGMMA(192)
 TAPCONV_DEFINE_WGMMA(256)
+// clang-format on
 
 }  // namespace tapconv::cuda::ptx

@@ -1,0 +1,58 @@
+#include "cuda/direct/explicit.h"
+
+#include <climits>
+
+#include "core/check.h"
+#include "cuda/direct/elements.cuh"
+
+namespace tapconv::cuda {
+namespace {
+
+// Slots come in runs, so both kernels fill a whole number of blocks.
+
+/// A thread writes one chunk of [slots, groups, taps, chunks].
+__global__ void gather_chunks(Table table, Matrix source, int groups, uint4* to, int* identity) {
+  const std::int64_t line = thread_index() / source.chunks();
+  const int row = *table.at(static_cast<int>(line % table.taps), static_cast<int>(line / table.taps / groups));
+  const std::byte* from =
+      source.group(static_cast<int>(line / table.taps % groups)) + std::int64_t{row} * source.row_bytes;
+  to[thread_index()] = row >= 0 ? reinterpret_cast<const uint4*>(from)[thread_index() % source.chunks()] : uint4{};
+  if (thread_index() < table.slots) identity[thread_index()] = static_cast<int>(thread_index());
+}
+
+template <class Element>
+__global__ void add_readers(Adjoint adjoint, const SumOf<Element>* terms, std::int64_t channels, Element* to) {
+  const int slot = static_cast<int>(thread_index() / channels);
+  const std::int64_t channel = thread_index() % channels;
+  const int row = adjoint.table.outputs[slot];
+  if (row < 0) return;
+  SumOf<Element> sum = 0;
+  adjoint.for_each_reader(
+      slot, [&](int tap, int reader) { sum += terms[(reader * channels + channel) * adjoint.table.taps + tap]; });
+  to[row * channels + channel] = sum;
+}
+
+}  // namespace
+
+Gathered materialize(Queue& queue, const Gathered& gathered, int groups) {
+  const Table& table = gathered.table;
+  const std::int64_t row_bytes = std::int64_t{table.taps} * gathered.source.row_bytes;
+  detail::require(row_bytes <= INT_MAX, "the explicit algorithm cannot gather ", row_bytes, " bytes for each row");
+  const std::int64_t count = row_bytes / kChunkBytes * table.slots;
+  auto* matrix = queue.scratch<uint4>(count);
+  int* identity = queue.scratch<int>(table.slots);
+  queue.launch(gather_chunks, count, table, gathered.source, groups, matrix, identity);
+  return {.table = {.inputs = identity, .outputs = table.outputs, .taps = 1, .slots = table.slots},
+          .source = {reinterpret_cast<std::byte*>(matrix), static_cast<int>(row_bytes / groups),
+                     static_cast<int>(row_bytes)}};
+}
+
+void add_terms(const Queue& queue, const Adjoint& adjoint, const void* terms, const View& input_grad) {
+  const std::int64_t channels = input_grad.shape[1];
+  with_element(input_grad.dtype, [&]<class Element>(Element) {
+    queue.launch(add_readers<Element>, adjoint.table.slots * channels, adjoint,
+                 static_cast<const SumOf<Element>*>(terms), channels, input_grad.as<Element>());
+  });
+}
+
+}  // namespace tapconv::cuda

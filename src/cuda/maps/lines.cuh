@@ -1,0 +1,53 @@
+// Sites as kernels read them, and the walk over a stencil that all map kernels share.
+#pragma once
+
+#include <cstdint>
+
+#include "core/backend.h"
+#include "cuda/runtime.h"
+
+namespace tapconv::cuda {
+
+struct DeviceSites {
+  const int* coords = nullptr;
+  int count = 0;
+  detail::Grid grid;
+
+  DeviceSites() = default;
+  explicit DeviceSites(const detail::SiteSet& sites)
+      : coords(sites.coords.as<int>()), count(static_cast<int>(sites.coords.shape[0])), grid(sites.grid) {}
+
+  /// A row that does not exist lies outside the grid.
+  __device__ detail::Site operator[](std::int64_t row) const {
+    return row >= 0 && row < count ? grid.locate(coords + row * (1 + grid.dimensions)) : detail::Site{};
+  }
+};
+
+__device__ inline bool lies_within(int position, int extent) {
+  return static_cast<unsigned>(position) < static_cast<unsigned>(extent);
+}
+
+/// A stencil's taps come in lines along the last axis. Calls `visit(cell)` for each in turn, with the first cell of
+/// the line of `grid` that it reads from `site`, or with -1.
+template <class Visit>
+__device__ void for_each_line(const detail::Stencil& stencil, const detail::Grid& grid, const detail::Site& site,
+                              Visit visit) {
+  // Moves from a cell's number on the axes so far to its number on one more.
+  const auto step = [&](std::int64_t cell, int axis, int index) -> std::int64_t {
+    const int position = stencil.source(axis, site.position[axis], index);
+    return cell >= 0 && lies_within(position, grid.extent[axis]) ? (cell + position) * grid.extent[axis + 1] : -1;
+  };
+  const std::int64_t sample = site.sample < grid.samples ? std::int64_t{site.sample} * grid.extent[0] : -1;
+#pragma unroll 1
+  for (int i = 0; i < stencil.size[0]; ++i) {
+    const std::int64_t volume = step(sample, 0, i);
+#pragma unroll 1
+    for (int j = 0; j < stencil.size[1]; ++j) {
+      const std::int64_t plane = step(volume, 1, j);
+#pragma unroll 1
+      for (int k = 0; k < stencil.size[2]; ++k) visit(step(plane, 2, k));
+    }
+  }
+}
+
+}  // namespace tapconv::cuda

@@ -1,0 +1,144 @@
+// Finds the sites that a layer creates, in lexicographic order.
+//
+// Both methods make a sorted list of strips, each a word with a bit for some of 32 consecutive cells; counting the
+// bits then gives every site its row. A grid of modest size is its own list, a bitmap. In a larger one, every cell that
+// an input reaches is written down and sorted.
+
+#include <bit>
+#include <numeric>
+
+#include "core/check.h"
+#include "cuda/maps/lines.cuh"
+#include "cuda/maps/map.h"
+#include "cuda/maps/sort.h"
+
+namespace tapconv::cuda {
+namespace {
+
+struct Reach {
+  DeviceSites input;
+  detail::Grid grid;        ///< Of the output.
+  detail::Stencil stencil;  ///< From the inputs to the outputs.
+
+  /// The most cells that one input reaches.
+  [[nodiscard]] int most() const {
+    int cells = 1;
+    for (int axis = 0; axis < kMaxDimensions; ++axis) {
+      const int period = stencil.stride[axis] / std::gcd(stencil.stride[axis], stencil.dilation[axis]);
+      cells *= stencil.transposed ? ceil_div(stencil.size[axis], period) : stencil.size[axis];
+    }
+    return cells;
+  }
+
+  template <class Visit>
+  __device__ void for_each_cell(std::int64_t row, Visit visit) const {
+    const detail::Site site = input[row];
+    for_each_line(stencil, grid, site, [&](std::int64_t line) {
+      if (line < 0) return;
+      for (int index = 0; index < stencil.size[3]; ++index) {
+        const int position = stencil.source(3, site.position[3], index);
+        if (lies_within(position, grid.extent[3])) visit(static_cast<std::uint64_t>(line + position));
+      }
+    });
+  }
+};
+
+struct Strips {
+  int count = 0;
+  std::uint32_t* bitmap = nullptr;
+  std::uint64_t* cells = nullptr;  ///< If there is no bitmap. `kNone` comes last.
+
+  static constexpr std::uint64_t kNone = ~0ULL;
+
+  [[nodiscard]] __device__ std::uint64_t first_cell(std::int64_t index) const {
+    return bitmap != nullptr ? index * 32 : cells[index];
+  }
+  [[nodiscard]] __device__ std::uint32_t bits(std::int64_t index) const {
+    if (bitmap != nullptr) return bitmap[index];
+    return cells[index] != kNone && (index == 0 || cells[index - 1] != cells[index]);
+  }
+};
+
+__global__ void mark_bitmap(const __grid_constant__ Reach reach, std::uint32_t* bitmap) {
+  reach.for_each_cell(thread_index(), [&](std::uint64_t cell) { atomicOr(bitmap + cell / 32, 1U << cell % 32); });
+}
+
+__global__ void list_cells(const __grid_constant__ Reach reach, std::uint64_t* cells) {
+  std::int64_t place = thread_index();
+  reach.for_each_cell(thread_index(), [&](std::uint64_t cell) {
+    cells[place] = cell;
+    place += reach.input.count;
+  });
+}
+
+__global__ void count_bits(Strips strips, int* counts) {
+  if (thread_index() < strips.count) counts[thread_index()] = __popc(strips.bits(thread_index()));
+}
+
+__global__ void write_coords(Strips strips, const int* ends, detail::Grid grid, int* coords) {
+  if (thread_index() >= strips.count) return;
+  std::uint32_t bits = strips.bits(thread_index());
+  if (bits == 0) return;
+  int* row = coords + std::int64_t{ends[thread_index()] - __popc(bits)} * (1 + grid.dimensions);
+  for (; bits != 0; bits &= bits - 1, row += 1 + grid.dimensions) {
+    std::uint64_t cell = strips.first_cell(thread_index()) + __ffs(bits) - 1;
+#pragma unroll
+    for (int back = 0; back < kMaxDimensions; ++back) {
+      if (back >= grid.dimensions) break;
+      const std::uint64_t extent = grid.extent[kMaxDimensions - 1 - back];
+      row[grid.dimensions - back] = static_cast<int>(cell % extent);
+      cell /= extent;
+    }
+    row[0] = static_cast<int>(cell);
+  }
+}
+
+Strips find_strips(Queue& queue, const Reach& reach) {
+  const auto& extent = reach.grid.extent;
+  const std::int64_t cells = std::accumulate(extent.begin(), extent.end(), reach.grid.samples, std::multiplies{});
+  const std::int64_t words = ceil_div<std::int64_t>(cells, 32);
+  const std::int64_t candidates = std::int64_t{reach.input.count} * reach.most();
+  // A word of bitmap costs about a quarter of what a candidate does, and the first million less than a sort's launches.
+  const bool bitmap = words <= std::clamp<std::int64_t>(4 * candidates, 1 << 20, kMaxRows);
+  const std::int64_t most_sites = bitmap ? std::min(cells, candidates) : candidates;
+  detail::require(most_sites <= kMaxRows, "the layer could create ", most_sites, " sites, but the limit is ", kMaxRows);
+
+  Strips strips{static_cast<int>(bitmap ? words : candidates)};
+  if (bitmap) {
+    strips.bitmap = queue.scratch<std::uint32_t>(words);
+    queue.fill(strips.bitmap, 0, words * sizeof(std::uint32_t));
+    queue.launch(mark_bitmap, reach.input.count, reach, strips.bitmap);
+    return strips;
+  }
+  auto* listed = queue.scratch<std::uint64_t>(candidates);
+  strips.cells = queue.scratch<std::uint64_t>(candidates);
+  queue.fill(listed, 0xff, candidates * sizeof(std::uint64_t));
+  queue.launch(list_cells, reach.input.count, reach, listed);
+  // The sort carries values along; these are never looked at.
+  const auto* ballast = reinterpret_cast<const int*>(listed);
+  sort_pairs(queue, listed, ballast, strips.cells, queue.scratch<int>(candidates), strips.count,
+             static_cast<int>(std::bit_width(static_cast<std::uint64_t>(cells))));
+  return strips;
+}
+
+}  // namespace
+
+Array reached_sites(Queue& queue, const detail::SiteSet& input, const detail::Grid& output_grid,
+                    const detail::Stencil& stencil) {
+  Array coords{{nullptr, DType::kInt32, queue.device(), {0, 1 + output_grid.dimensions}}, {}};
+  if (input.coords.shape[0] == 0 || output_grid.samples == 0) return coords;
+  const Strips strips = find_strips(queue, {DeviceSites(input), output_grid, stencil.reversed()});
+  int* ends = queue.scratch<int>(strips.count);
+  queue.launch(count_bits, strips.count, strips, ends);
+  inclusive_sum(queue, ends, strips.count);
+  const int rows = queue.read(ends + strips.count - 1);
+  if (rows == 0) return coords;
+
+  coords.view.shape = {rows, 1 + output_grid.dimensions};
+  coords.memory = queue.allocate(coords.view.bytes());
+  coords.view.data = coords.memory.get();
+  queue.launch(write_coords, strips.count, strips, ends, output_grid, coords.view.as<int>());
+  return coords;
+}
+
+}  // namespace tapconv::cuda

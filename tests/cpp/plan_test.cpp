@@ -1,0 +1,164 @@
+// What must hold of the GPU's plans and row orders, whatever the cost model's numbers and the table of variants.
+
+#include "core/plan.h"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <set>
+
+#include "core/row_order.h"
+#include "support.h"
+
+namespace tapconv::test {
+namespace {
+
+using namespace detail;
+
+constexpr Chip kHopper{.multiprocessors = 132, .hopper = true};
+constexpr Chip kAmpere{.multiprocessors = 28, .hopper = false};
+
+bool is_usable(const Variant& variant, const Chip& chip, const ProductShape& shape) {
+  return variant.product == shape.product && variant.supports(shape.math) &&
+         (chip.hopper || variant.pipeline != Pipeline::kSm90);
+}
+
+struct Size {
+  std::int64_t rows;
+  int taps;
+  std::int64_t channels, width;
+};
+
+/// Calls `body(chip, shape)` for each chip, product and math at this size.
+template <class Body>
+void for_each_product(const Size& size, const Body& body) {
+  for (const Chip& chip : {kHopper, kAmpere}) {
+    for (const Product product : {Product::kFeatures, Product::kWeights}) {
+      for (const Math math : {Math::kFloat16, Math::kBFloat16, Math::kTf32, Math::kFloat32, Math::kFloat64}) {
+        SCOPED_TRACE(testing::Message() << "hopper " << chip.hopper << ", product " << int(product) << ", math "
+                                        << int(math) << ", rows " << size.rows);
+        body(chip, ProductShape{.product = product,
+                                .math = math,
+                                .rows = size.rows,
+                                .taps = size.taps,
+                                .channels = size.channels,
+                                .width = size.width});
+      }
+    }
+  }
+}
+
+template <class Body>
+void for_each_product(const Body& body) {
+  for (const Size& size :
+       {Size{1, 1, 8, 1}, Size{300, 27, 512, 512}, Size{20000, 8, 64, 96}, Size{2000000, 125, 16, 33},
+        Size{kMaxRows, kMaxTaps, kMaxFanIn / kMaxTaps, kMaxFanIn / kMaxTaps}}) {
+    for_each_product(size, body);
+  }
+}
+
+TEST(Plan, IsUsableForItsChipProductAndMath) {
+  for_each_product([](const Chip& chip, const ProductShape& shape) {
+    const Plan plan = plan_product(chip, shape, {});
+    EXPECT_TRUE(is_usable(kVariants.at(plan.variant), chip, shape));
+    EXPECT_GE(plan.splits, 1);
+  });
+}
+
+TEST(Plan, HonoursANameWhereItIsUsable) {
+  for_each_product([](const Chip& chip, const ProductShape& shape) {
+    for (const Variant& wanted : kVariants) {
+      const Variant& chosen = kVariants.at(plan_product(chip, shape, {.kernel = wanted.name}).variant);
+      EXPECT_TRUE(is_usable(chosen, chip, shape)) << wanted.name;
+      EXPECT_TRUE(chosen.name == wanted.name || !is_usable(wanted, chip, shape)) << wanted.name;
+    }
+    EXPECT_EQ(kVariants.at(plan_product(chip, shape, {.kernel = "sm80"}).variant).pipeline, Pipeline::kSm80);
+  });
+}
+
+TEST(Plan, HonoursSplits) {
+  for_each_product([](const Chip& chip, const ProductShape& shape) {
+    for (const int splits : {1, 2, 7}) EXPECT_EQ(plan_product(chip, shape, {.splits = splits}).splits, splits);
+  });
+}
+
+TEST(Plan, SplitsAsTheAlgorithmSays) {
+  for_each_product([](const Chip& chip, const ProductShape& shape) {
+    for (const Algorithm algorithm : {Algorithm::kImplicitSplitK, Algorithm::kMaskedSplitK}) {
+      EXPECT_GE(plan_product(chip, shape, {.algorithm = algorithm}).splits, 2);
+    }
+    // A weight gradient has too few tiles to go without splits under any algorithm.
+    if (shape.product == Product::kWeights) return;
+    for (const Algorithm algorithm : {Algorithm::kImplicit, Algorithm::kMasked, Algorithm::kExplicit}) {
+      EXPECT_EQ(plan_product(chip, shape, {.algorithm = algorithm}).splits, 1);
+    }
+  });
+}
+
+TEST(Plan, SplitsFeaturesOfFewRowsAndWeightsOfMany) {
+  for_each_product({64, 27, 1024, 64}, [](const Chip& chip, const ProductShape& shape) {
+    EXPECT_EQ(plan_product(chip, shape, {}).splits > 1, shape.product == Product::kFeatures);
+  });
+  for_each_product({2000000, 27, 32, 32}, [](const Chip& chip, const ProductShape& shape) {
+    EXPECT_EQ(plan_product(chip, shape, {}).splits > 1, shape.product == Product::kWeights);
+  });
+}
+
+TEST(VariantNames, AreThoseThatTheChipRunsEachOnce) {
+  for (const Chip& chip : {kHopper, kAmpere}) {
+    const std::vector<std::string> names = variant_names(chip);
+    for (const Variant& variant : kVariants) {
+      EXPECT_EQ(std::ranges::count(names, variant.name), chip.hopper || variant.pipeline != Pipeline::kSm90 ? 1 : 0);
+    }
+  }
+}
+
+constexpr std::array kKernels{Axes{1, 1, 1, 1}, Axes{1, 1, 1, 3}, Axes{1, 2, 2, 2}, Axes{1, 3, 3, 3},
+                              Axes{1, 1, 4, 7}, Axes{1, 5, 5, 5}, Axes{3, 3, 3, 3}, Axes{1, 32, 32, 32}};
+constexpr int kGranule = 256;
+
+std::uint32_t bit_of(const RowOrder& order, int tap) { return order.bits.at(tap / order.taps_per_bit); }
+
+TEST(RowOrder, GivesEachRunOfTapsItsOwnBit) {
+  for (const Axes& size : kKernels) {
+    const Stencil stencil{.size = size};
+    const RowOrder order(stencil, 1000, kGranule, false);
+    std::set<std::uint32_t> seen;
+    for (int tap = 0; tap < stencil.taps(); tap += order.taps_per_bit) {
+      EXPECT_TRUE(std::has_single_bit(bit_of(order, tap)));
+      EXPECT_TRUE(seen.insert(bit_of(order, tap)).second);
+    }
+  }
+}
+
+TEST(RowOrder, TheCentreHasTheLowestBit) {
+  const RowOrder order({.size = {1, 3, 3, 3}}, 1000, kGranule, false);
+  for (int tap = 0; tap < 27; ++tap) EXPECT_LE(bit_of(order, 13), bit_of(order, tap));
+}
+
+TEST(RowOrder, KeysFitTheirBitsAndKeepWindowsAndMasks) {
+  std::mt19937 random(1);
+  for (const Axes& size : kKernels) {
+    for (const std::int64_t rows : {std::int64_t{1}, std::int64_t{1000}, std::int64_t{3000001}, kMaxRows}) {
+      for (const bool channelwise : {false, true}) {
+        const Stencil stencil{.size = size};
+        const RowOrder order(stencil, rows, kGranule, channelwise);
+        EXPECT_LE(order.key_bits, 31);
+        EXPECT_EQ(order.window_rows % kGranule, 0);
+        for (int trial = 0; trial < 20; ++trial) {
+          const int row = static_cast<int>(trial == 0 ? rows - 1 : random() % rows);
+          const Site site{.position = {0, trial, 7 * trial, 1000 * trial}, .sample = trial};
+          std::uint32_t mask = 0;
+          for (int i = 0; i < 3 * trial; ++i) mask |= bit_of(order, static_cast<int>(random() % stencil.taps()));
+          const std::uint32_t key = order.key(row, site, mask);
+          EXPECT_EQ(key >> order.key_bits, 0);
+          EXPECT_EQ(key >> order.rank_bits, row / order.window_rows);
+          EXPECT_TRUE(channelwise || order.mask_of(key) == mask);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tapconv::test
