@@ -49,7 +49,9 @@ struct Grid {
 
   /// Writes the row of coordinates that lies in `cell`.
   constexpr void write_coords(std::int64_t cell, std::int32_t* coords) const {
-    for (int column = dimensions, axis = kMaxDimensions - 1; column > 0; --column, --axis) {
+    for (int axis = kMaxDimensions - 1; axis >= 0; --axis) {
+      const int column = axis + 1 - (kMaxDimensions - dimensions);
+      if (column <= 0) break;
       coords[column] = static_cast<std::int32_t>(cell % extent[axis]);
       cell /= extent[axis];
     }

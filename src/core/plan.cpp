@@ -2,45 +2,98 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <limits>
-
-#include "core/geometry.h"
+#include <utility>
 
 namespace tapconv::detail {
 namespace {
 
-bool runs_on(const Variant& variant, const Chip& chip) { return chip.hopper || variant.pipeline == Pipeline::kSm80; }
+// The cost model, in a multiprocessor's cycles. Its constants are a fit to an H100's times for every variant and many
+// splits, on scans and surfaces of 800 to 2 million rows and 16 to 1024 channels.
 
-/// Cycles that a multiprocessor spends on one stage: the slower of multiplying and loading it.
+/// The share of a sum's stages that a tile does not skip. Only the GPU knows the real one.
+constexpr double kTypicalDensity = 0.55;
+/// What a block that has a multiprocessor to itself waits for, in each stage and in each job.
+constexpr double kStageLatency = 290;
+constexpr double kJobLatency = 2500;
+constexpr double kCyclesPerResult = 0.15;
+/// The share of a job for which the last blocks run alone.
+constexpr double kTail = 0.4;
+/// Adding up the splits: a launch, and then bytes at a rate for the whole chip.
+constexpr double kAddingLatency = 3500;
+constexpr double kAddingBytesPerCycle = 1750;
+/// Rows in use beyond the cache's size slow every stage, by up to half at this many bytes.
+constexpr double kThrashingBytes = 2e8;
+/// Up to this many stages a job, it pays to start loading the next job in the same block.
+constexpr double kShortJobStages = 24;
+
 double stage_cycles(const Variant& variant, Math math) {
-  double multiply = variant.height * variant.width / 32.0;
-  if (variant.pipeline == Pipeline::kSm80) multiply *= 2;
-  if (math == Math::kFloat32) multiply *= 3;
-  const double load = (variant.height + variant.width) * 3.5;
-  return std::max(multiply, load) * (variant.pipeline == Pipeline::kSm80 ? 1.3 : 1);
+  const double slowdown = variant.pipeline == Pipeline::kSm90 ? 1 : math == Math::kFloat32 ? 9 : 2.3;
+  const double multiplying = variant.height * variant.width / 32.0 * slowdown;
+  const double loading = 2.2 * variant.height + 0.4 * variant.width;
+  return std::sqrt(multiplying * multiplying + loading * loading);
 }
 
-struct Work {
-  double tiles, stages, result_bytes;
+/// A product, cut into one variant's tiles.
+class Tiling {
+ public:
+  Tiling(const Chip& chip, const Variant& variant, const ProductShape& shape)
+      : chip_(chip), variant_(variant), shape_(shape), stage_cycles_(stage_cycles(variant, shape.math)) {
+    const bool features = shape.product == Product::kFeatures;
+    const auto fan_in = static_cast<double>(shape.taps * shape.channels);
+    const auto rows = static_cast<double>(std::max<std::int64_t>(shape.rows, 1));
+    const double height = features ? rows : fan_in;
+    const auto width = static_cast<double>(shape.width);
+    tiles_ = std::ceil(height / variant.height) * std::ceil(width / variant.width) * shape.groups;
+    stages_ = (features ? fan_in : rows) * size_of(shape.math) / kLineBytes;
+    result_bytes_ = 4 * height * width * shape.groups;
+  }
+
+  /// The most splits that give each block's place on the chip this many jobs, and each job two stages.
+  [[nodiscard]] int splits_for(double waves) const {
+    const double splits = std::min(waves * chip_.multiprocessors * variant_.blocks / tiles_, stages_ / 2);
+    return std::max(static_cast<int>(splits), 1);
+  }
+
+  [[nodiscard]] double job_stages(int splits) const { return kTypicalDensity * std::ceil(stages_ / splits); }
+
+  [[nodiscard]] double cycles(int splits) const {
+    const double jobs = tiles_ * splits / chip_.multiprocessors;
+    const double resident = std::min<double>(std::ceil(jobs), variant_.blocks);
+    const double stages = job_stages(splits);
+    const double busy =
+        stages * stage_cycles_ * cache_slowdown(splits) + kCyclesPerResult * variant_.height * variant_.width;
+    const double job = busy * resident + stages * kStageLatency + kJobLatency;
+    // Jobs of unequal length fill a second wave's gaps only in part.
+    double waves = std::max(jobs / resident, 1.0);
+    if (waves < 2) waves = (waves + std::ceil(waves)) / 2;
+    const double adding = splits == 1 ? 0 : kAddingLatency + splits * result_bytes_ / kAddingBytesPerCycle;
+    return job * (waves + kTail) + adding;
+  }
+
+ private:
+  /// The tiles of one split of a weight gradient read the same rows, each at its own pace.
+  [[nodiscard]] double cache_slowdown(int splits) const {
+    if (shape_.product == Product::kFeatures) return 1;
+    const double running = std::min<double>(splits, chip_.multiprocessors * variant_.blocks / tiles_);
+    const double bytes = running * stages_ / splits * kLineBytes * static_cast<double>(shape_.channels + shape_.width);
+    return 1 + 0.5 * std::min(bytes / kThrashingBytes, 1.0);
+  }
+
+  const Chip& chip_;
+  const Variant& variant_;
+  const ProductShape& shape_;
+  double stage_cycles_, tiles_, stages_, result_bytes_;
 };
 
-Work work_of(const Variant& variant, const ProductShape& shape) {
-  const int depth = kLineBytes / size_of(shape.math);
-  const std::int64_t fan_in = shape.taps * shape.channels;
-  const bool features = shape.product == Product::kFeatures;
-  const std::int64_t height = features ? shape.rows : fan_in;
-  const auto tiles =
-      ceil_div<std::int64_t>(height, variant.height) * ceil_div<std::int64_t>(shape.width, variant.width);
-  return {double(tiles), std::ceil(0.65 * double(features ? fan_in : shape.rows) / depth), 4.0 * height * shape.width};
-}
+bool runs_on(const Variant& variant, const Chip& chip) { return chip.hopper || variant.pipeline == Pipeline::kSm80; }
 
-double cycles(const Chip& chip, const Variant& variant, const ProductShape& shape, int splits) {
-  const Work work = work_of(variant, shape);
-  const double job = work.stages / splits * stage_cycles(variant, shape.math) + 3000.0 / variant.blocks;
-  const double jobs = work.tiles * splits / chip.multiprocessors;
-  const double adding = splits == 1 ? 0 : 5000 + splits * work.result_bytes / 800;
-  return job * (std::max(jobs, 1.0) + 0.4) + adding;
+int allowed_splits(int wanted, Product product, const ConvOptions& options) {
+  if (options.splits > 0) return options.splits;
+  const Algorithm algorithm = options.algorithm;
+  if (algorithm == Algorithm::kImplicitSplitK || algorithm == Algorithm::kMaskedSplitK) return std::max(wanted, 2);
+  // A weight gradient has too few tiles to fill a GPU, whatever the algorithm.
+  return algorithm == Algorithm::kAuto || product == Product::kWeights ? wanted : 1;
 }
 
 }  // namespace
@@ -49,37 +102,27 @@ Plan plan_product(const Chip& chip, const ProductShape& shape, const ConvOptions
   const auto usable = [&](const Variant& variant) {
     return variant.product == shape.product && variant.supports(shape.math) && runs_on(variant, chip);
   };
-  const bool exact = std::ranges::any_of(kVariants, [&](const Variant& v) { return v.name == options.kernel; });
   const auto named = [&](const Variant& variant) {
-    return usable(variant) && (exact ? variant.name == options.kernel : variant.name.starts_with(options.kernel));
+    return usable(variant) && variant.name.starts_with(options.kernel);
   };
   const bool any_named = std::ranges::any_of(kVariants, named);
-
-  const Algorithm algorithm = options.algorithm;
-  const bool always_split = algorithm == Algorithm::kImplicitSplitK || algorithm == Algorithm::kMaskedSplitK;
-  const bool may_split = always_split || algorithm == Algorithm::kAuto || shape.product == Product::kWeights;
-  const int fewest = options.splits > 0 ? options.splits : always_split ? 2 : 1;
-  const int most = options.splits > 0 ? options.splits : may_split ? 512 : 1;
 
   Plan best;
   double least = std::numeric_limits<double>::infinity();
   for (int index = 0; index < std::ssize(kVariants); ++index) {
     const Variant& variant = kVariants[index];
     if (any_named ? !named(variant) : !usable(variant)) continue;
-    double previous = std::numeric_limits<double>::infinity();
-    for (int splits = fewest; splits <= most; splits += 1 + splits / 4) {
-      const double cost = cycles(chip, variant, shape, splits);
-      if (cost > previous && splits > 2) break;
-      previous = cost;
-      if (cost >= least) continue;
-      least = cost;
-      best = {index, splits,
-              variant.pipeline == Pipeline::kSm90 && (shape.product == Product::kFeatures || splits == 1)};
+    const Tiling tiling(chip, variant, shape);
+    int tried = 0;
+    for (const double waves : {0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0, 32.0}) {
+      const int splits = allowed_splits(tiling.splits_for(waves), shape.product, options);
+      if (std::exchange(tried, splits) == splits) continue;
+      if (const double cycles = tiling.cycles(splits); cycles < least) {
+        least = cycles;
+        best = {index, splits, variant.pipeline == Pipeline::kSm90 && tiling.job_stages(splits) <= kShortJobStages};
+      }
     }
   }
-  if (const char* tune = std::getenv("TUNE_PERSIST");
-      tune && *tune && kVariants[best.variant].pipeline == Pipeline::kSm90)
-    best.persistent = *tune == '1';
   return best;
 }
 

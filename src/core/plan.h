@@ -23,6 +23,7 @@ struct ProductShape {
   int taps = 0;
   std::int64_t channels = 0;  ///< Of the gathered rows, with their padding.
   std::int64_t width = 0;     ///< Channels on the other side.
+  int groups = 1;             ///< `channels` and `width` are those of one.
 };
 
 struct Plan {

@@ -23,6 +23,7 @@ struct RowOrder {
   int key_bits = 0;     ///< Enough for a row's number too, and at most 31.
   int window_rows = 0;  ///< A multiple of the granule.
 
+  RowOrder() = default;
   RowOrder(const Stencil& stencil, std::int64_t rows, int granule, bool channelwise);
 
   /// `mask` is the union of the `bits` of the row's taps.

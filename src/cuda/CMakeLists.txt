@@ -3,7 +3,7 @@ find_package(CUDAToolkit 12 REQUIRED)
 set(portable_kernels
   direct/depthwise.cu direct/explicit.cu direct/machine.cu direct/operands.cu direct/sums.cu direct/voxelize.cu
   gemm/sm80.cu
-  maps/build.cu maps/reached.cu maps/site_index.cu maps/sort.cu maps/survey.cu)
+  maps/build.cu maps/reached.cu maps/short_sort.cu maps/site_index.cu maps/sort.cu maps/survey.cu)
 target_sources(tapconv PRIVATE backend.cpp conv.cpp runtime.cpp gemm/launch.cpp gemm/sm90.cu ${portable_kernels})
 target_link_libraries(tapconv PRIVATE CUDA::cudart_static)
 

@@ -35,7 +35,7 @@ void run(Queue& queue, Product product, Problem& problem, std::int64_t columns, 
   problem.width = static_cast<int>(columns / options.groups);
   const std::int64_t rows = features ? result.shape[0] : table.slots;
   const detail::Plan plan =
-      plan_product(queue.chip(), {product, math, rows, table.taps, channels, problem.width}, options);
+      plan_product(queue.chip(), {product, math, rows, table.taps, channels, problem.width, problem.groups}, options);
 
   if (options.algorithm == Algorithm::kImplicit || options.algorithm == Algorithm::kImplicitSplitK) {
     problem.gathered.table.masks = nullptr;
@@ -81,7 +81,7 @@ void explicit_input_grad(Queue& queue, const DeviceMap& map, const View& output_
 void conv(Queue& queue, const DeviceMap& map, const View& input, const View& weight, const std::optional<View>& bias,
           const View& output, const ConvOptions& options) {
   if (map.output_rows == 0) return;
-  if (is_depthwise(weight, options)) {
+  if (is_depthwise(weight, options) && map.input_rows > 0) {
     return depthwise(queue, {map.table, {}, as_matrix(queue, input)}, weight, false, bias, output);
   }
   Problem problem;

@@ -4,6 +4,7 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -96,6 +97,21 @@ class Queue {
     if (threads == 0) return;
     kernel<<<ceil_div<std::int64_t>(threads, kThreads), kThreads, 0, stream()>>>(arguments...);
     check(cudaGetLastError());
+  }
+
+  /// Runs a kernel whose blocks wait for one another. Returns false if the GPU, being shared, cannot hold them all.
+  template <class... Parameters>
+  bool try_launch_together(void (*kernel)(Parameters...), int blocks, int threads, std::size_t shared_bytes,
+                           Parameters... arguments) const {
+    std::array<void*, sizeof...(arguments)> addresses{&arguments...};
+    const cudaError_t status =
+        cudaLaunchCooperativeKernel(kernel, blocks, threads, addresses.data(), shared_bytes, stream());
+    if (status == cudaErrorCooperativeLaunchTooLarge) {
+      cudaGetLastError();
+      return false;
+    }
+    check(status);
+    return true;
   }
 #endif
 

@@ -42,9 +42,20 @@ struct alignas(kChunkBytes) Sums {
   }
 };
 
-__device__ uint4 load_chunk(const std::byte* chunk_of_row_0, int row, int row_bytes) {
-  return __ldg(reinterpret_cast<const uint4*>(displaced(chunk_of_row_0, row, row_bytes)));
-}
+/// One thread's chunk of each row of a matrix.
+struct Column {
+  const std::byte* data;
+  int row_bytes;
+
+  __device__ Column(const Matrix& matrix, int chunk)
+      : data(ptx::keep(matrix.data + chunk * kChunkBytes)), row_bytes(matrix.row_bytes) {}
+
+  /// An absent row reads row 0, which is cheaper than a branch.
+  __device__ uint4 operator[](int row) const {
+    return __ldg(reinterpret_cast<const uint4*>(displaced(data, max(row, 0), row_bytes)));
+  }
+  __device__ void prefetch(int row) const { ptx::prefetch_l1(displaced(data, max(row, 0), row_bytes)); }
+};
 
 /// Writes [1 + taps, pitch] sums: the bias, and then the weights of each tap of the table.
 template <class Element>
@@ -58,6 +69,8 @@ __global__ void widen_weights(const Element* weight, const Element* bias, int ch
 }
 
 constexpr int kTeamSlots = 4;
+/// How many taps' loads are in flight together.
+constexpr int kBatch = 3;
 
 /// A thread sums one chunk for `kTeamSlots` slots, which share its weights.
 template <class Element>
@@ -70,11 +83,10 @@ __global__ void __launch_bounds__(Queue::kThreads, 3)
   if (first_slot >= table.slots || chunk >= source.chunks()) return;
   const int slot = static_cast<int>(first_slot);
   const int slab = slot / kSlabRows;
-  const std::byte* from = source.data + chunk * kChunkBytes;
+  const Column from(source, chunk);
   const int* slots = table.inputs + slot;
   weights += chunk;
 
-  const auto outputs = Pack<int, kTeamSlots>::load(table.outputs + slot);
   Sums<Element> sums[kTeamSlots];
 #pragma unroll
   for (auto& sum : sums) sum = *weights;
@@ -83,6 +95,20 @@ __global__ void __launch_bounds__(Queue::kThreads, 3)
     for (int word = 0; word < table.words(); ++word) {
       unsigned taps = table.mask(word, slab) & repeats.taps(word, depth, repeat);
       if (const unsigned lane = threadIdx.x % 32; taps >> lane & 1) ptx::prefetch_l1(table.at(32 * word + lane, slot));
+      // All of the rows are asked for at once, or each tap in turn would wait for memory.
+      for (unsigned ahead = taps; ahead != 0;) {
+        Pack<int, kTeamSlots> batch[kBatch];
+#pragma unroll
+        for (auto& rows : batch) {
+          rows = rows.load(displaced(slots, 4 * (32 * word + __ffs(ahead != 0 ? ahead : taps) - 1), table.slots));
+          ahead &= ahead - 1;
+        }
+#pragma unroll
+        for (const auto& rows : batch) {
+#pragma unroll
+          for (const int row : rows.at) from.prefetch(row);
+        }
+      }
       for (; taps != 0; taps &= taps - 1) {
         const int tap = 32 * word + __ffs(taps) - 1;
         auto rows = Pack<int, kTeamSlots>::load(displaced(slots, 4 * tap, table.slots));
@@ -92,9 +118,7 @@ __global__ void __launch_bounds__(Queue::kThreads, 3)
         }
         uint4 chunks[kTeamSlots];
 #pragma unroll
-        for (int i = 0; i < kTeamSlots; ++i) {
-          if (rows.at[i] >= 0) chunks[i] = load_chunk(from, rows.at[i], source.row_bytes);
-        }
+        for (int i = 0; i < kTeamSlots; ++i) chunks[i] = from[rows.at[i]];
         const Sums<Element> weight = weights[(tap + 1) * source.chunks()];
 #pragma unroll
         for (int i = 0; i < kTeamSlots; ++i) {
@@ -105,6 +129,7 @@ __global__ void __launch_bounds__(Queue::kThreads, 3)
   }
 
   constexpr int kSize = Sums<Element>::kSize;
+  const auto outputs = Pack<int, kTeamSlots>::load(table.outputs + slot);
   const bool aligned = channels % kSize == 0 && reinterpret_cast<std::uintptr_t>(to) % kChunkBytes == 0;
 #pragma unroll
   for (int i = 0; i < kTeamSlots; ++i) {
@@ -137,9 +162,8 @@ __global__ void __launch_bounds__(Queue::kThreads, 2)
   const int taps = min(table.taps - first_tap, kBlockTaps);
   const int band = blockIdx.x / tap_groups % bands.count;
   const int part = blockIdx.x / tap_groups / bands.count;
-  const int offset = min(bands.chunk(band), source.chunks() - 1) * kChunkBytes;
-  const std::byte* inputs = source.data + offset;
-  const std::byte* grads = grad.data + offset;
+  const Column inputs(source, min(bands.chunk(band), source.chunks() - 1));
+  const Column grads(grad, min(bands.chunk(band), source.chunks() - 1));
 
   Sums<Element> sums[kBlockTaps] = {};
   for (int run = part; run < table.slots / kRunSlots; run += parts) {
@@ -147,22 +171,31 @@ __global__ void __launch_bounds__(Queue::kThreads, 2)
       const int* next = line < taps ? table.at(first_tap + line, 0) : table.outputs;
       ptx::prefetch_l1(next + (run + parts) * kRunSlots + threadIdx.x % 8 * 32);
     }
+    for (int slot = run * kRunSlots + bands.team() * kTeamSlots; slot < (run + 1) * kRunSlots;
+         slot += bands.teams() * kTeamSlots) {
+      for (const int row : Pack<int, kTeamSlots>::load(table.outputs + slot).at) grads.prefetch(row);
+#pragma unroll kBatch
+      for (int i = 0; i < taps; ++i) {
+        for (const int row : Pack<int, kTeamSlots>::load(table.at(first_tap + i, slot)).at) inputs.prefetch(row);
+      }
+    }
     for (int slot = run * kRunSlots + bands.team(); slot < (run + 1) * kRunSlots; slot += bands.teams()) {
       const int output = __ldg(table.outputs + slot);
       const int* slots = table.at(first_tap, slot);
-      int rows[kBlockTaps];
-      uint4 chunks[kBlockTaps];
+      const auto factor = Sums<Element>::from(grads[output]);
 #pragma unroll
-      for (int i = 0; i < kBlockTaps; ++i) rows[i] = i < taps ? __ldg(displaced(slots, 4 * i, table.slots)) : -1;
-      const uint4 grad_chunk = load_chunk(grads, max(output, 0), grad.row_bytes);
+      for (int first = 0; first < kBlockTaps; first += kBatch) {
+        int rows[kBatch];
+        uint4 chunks[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBlockTaps; ++i) {
-        if (rows[i] >= 0) chunks[i] = load_chunk(inputs, rows[i], source.row_bytes);
-      }
-      const auto factor = Sums<Element>::from(grad_chunk);
+        for (int i = 0; i < kBatch; ++i)
+          rows[i] = first + i < taps ? __ldg(displaced(slots, 4 * (first + i), table.slots)) : -1;
 #pragma unroll
-      for (int i = 0; i < kBlockTaps; ++i) {
-        if (rows[i] >= 0) sums[i].add_product(factor, Sums<Element>::from(chunks[i]));
+        for (int i = 0; i < kBatch; ++i) chunks[i] = inputs[rows[i]];
+#pragma unroll
+        for (int i = 0; i < kBatch; ++i) {
+          if (rows[i] >= 0) sums[first + i].add_product(factor, Sums<Element>::from(chunks[i]));
+        }
       }
     }
   }

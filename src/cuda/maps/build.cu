@@ -7,6 +7,7 @@
 
 #include "core/row_order.h"
 #include "cuda/maps/map.h"
+#include "cuda/maps/short_sort.h"
 #include "cuda/maps/site_index.cuh"
 #include "cuda/maps/sort.h"
 
@@ -25,7 +26,7 @@ struct Side {
   SiteIndex other;  ///< The sites that they read.
   Stencil stencil;
   RowOrder order;
-  int slots;
+  int slots = 0;
   int own_tap = -1;
 
   // The table.
@@ -35,42 +36,65 @@ struct Side {
   // The sorted rows. A repeat's key is `repeat_flag` plus the lowest row at its site, so repeats come last, by site.
   int* rows = nullptr;
   std::uint32_t* keys = nullptr;
-  int* repeat_count = nullptr;
   Repeats::Span* spans = nullptr;
   int* run_costs = nullptr;
 
   [[nodiscard]] constexpr int count() const { return own.sites.count; }
   [[nodiscard]] constexpr std::uint32_t repeat_flag() const { return 1U << order.key_bits; }
+  /// The unsorted keys borrow the table, which is written last.
+  [[nodiscard]] __host__ __device__ std::uint32_t* unsorted_keys() const {
+    return reinterpret_cast<std::uint32_t*>(inputs);
+  }
+  [[nodiscard]] __device__ int repeat_count() const { return own.entries != nullptr ? *own.repeat_count : 0; }
 };
 
-__global__ void make_keys(const __grid_constant__ Side side, std::uint32_t* keys, int* rows) {
-  if (thread_index() >= side.count()) return;
-  const int row = static_cast<int>(thread_index());
-  const detail::Site site = side.own.sites[row];
-  const int lowest = side.own.entries != nullptr && site.cell >= 0 ? static_cast<int>(*side.own.lowest(site)) : row;
-  std::uint32_t mask = 0;
-  int run = 0;
-  int run_end = side.order.taps_per_bit;
-  side.other.for_each_tap(side.stencil, site, [&](int tap, const unsigned* found) {
-    if (tap == run_end) ++run, run_end += side.order.taps_per_bit;
-    if (found != nullptr) mask |= side.order.bits[run];
-  });
-  if (lowest != row) atomicAdd(side.repeat_count, 1);
-  keys[row] = lowest == row ? side.order.key(row, site, mask) : side.repeat_flag() | lowest;
-  rows[row] = row;
-}
+/// One side or two, which kernels work on together: a block for each run of either.
+struct Sides {
+  std::array<Side, 2> at;
+  int count = 0;
 
-/// The first place, from `first` on, whose key is at least `key`.
-__device__ int lower_bound(const Side& side, int first, std::uint32_t key) {
-  for (int end = side.count(); first < end;) {
-    const int middle = first + (end - first) / 2;
-    if (side.keys[middle] < key) {
-      first = middle + 1;
-    } else {
-      end = middle;
-    }
+  [[nodiscard]] std::int64_t threads() const { return std::int64_t{at[0].slots} + (count == 2 ? at[1].slots : 0); }
+  [[nodiscard]] __device__ bool on_second() const { return thread_index() >= at[0].slots; }
+  [[nodiscard]] __device__ const Side& mine() const { return at[on_second() ? 1 : 0]; }
+  /// The side whose rows this thread's side reads.
+  [[nodiscard]] __device__ const Side& opposite() const { return at[on_second() ? 0 : count - 1]; }
+  /// This thread's number within its side.
+  [[nodiscard]] __device__ int index() const {
+    return static_cast<int>(thread_index() - (on_second() ? at[0].slots : 0));
   }
-  return first;
+};
+
+/// Follows a walk over the taps with the bit that each has in a key.
+class KeyBits {
+ public:
+  __device__ explicit KeyBits(const RowOrder& order) : order_(order), run_end_(order.taps_per_bit) {}
+
+  __device__ std::uint32_t of(int tap) {
+    if (tap == run_end_) ++run_, run_end_ += order_.taps_per_bit;
+    return order_.bits[run_];
+  }
+
+ private:
+  const RowOrder& order_;
+  int run_ = 0, run_end_;
+};
+
+__global__ void __launch_bounds__(kRunSlots, 6) make_keys(const __grid_constant__ Sides sides) {
+  const Side& side = sides.mine();
+  const int row = sides.index();
+  if (row >= side.count()) return;
+  const detail::Site site = side.own.sites[row];
+  const int lowest = side.repeat_count() > 0 && site.cell >= 0 ? static_cast<int>(*side.own.lowest(site)) : row;
+  std::uint32_t mask = 0;
+  KeyBits bits(side.order);
+  side.other.for_each_tap(
+      side.stencil, site, [](int /*tap*/) { return true; },
+      [&](int tap, const unsigned* found) {
+        const std::uint32_t bit = bits.of(tap);
+        if (found != nullptr) mask |= bit;
+      });
+  side.unsorted_keys()[row] = lowest == row ? side.order.key(row, site, mask) : side.repeat_flag() | lowest;
+  side.outputs[row] = row;
 }
 
 /// The result of `combine` over a slab's threads, given its results over each of their two warps.
@@ -90,23 +114,26 @@ __device__ std::uint32_t slab_union(std::uint32_t mask) {
 }
 
 /// Reads the sorted keys for each run's cost, the taps of its slabs, and for each row's repeats if there are any.
-__global__ void read_keys(const __grid_constant__ Side side) {
-  const int index = static_cast<int>(thread_index());
+__global__ void read_keys(const __grid_constant__ Sides sides) {
+  const Side& side = sides.mine();
+  const int index = sides.index();
   const bool costed = index < side.count() && !side.order.by_brick;
   const std::uint32_t taps = slab_union(costed ? side.order.mask_of(side.keys[index]) : 0);
   const int cost = __syncthreads_count(static_cast<int>(threadIdx.x % kSlabRows) < __popc(taps));
-  if (threadIdx.x == 0) side.run_costs[blockIdx.x] = cost;
+  if (threadIdx.x == 0) side.run_costs[index / kRunSlots] = cost;
 
-  if (index >= side.count() || *side.repeat_count == 0) return;
-  const int first = lower_bound(side, side.count() - *side.repeat_count, side.repeat_flag() | index);
-  side.spans[index] = {first, lower_bound(side, first, (side.repeat_flag() | index) + 1) - first};
+  if (index >= side.count() || side.repeat_count() == 0) return;
+  const std::uint32_t key = side.repeat_flag() | index;
+  const int first = lower_bound(side.keys, side.count() - side.repeat_count(), side.count(), key);
+  side.spans[index] = {first, lower_bound(side.keys, first, side.count(), key + 1) - first};
 }
 
-/// Where this block's run goes when those of its window are sorted by falling cost.
-__device__ int rank_run(const int* costs, int window_runs) {
-  const int run = static_cast<int>(blockIdx.x);
+/// Where a run goes when those of its window are sorted by falling cost. The whole block works it out.
+__device__ int rank_run(const Side& side, int run) {
+  const int* costs = side.run_costs;
+  const int window_runs = side.order.window_rows / kRunSlots;
   const int first = run / window_runs * window_runs;
-  const int end = min(first + window_runs, static_cast<int>(gridDim.x));
+  const int end = min(first + window_runs, side.slots / kRunSlots);
   int rank = first;
   for (int batch = first; batch < end; batch += kRunSlots) {
     const int other = batch + static_cast<int>(threadIdx.x);
@@ -115,31 +142,34 @@ __device__ int rank_run(const int* costs, int window_runs) {
   return rank;
 }
 
-__global__ void write_table(const __grid_constant__ Side side, const int* other_repeat_count,
-                            const Repeats::Span* other_spans) {
+__global__ void __launch_bounds__(kRunSlots, 5) write_table(const __grid_constant__ Sides sides) {
+  const Side& side = sides.mine();
   // The repeats start on a slab of their own.
-  const int place = static_cast<int>(thread_index());
-  const int firsts = side.count() - *side.repeat_count;
+  const int place = sides.index();
+  const int firsts = side.count() - side.repeat_count();
   const int repeat = place - round_up(firsts, kSlabRows);
   int row = place < firsts ? side.rows[place] : -1;
-  if (repeat >= 0 && repeat < *side.repeat_count) row = side.rows[firsts + repeat];
+  if (repeat >= 0 && repeat < side.repeat_count()) row = side.rows[firsts + repeat];
   const detail::Site site = side.own.sites[row];
+  const std::uint32_t key_mask = place < firsts && !side.order.by_brick ? side.order.mask_of(side.keys[place]) : ~0U;
 
-  const int slot = rank_run(side.run_costs, side.order.window_rows / kRunSlots) * kRunSlots + threadIdx.x;
+  const int slot = rank_run(side, place / kRunSlots) * kRunSlots + place % kRunSlots;
   const bool leads_slab = slot % kSlabRows == 0;
   side.outputs[slot] = row;
 
-  const bool others_repeat = *other_repeat_count > 0;
+  const bool others_repeat = sides.opposite().repeat_count() > 0;
   const int last_tap = side.stencil.taps() - 1;
   int* to = side.inputs + slot;
   std::uint32_t mask = 0;
   int depth = 0;
-  side.other.for_each_tap(side.stencil, site, [&](int tap, const unsigned* found) {
+  KeyBits bits(side.order);
+  const auto possible = [&](int tap) { return (key_mask & bits.of(tap)) != 0; };
+  side.other.for_each_tap(side.stencil, site, possible, [&](int tap, const unsigned* found) {
     int input = found != nullptr ? static_cast<int>(*found) : -1;
     if (tap == side.own_tap) {
       input = row;
     } else if (others_repeat && input >= 0) {
-      depth = max(depth, other_spans[input].count);
+      depth = max(depth, sides.opposite().spans[input].count);
     }
     *to = input;
     to += side.slots;
@@ -163,12 +193,22 @@ Table table_of(const Side& side) { return {side.inputs, side.outputs, side.masks
 
 Repeats repeats_of(const Side& side, const Side& other) { return {side.depths, other.spans, other.rows, side.own_tap}; }
 
-/// Builds the sides' tables in one allocation. Each side reads the sites of the one at the other end of the list.
-Buffer build(Queue& queue, std::span<Side> sides) {
-  int* repeat_counts = nullptr;
+void sort_rows(Queue& queue, std::span<const Side> sides) {
+  std::array<SortList, 2> lists{};
+  std::ranges::transform(sides, lists.begin(), [](const Side& side) {
+    return SortList{side.unsorted_keys(), side.keys, side.rows, side.count(), side.order.key_bits + 1};
+  });
+  if (try_short_sort(queue, lists)) return;
+  for (const Side& side : sides) {
+    sort_pairs(queue, side.unsorted_keys(), side.outputs, side.keys, side.rows, side.count(), side.order.key_bits + 1);
+  }
+}
+
+/// Builds the sides' tables, and returns the memory that they are in.
+Buffer build(Queue& queue, Sides& sides) {
+  const std::span<Side> list = std::span(sides.at).first(sides.count);
   Buffer memory = queue.allocate_arrays([&](Arena& arena) {
-    repeat_counts = arena.take<int>(2);
-    for (Side& side : sides) {
+    for (Side& side : list) {
       const Table table = table_of(side);
       side.inputs = arena.take<int>(std::int64_t{table.taps} * table.slots);
       side.outputs = arena.take<int>(table.slots);
@@ -178,25 +218,16 @@ Buffer build(Queue& queue, std::span<Side> sides) {
       side.spans = arena.take<Repeats::Span>(side.own.entries != nullptr ? side.count() : 0);
     }
   });
-  queue.fill(repeat_counts, 0, 2 * sizeof(int));
-
-  for (Side& side : sides) {
-    side.repeat_count = repeat_counts++;
-    if (side.count() == 0) continue;
-    queue.scratch_arrays([&](Arena& arena) {
+  queue.scratch_arrays([&](Arena& arena) {
+    for (Side& side : list) {
       side.keys = arena.take<std::uint32_t>(side.count());
       side.run_costs = arena.take<int>(side.slots / kRunSlots);
-    });
-    // The unsorted keys and rows borrow the table, which is written last.
-    auto* keys = reinterpret_cast<std::uint32_t*>(side.inputs);
-    queue.launch(make_keys, side.count(), side, keys, side.outputs);
-    sort_pairs(queue, keys, side.outputs, side.keys, side.rows, side.count(), side.order.key_bits + 1);
-    queue.launch(read_keys, side.slots, side);
-  }
-  for (const Side& side : sides) {
-    const Side& other = &side == &sides.front() ? sides.back() : sides.front();
-    queue.launch(write_table, side.slots, side, other.repeat_count, other.spans);
-  }
+    }
+  });
+  queue.launch(make_keys, sides.threads(), sides);
+  sort_rows(queue, list);
+  queue.launch(read_keys, sides.threads(), sides);
+  queue.launch(write_table, sides.threads(), sides);
   return memory;
 }
 
@@ -215,10 +246,12 @@ std::shared_ptr<DeviceMap> make_map(const Queue& queue, const Side& side, Buffer
 
 std::shared_ptr<const DeviceMap> submanifold_map(Queue& queue, const detail::SiteSet& sites, const Stencil& stencil,
                                                  const MapOptions& options) {
-  const SiteIndex index = build_index(queue, DeviceSites(sites));
-  Side side = make_side(index, index, stencil, options);
+  SiteIndex index{DeviceSites(sites)};
+  build_indexes(queue, {&index, 1});
+  Sides sides{{make_side(index, index, stencil, options)}, 1};
+  Side& side = sides.at[0];
   side.own_tap = stencil.taps() / 2;
-  Buffer memory = build(queue, {&side, 1});
+  Buffer memory = build(queue, sides);
   const auto map = make_map(queue, side, std::move(memory));
   map->submanifold = true;
   map->adjoint = {map->table, repeats_of(side, side), true};
@@ -227,13 +260,14 @@ std::shared_ptr<const DeviceMap> submanifold_map(Queue& queue, const detail::Sit
 
 std::shared_ptr<const DeviceMap> conv_map(Queue& queue, const detail::SiteSet& input, const detail::SiteSet& output,
                                           const Stencil& stencil, const MapOptions& options) {
-  const SiteIndex inputs = build_index(queue, DeviceSites(input));
-  const SiteIndex outputs =
-      options.reversible ? build_index(queue, DeviceSites(output)) : SiteIndex{DeviceSites(output)};
-  std::array sides{make_side(outputs, inputs, stencil, options),
-                   make_side(inputs, outputs, stencil.reversed(), options)};
-  const auto& [forward, backward] = sides;
-  Buffer memory = build(queue, std::span(sides).first(options.reversible ? 2 : 1));
+  const int count = options.reversible ? 2 : 1;
+  std::array indexes{SiteIndex{DeviceSites(input)}, SiteIndex{DeviceSites(output)}};
+  build_indexes(queue, std::span(indexes).first(count));
+  const auto& [inputs, outputs] = indexes;
+  Sides sides{{make_side(outputs, inputs, stencil, options), make_side(inputs, outputs, stencil.reversed(), options)},
+              count};
+  const auto& [forward, backward] = sides.at;
+  Buffer memory = build(queue, sides);
   const auto map = make_map(queue, forward, std::move(memory));
   map->reversible = options.reversible;
   if (options.reversible) {

@@ -19,12 +19,33 @@ struct DeviceSites {
 
   /// A row that does not exist lies outside the grid.
   __device__ detail::Site operator[](std::int64_t row) const {
-    return row >= 0 && row < count ? grid.locate(coords + row * (1 + grid.dimensions)) : detail::Site{};
+    if (row < 0 || row >= count) return {};
+    if (grid.dimensions != 3 || reinterpret_cast<std::uintptr_t>(coords) % sizeof(int4) != 0) {
+      return grid.locate(coords + row * (1 + grid.dimensions));
+    }
+    // The usual case takes one load, not four.
+    const int4 vector = __ldg(reinterpret_cast<const int4*>(coords) + row);
+    const int values[4] = {vector.x, vector.y, vector.z, vector.w};
+    return detail::Grid{3, grid.extent, grid.samples}.locate(values);
   }
 };
 
 __device__ inline bool lies_within(int position, int extent) {
   return static_cast<unsigned>(position) < static_cast<unsigned>(extent);
+}
+
+/// The first place from `first` to `end` whose value is at least `wanted`, or `end`. The values ascend.
+template <class T>
+__device__ int lower_bound(const T* values, int first, int end, T wanted) {
+  while (first < end) {
+    const int middle = first + (end - first) / 2;
+    if (values[middle] < wanted) {
+      first = middle + 1;
+    } else {
+      end = middle;
+    }
+  }
+  return first;
 }
 
 /// A stencil's taps come in lines along the last axis. Calls `visit(cell)` for each in turn, with the first cell of

@@ -75,22 +75,15 @@ __global__ void count_bits(Strips strips, int* counts) {
   if (thread_index() < strips.count) counts[thread_index()] = __popc(strips.bits(thread_index()));
 }
 
-__global__ void write_coords(Strips strips, const int* ends, detail::Grid grid, int* coords) {
-  if (thread_index() >= strips.count) return;
-  std::uint32_t bits = strips.bits(thread_index());
-  if (bits == 0) return;
-  int* row = coords + std::int64_t{ends[thread_index()] - __popc(bits)} * (1 + grid.dimensions);
-  for (; bits != 0; bits &= bits - 1, row += 1 + grid.dimensions) {
-    std::uint64_t cell = strips.first_cell(thread_index()) + __ffs(bits) - 1;
-#pragma unroll
-    for (int back = 0; back < kMaxDimensions; ++back) {
-      if (back >= grid.dimensions) break;
-      const std::uint64_t extent = grid.extent[kMaxDimensions - 1 - back];
-      row[grid.dimensions - back] = static_cast<int>(cell % extent);
-      cell /= extent;
-    }
-    row[0] = static_cast<int>(cell);
-  }
+/// A thread finds the strip that its row is in, by the running count of sites in `ends`.
+__global__ void write_coords(Strips strips, const int* ends, int rows, detail::Grid grid, int* coords) {
+  if (thread_index() >= rows) return;
+  const int row = static_cast<int>(thread_index());
+  const int strip = lower_bound(ends, 0, strips.count, row + 1);
+  std::uint32_t bits = strips.bits(strip);
+  for (int earlier = row - ends[strip] + __popc(bits); earlier > 0; --earlier) bits &= bits - 1;
+  grid.write_coords(static_cast<std::int64_t>(strips.first_cell(strip) + __ffs(bits) - 1),
+                    coords + thread_index() * (1 + grid.dimensions));
 }
 
 Strips find_strips(Queue& queue, const Reach& reach) {
@@ -137,7 +130,7 @@ Array reached_sites(Queue& queue, const detail::SiteSet& input, const detail::Gr
   coords.view.shape = {rows, 1 + output_grid.dimensions};
   coords.memory = queue.allocate(coords.view.bytes());
   coords.view.data = coords.memory.get();
-  queue.launch(write_coords, strips.count, strips, ends, output_grid, coords.view.as<int>());
+  queue.launch(write_coords, rows, strips, ends, rows, output_grid, coords.view.as<int>());
   return coords;
 }
 

@@ -1,64 +1,122 @@
 #include "cuda/maps/site_index.cuh"
 
+#include <cooperative_groups.h>
+
+#include <array>
+
 namespace tapconv::cuda {
 namespace {
 
-/// Marks each row's cell. The row that claims an entry notes it in `claims`; the others leave all ones there.
-__global__ void mark_cells(SiteIndex index, unsigned* claims) {
-  const std::int64_t row = thread_index();
-  const detail::Site site = index.sites[row];
-  if (site.cell < 0) return;
-  const unsigned long long strip = SiteIndex::strip_of(site);
-  for (unsigned at = index.home(strip);; at = index.after(at)) {
-    const unsigned long long found = atomicCAS(&index.entries[at].strip, IndexEntry::kFree, strip);
-    if (found == IndexEntry::kFree) {
-      claims[row] = at;
-    } else if (found != strip) {
-      continue;
+constexpr int kThreads = 1024;
+constexpr unsigned kNone = ~0U;
+
+/// An index, and what only its building needs.
+struct Draft {
+  SiteIndex index;
+  unsigned* claims = nullptr;  ///< For each row, the entry that it was the first to use, or `kNone`.
+  unsigned* places = nullptr;  ///< How many of `index.rows` have been given out.
+};
+
+/// Calls `body(i)` for each `i` below `count`, and beyond to a whole block.
+template <class Body>
+__device__ void spread(std::int64_t count, Body body) {
+  for (std::int64_t first = blockIdx.x * kThreads; first < count; first += gridDim.x * kThreads)
+    body(first + threadIdx.x);
+}
+
+__device__ void clear(const Draft& draft) {
+  const SiteIndex& index = draft.index;
+  spread(index.capacity, [&](std::int64_t i) {
+    if (i < index.capacity) index.entries[i] = {};
+    if (i < index.sites.count) index.rows[i] = kNone;
+    if (i == 0) *draft.places = *index.repeat_count = 0;
+  });
+}
+
+__device__ void mark_cells(const Draft& draft) {
+  const SiteIndex& index = draft.index;
+  spread(index.sites.count, [&](std::int64_t row) {
+    if (row >= index.sites.count) return;
+    const detail::Site site = index.sites[row];
+    const unsigned long long strip = SiteIndex::strip_of(site);
+    unsigned claim = kNone;
+    for (unsigned at = index.home(strip); site.cell >= 0; at = index.after(at)) {
+      const unsigned long long found = atomicCAS(&index.entries[at].strip, IndexEntry::kFree, strip);
+      if (found != IndexEntry::kFree && found != strip) continue;
+      if (found == IndexEntry::kFree) claim = at;
+      atomicAnd(&index.entries[at].vacant, ~(1U << (site.position[3] & 31)));
+      break;
     }
-    atomicAnd(&index.entries[at].vacant, ~(1U << (site.position[3] & 31)));
-    return;
-  }
+    draft.claims[row] = claim;
+  });
 }
 
 /// Gives each entry room for its rows. Where that room lies varies from run to run, but no look-up's answer does.
-__global__ void allot_places(SiteIndex index, const unsigned* claims, unsigned* last_place) {
+__device__ void allot_places(const Draft& draft) {
+  const SiteIndex& index = draft.index;
   __shared__ unsigned places, first_place;
-  if (threadIdx.x == 0) places = 0;
-  __syncthreads();
-  const unsigned at = thread_index() < index.sites.count ? claims[thread_index()] : ~0U;
-  const unsigned offset = at != ~0U ? atomicAdd(&places, __popc(~index.entries[at].vacant)) : 0;
-  __syncthreads();
-  if (threadIdx.x == 0) first_place = atomicAdd(last_place, places) + 1;
-  __syncthreads();
-  if (at != ~0U) index.entries[at].first = first_place + offset;
+  spread(index.sites.count, [&](std::int64_t row) {
+    const unsigned at = row < index.sites.count ? draft.claims[row] : kNone;
+    if (threadIdx.x == 0) places = 0;
+    __syncthreads();
+    const unsigned offset = at != kNone ? atomicAdd(&places, __popc(~index.entries[at].vacant)) : 0;
+    __syncthreads();
+    if (threadIdx.x == 0) first_place = atomicAdd(draft.places, places);
+    __syncthreads();
+    if (at != kNone) index.entries[at].first = first_place + offset;
+  });
 }
 
-__global__ void place_rows(SiteIndex index) {
-  const detail::Site site = index.sites[thread_index()];
-  if (site.cell >= 0) atomicMin(index.lowest(site), static_cast<unsigned>(thread_index()));
+__device__ void place_rows(const Draft& draft) {
+  const SiteIndex& index = draft.index;
+  spread(index.sites.count, [&](std::int64_t row) {
+    const detail::Site site = index.sites[row];
+    if (site.cell >= 0 && atomicMin(index.lowest(site), static_cast<unsigned>(row)) != kNone)
+      atomicAdd(index.repeat_count, 1);
+  });
+}
+
+enum Phase { kClear, kMark, kAllot, kPlace, kPhases };
+
+/// Runs the phases from `first` to before `end`. More than one needs a cooperative launch.
+__global__ void __launch_bounds__(kThreads)
+    fill_indexes(const __grid_constant__ std::array<Draft, 2> drafts, int first, int end) {
+  for (int phase = first; phase < end; ++phase) {
+    if (phase > first) cooperative_groups::this_grid().sync();
+    for (const Draft& draft : drafts) {
+      if (phase == kClear) clear(draft);
+      if (phase == kMark) mark_cells(draft);
+      if (phase == kAllot) allot_places(draft);
+      if (phase == kPlace) place_rows(draft);
+    }
+  }
 }
 
 }  // namespace
 
-SiteIndex build_index(Queue& queue, const DeviceSites& sites) {
-  const int count = sites.count;
-  SiteIndex index{.sites = sites, .capacity = 2U * count + 1};
-  unsigned* claims = nullptr;
-  unsigned* last_place = nullptr;
-  std::size_t bytes = 0;
+void build_indexes(Queue& queue, std::span<SiteIndex> indexes) {
+  std::array<Draft, 2> drafts{};
+  int most_rows = 1;
   queue.scratch_arrays([&](Arena& arena) {
-    index.entries = arena.take<IndexEntry>(index.capacity);
-    index.rows = arena.take<unsigned>(count);
-    claims = arena.take<unsigned>(count);
-    last_place = arena.take<unsigned>(1);
-    bytes = arena.bytes();
+    Draft* draft = drafts.data();
+    for (SiteIndex& index : indexes) {
+      const int count = index.sites.count;
+      most_rows = std::max(most_rows, count);
+      index.capacity = 2U * count + 1;
+      index.entries = arena.take<IndexEntry>(index.capacity);
+      index.rows = arena.take<unsigned>(count);
+      index.repeat_count = arena.take<int>(1);
+      *draft++ = {index, arena.take<unsigned>(count), arena.take<unsigned>(1)};
+    }
   });
-  queue.fill(index.entries, 0xff, bytes);
-  queue.launch(mark_cells, count, index, claims);
-  queue.launch(allot_places, count, index, claims, last_place);
-  queue.launch(place_rows, count, index);
-  return index;
+  int resident = 1;
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, fill_indexes, kThreads, 0));
+  const int blocks = std::min(ceil_div(most_rows, kThreads), queue.chip().multiprocessors * resident);
+  if (queue.try_launch_together(fill_indexes, blocks, kThreads, 0, drafts, int{kClear}, int{kPhases})) return;
+  for (int phase = kClear; phase < kPhases; ++phase) {
+    fill_indexes<<<blocks, kThreads, 0, queue.stream()>>>(drafts, phase, phase + 1);
+    check(cudaGetLastError());
+  }
 }
 
 }  // namespace tapconv::cuda

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "cuda/maps/lines.cuh"
 
@@ -29,6 +30,7 @@ struct SiteIndex {
   IndexEntry* entries = nullptr;  ///< Open addressing, at most half full.
   unsigned capacity = 0;
   unsigned* rows = nullptr;
+  int* repeat_count = nullptr;  ///< How many rows share their site with a lower one.
 
   /// A strip goes by the number of its first cell.
   __device__ static unsigned long long strip_of(const detail::Site& site) {
@@ -56,15 +58,17 @@ struct SiteIndex {
   }
 
   /// Calls `visit(tap, row)` for every tap of an output site in turn, with a pointer to the row it finds or with null.
-  template <class Visit>
-  __device__ void for_each_tap(const detail::Stencil& stencil, const detail::Site& site, Visit visit) const {
+  /// Probes are the cost of a map, so a tap is looked for only if `possible(tap)`.
+  template <class Possible, class Visit>
+  __device__ void for_each_tap(const detail::Stencil& stencil, const detail::Site& site, Possible possible,
+                               Visit visit) const {
     int tap = 0;
     for_each_line(stencil, sites.grid, site, [&](std::int64_t line) {
       IndexEntry entry;
       int strip = -1;
       for (int index = 0; index < stencil.size[3]; ++index) {
         const int position = stencil.source(3, site.position[3], index);
-        const bool inside = line >= 0 && lies_within(position, sites.grid.extent[3]);
+        const bool inside = possible(tap) && line >= 0 && lies_within(position, sites.grid.extent[3]);
         if (inside && (position & ~31) != strip) {
           strip = position & ~31;
           entry = find(line + strip);
@@ -75,7 +79,7 @@ struct SiteIndex {
   }
 };
 
-/// The index lives in the queue's scratch memory. Rows outside the grid are left out.
-SiteIndex build_index(Queue& queue, const DeviceSites& sites);
+/// Builds one or two indexes, whose `sites` are set, in the queue's scratch memory. Rows outside the grid are left out.
+void build_indexes(Queue& queue, std::span<SiteIndex> indexes);
 
 }  // namespace tapconv::cuda

@@ -10,6 +10,12 @@ namespace tapconv::cuda::ptx {
 /// Hides how a value was made, so that it stays in a register and is not computed again at each use.
 __device__ inline std::uint32_t keep(std::uint32_t value) { return __shfl_sync(0xffffffff, value, 0); }
 
+template <class T>
+__device__ inline const T* keep(const T* pointer) {
+  asm("xor.b64 %0, %0, %1;" : "+l"(pointer) : "l"(std::uint64_t{blockIdx.z}));  // Grids here are flat: this is zero.
+  return pointer;
+}
+
 /// Starts copying 16 bytes to shared memory. If not `present`, it writes zeros and never reads `from`.
 __device__ inline void copy16(std::uint32_t to, const void* from, bool present) {
   asm volatile("{ .reg .pred absent; setp.eq.b32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent; }"

@@ -48,14 +48,11 @@ __device__ inline void grow_registers() {
 #define TAPCONV_NAMES_64 TAPCONV_NAMES_32 ",%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33"
 #define TAPCONV_NAMES_96 TAPCONV_NAMES_64 ",%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49"
 #define TAPCONV_NAMES_128 TAPCONV_NAMES_96 ",%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65"
-#define TAPCONV_NAMES_192                                                \
-  TAPCONV_NAMES_128                                                      \
-      ",%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81" \
-      ",%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97"
-#define TAPCONV_NAMES_256                                                              \
-  TAPCONV_NAMES_192                                                                    \
-      ",%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113" \
-      ",%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129"
+#define TAPCONV_NAMES_256 TAPCONV_NAMES_128                                          \
+  ",%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81"                 \
+  ",%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97"                 \
+  ",%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113"   \
+  ",%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129"
 
 #define TAPCONV_SUMS_4(at) "+f"(sums[at]), "+f"(sums[(at) + 1]), "+f"(sums[(at) + 2]), "+f"(sums[(at) + 3])
 #define TAPCONV_COLUMNS_16(at) TAPCONV_SUMS_4(at), TAPCONV_SUMS_4((at) + 4)
@@ -63,12 +60,11 @@ __device__ inline void grow_registers() {
 #define TAPCONV_COLUMNS_64(at) TAPCONV_COLUMNS_32(at), TAPCONV_COLUMNS_32((at) + 16)
 #define TAPCONV_COLUMNS_96(at) TAPCONV_COLUMNS_64(at), TAPCONV_COLUMNS_32((at) + 32)
 #define TAPCONV_COLUMNS_128(at) TAPCONV_COLUMNS_64(at), TAPCONV_COLUMNS_64((at) + 32)
-#define TAPCONV_COLUMNS_192(at) TAPCONV_COLUMNS_128(at), TAPCONV_COLUMNS_64((at) + 64)
 #define TAPCONV_COLUMNS_256(at) TAPCONV_COLUMNS_128(at), TAPCONV_COLUMNS_128((at) + 64)
 
-#define TAPCONV_WGMMA(width, types, layout)                                                                            \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width types " {" TAPCONV_NAMES_##width "}, %0, %1, 1, 1, 1" layout \
-                                                                                           ";"                         \
+#define TAPCONV_WGMMA(width, types, layout)                                 \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width types             \
+               " {" TAPCONV_NAMES_##width "}, %0, %1, 1, 1, 1" layout ";"   \
                : "+l"(a), "+l"(b), TAPCONV_COLUMNS_##width(0))
 
 #define TAPCONV_DEFINE_WGMMA(width)                                                                         \
@@ -94,7 +90,6 @@ TAPCONV_DEFINE_WGMMA(32)
 TAPCONV_DEFINE_WGMMA(64)
 TAPCONV_DEFINE_WGMMA(96)
 TAPCONV_DEFINE_WGMMA(128)
-TAPCONV_DEFINE_WGMMA(192)
 TAPCONV_DEFINE_WGMMA(256)
 // clang-format on
 

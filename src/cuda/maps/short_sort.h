@@ -1,0 +1,23 @@
+// A stable radix sort in a single launch. Up to a million keys, the dozen launches of CUB's cost more than the sorting.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "cuda/runtime.h"
+
+namespace tapconv::cuda {
+
+/// Keys to sort, each with its index as its value.
+struct SortList {
+  const std::uint32_t* keys = nullptr;
+  std::uint32_t* sorted_keys = nullptr;
+  int* sorted_indices = nullptr;
+  int count = 0;
+  int bits = 0;
+};
+
+/// Sorts one or two lists. Returns false, having done nothing, if they are too long.
+bool try_short_sort(Queue& queue, std::span<const SortList> lists);
+
+}  // namespace tapconv::cuda
