@@ -1,7 +1,7 @@
 find_package(Threads REQUIRED)
 target_link_libraries(tapconv PRIVATE Threads::Threads)
 target_sources(tapconv PRIVATE
-  backend.cpp bias_grad.cpp conv.cpp conv_map.cpp depthwise.cpp directory.cpp instruction_sets.cpp machine.cpp
+  backend.cpp bias_grad.cpp conv.cpp conv_map.cpp dense.cpp depthwise.cpp directory.cpp instruction_sets.cpp machine.cpp
   memory.cpp parallel.cpp pool.cpp reached_sites.cpp sort.cpp submanifold_map.cpp tile_writer.cpp voxelize.cpp
   weight_grad.cpp)
 

@@ -13,6 +13,8 @@ namespace tapconv {
 namespace cpu {
 namespace {
 
+using detail::DenseCall;
+using detail::DenseGrads;
 using detail::Grid;
 using detail::MapData;
 using detail::SiteSet;
@@ -102,6 +104,22 @@ class CpuBackend final : public detail::Backend {
 
   void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad) const override {
     cpu::conv_bias_grad(context, instruction_set(), output_grad, bias_grad);
+  }
+
+  void dense_conv(const Context& context, const DenseCall& call) const override {
+    cpu::dense_conv(context, instruction_set(call.method.kernel), call);
+  }
+
+  void dense_conv_grads(const Context& context, const DenseCall& call, const DenseGrads& grads) const override {
+    cpu::dense_conv_grads(context, instruction_set(call.method.kernel), call, grads);
+  }
+
+  [[nodiscard]] std::string dense_kernel(const DenseCall& call) const override {
+    return std::string(instruction_set_name(call.method.kernel));
+  }
+
+  void tiled_matmul(const Context& context, const detail::TiledCall& call) const override {
+    cpu::tiled_matmul(context, instruction_set(call.method.kernel), call);
   }
 
   [[nodiscard]] Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_size,

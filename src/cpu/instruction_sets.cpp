@@ -27,6 +27,13 @@ auto candidates() {
 #endif
 }
 
+Candidate fastest(std::string_view prefix) {
+  const auto all = candidates();
+  return *std::find_if(all.begin(), all.end(), [&](const Candidate& candidate) {
+    return candidate.supported && candidate.name.starts_with(prefix);
+  });
+}
+
 }  // namespace
 
 std::vector<std::string> instruction_set_names() {
@@ -37,12 +44,8 @@ std::vector<std::string> instruction_set_names() {
   return names;
 }
 
-const InstructionSet& instruction_set(std::string_view prefix) {
-  const auto all = candidates();
-  const auto matches = [&](const Candidate& candidate) {
-    return candidate.supported && candidate.name.starts_with(prefix);
-  };
-  return *std::find_if(all.begin(), all.end(), matches)->functions;
-}
+const InstructionSet& instruction_set(std::string_view prefix) { return *fastest(prefix).functions; }
+
+std::string_view instruction_set_name(std::string_view prefix) { return fastest(prefix).name; }
 
 }  // namespace tapconv::cpu

@@ -14,5 +14,6 @@ std::vector<std::string> instruction_set_names();
 
 /// The fastest whose name starts with `prefix`. One must.
 const InstructionSet& instruction_set(std::string_view prefix = {});
+std::string_view instruction_set_name(std::string_view prefix);
 
 }  // namespace tapconv::cpu
