@@ -4,11 +4,22 @@ from typing import TYPE_CHECKING
 
 from tapconv import functional, nn
 from tapconv._core import __version__
+from tapconv._settings import set_attn_backend, set_debug
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor
 from tapconv._voxelize import voxelize
 
-__all__ = ["Sites", "SparseTensor", "__version__", "functional", "nn", "read_points", "voxelize"]
+__all__ = [
+    "Sites",
+    "SparseTensor",
+    "__version__",
+    "functional",
+    "nn",
+    "read_points",
+    "set_attn_backend",
+    "set_debug",
+    "voxelize",
+]
 
 if TYPE_CHECKING:
     from tapconv.scans import read_points

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterable, Sequence
 
+import torch
 from torch import Tensor
 
 
@@ -30,3 +31,11 @@ def per_axis(value: int | Sequence[int], dimensions: int, name: str, allow_zero:
     if len(result) != dimensions:
         raise ValueError(f"{name} must be one integer or {dimensions}, not {result}")
     return result
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """What autocast casts to on this type of device, if it is on."""
+    try:
+        return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+    except RuntimeError:  # This type has no autocast.
+        return None

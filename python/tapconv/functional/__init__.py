@@ -1,5 +1,6 @@
 """Operations on sparse tensors."""
 
+from tapconv.functional._attention import attention, packed_attention
 from tapconv.functional._conv import sparse_conv, sparse_conv_transpose, submanifold_conv
 from tapconv.functional._curves import decode_sites, encode_sites
 from tapconv.functional._pool import avg_pool, global_avg_pool, global_max_pool, max_pool
@@ -7,6 +8,7 @@ from tapconv.functional._resample import add, cat, prune, sample, upsample
 
 __all__ = [
     "add",
+    "attention",
     "avg_pool",
     "cat",
     "decode_sites",
@@ -14,6 +16,7 @@ __all__ = [
     "global_avg_pool",
     "global_max_pool",
     "max_pool",
+    "packed_attention",
     "prune",
     "sample",
     "sparse_conv",
