@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "core/dense_call.h"
 #include "core/geometry.h"
 #include "tapconv/context.h"
 #include "tapconv/conv.h"
@@ -67,6 +68,12 @@ class Backend {
   virtual void conv_weight_grad(const Context& context, const MapData& map, const View& input, const View& output_grad,
                                 const View& weight_grad, const ConvOptions& options) const = 0;
   virtual void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad) const = 0;
+
+  virtual void dense_conv(const Context& context, const DenseCall& call) const = 0;
+  virtual void dense_conv_grads(const Context& context, const DenseCall& call, const DenseGrads& grads) const = 0;
+  /// The name of the kernel that `dense_conv` would run. The call's data may be null.
+  [[nodiscard]] virtual std::string dense_kernel(const DenseCall& call) const = 0;
+  virtual void tiled_matmul(const Context& context, const TiledCall& call) const = 0;
 
   [[nodiscard]] virtual Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_size,
                                         const std::optional<Bounds>& bounds) const = 0;

@@ -12,7 +12,7 @@ namespace tapconv::detail {
 
 /// [batch, channels, volume]
 template <class Bits>
-struct DenseArray {
+struct DenseCells {
   Bits* data;
   std::int64_t volume;
   int channels;
@@ -26,7 +26,7 @@ struct DenseArray {
 template <class Body>
 void with_dense_array(const View& dense, const Grid& grid, const Body& body) {
   const auto call = [&]<class Bits>(Bits* data) {
-    body(DenseArray<Bits>{data, volume_of(grid), static_cast<int>(dense.shape[1])});
+    body(DenseCells<Bits>{data, volume_of(grid), static_cast<int>(dense.shape[1])});
   };
   if (size_of(dense.dtype) == 2) return call(dense.as<std::uint16_t>());
   if (size_of(dense.dtype) == 4) return call(dense.as<std::uint32_t>());
@@ -39,7 +39,7 @@ template <class Bits>
 struct CopyChunk {
   using Rows = Chunks<Bits, Bits, 32 / sizeof(Bits)>;
 
-  DenseArray<Bits> dense;
+  DenseCells<Bits> dense;
   Rows rows;
   Sorted cells;
   std::int64_t outside;
@@ -70,7 +70,7 @@ template <class Machine>
 void execute(Machine& machine, const CopyDense& job) {
   if (job.to_dense) machine.clear(job.dense);
   const Sorted cells = sort_by_cell(machine, job.sites);
-  with_dense_array(job.dense, job.sites.grid, [&]<class Bits>(const DenseArray<Bits>& dense) {
+  with_dense_array(job.dense, job.sites.grid, [&]<class Bits>(const DenseCells<Bits>& dense) {
     using Step = CopyChunk<Bits>;
     machine.each(std::int64_t{cells.count} * ceil_div(dense.channels, Step::Rows::kWidth),
                  Step{dense, {job.features, dense.channels}, cells, job.dense.shape[0] * dense.volume, job.to_dense});
@@ -79,7 +79,7 @@ void execute(Machine& machine, const CopyDense& job) {
 
 template <class Bits>
 struct IsNonzero {
-  DenseArray<Bits> dense;
+  DenseCells<Bits> dense;
   Bits significant;
 
   constexpr bool operator()(std::int64_t cell) const {
@@ -103,7 +103,7 @@ struct WriteSite {
 template <class Machine>
 void execute(Machine& machine, const FindNonzero& job) {
   const bool integers = job.dense.dtype == DType::kInt32 || job.dense.dtype == DType::kInt64;
-  with_dense_array(job.dense, job.grid, [&]<class Bits>(const DenseArray<Bits>& dense) {
+  with_dense_array(job.dense, job.grid, [&]<class Bits>(const DenseCells<Bits>& dense) {
     const auto all = static_cast<Bits>(-1);
     const auto significant = static_cast<Bits>(integers ? all : all >> 1);  // A floating zero may have a sign.
     compact(machine, static_cast<int>(job.grid.samples * dense.volume), IsNonzero<Bits>{dense, significant},
