@@ -1,9 +1,12 @@
 #include "core/check.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <cstdio>
+#include <vector>
 
+#include "tapconv/runtime.h"
 #include "tapconv/sites.h"
 
 namespace tapconv::detail {
@@ -12,6 +15,18 @@ std::string spell(double value) {
   std::array<char, 32> text{};
   std::snprintf(text.data(), text.size(), "%g", value);
   return text.data();
+}
+
+void check_floating(const char* name, DType dtype) {
+  require(dtype == DType::kFloat16 || dtype == DType::kBFloat16 || dtype == DType::kFloat32 || dtype == DType::kFloat64,
+          name, " must be float16, bfloat16, float32 or float64, not ", dtype);
+}
+
+void check_like(const Argument& argument, const Argument& model) {
+  const auto& [name, view] = argument;
+  require(view.device == model.view.device, name, " is on ", view.device, ", but ", model.name, " is on ",
+          model.view.device);
+  require(view.dtype == model.view.dtype, name, " is ", view.dtype, ", but ", model.name, " is ", model.view.dtype);
 }
 
 void check_memory(const Argument& argument) {
@@ -38,6 +53,16 @@ void check_apart(const Argument& result, const Argument& operand) {
   if (first_bytes == 0 || second_bytes == 0) return;
   require(first + first_bytes <= second || second + second_bytes <= first, result.name, " overlaps ", operand.name,
           " in memory");
+}
+
+void check_kernel_choice(Device device, std::string_view kernel, int splits) {
+  require(splits >= 0, "splits must not be negative, but is ", splits);
+  if (kernel.empty()) return;
+  const std::vector<std::string> names = kernel_names(device);
+  if (std::ranges::any_of(names, [&](const std::string& name) { return name.starts_with(kernel); })) return;
+  std::string known;
+  for (const std::string& name : names) known += (known.empty() ? "" : ", ") + name;
+  refuse("no kernel on ", device, " starts with \"", std::string(kernel), "\"; there are: ", known);
 }
 
 }  // namespace tapconv::detail

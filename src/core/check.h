@@ -4,6 +4,7 @@
 #include <concepts>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 #include "tapconv/view.h"
 
@@ -36,6 +37,11 @@ struct Argument {
   const View& view;
 };
 
+void check_floating(const char* name, DType dtype);
+
+/// Requires the device and the dtype of `model`.
+void check_like(const Argument& argument, const Argument& model);
+
 /// Requires data that can be read: no negative extent, not null unless empty, and aligned to the element.
 void check_memory(const Argument& argument);
 
@@ -44,5 +50,8 @@ void check_table(const Argument& argument, const char* columns);
 
 /// Requires that `result` shares no byte with `operand`.
 void check_apart(const Argument& result, const Argument& operand);
+
+/// Checks the `kernel` and `splits` of an operation's options.
+void check_kernel_choice(Device device, std::string_view kernel, int splits);
 
 }  // namespace tapconv::detail

@@ -3,7 +3,6 @@
 #include "tapconv/conv.h"
 
 #include <algorithm>
-#include <string>
 
 #include "core/backend.h"
 #include "core/check.h"
@@ -19,8 +18,7 @@ constexpr bool is_16_bit(DType dtype) { return dtype == DType::kFloat16 || dtype
 
 void check_features(const Argument& features) {
   const auto& [name, view] = features;
-  require(is_16_bit(view.dtype) || view.dtype == DType::kFloat32 || view.dtype == DType::kFloat64, name,
-          " must be float16, bfloat16, float32 or float64, not ", view.dtype);
+  detail::check_floating(name, view.dtype);
   detail::check_table(features, "channels");
   require(view.shape[1] >= 1 && view.shape[1] <= kMaxChannels, name, " must have between 1 and ", kMaxChannels,
           " channels, not ", view.shape[1]);
@@ -37,15 +35,13 @@ void check_features(const Argument& features, const detail::MapData& map, std::i
 
 enum class Precision : std::uint8_t { kSame, kSameOrFloat32 };
 
-/// Requires the device and the dtype of `features`.
-void check_like(const Argument& argument, const Argument& features, Precision precision = Precision::kSame) {
-  const auto& [name, view] = argument;
-  require(view.device == features.view.device, name, " is on ", view.device, ", but ", features.name, " is on ",
-          features.view.device);
-  const bool widened =
-      precision == Precision::kSameOrFloat32 && is_16_bit(features.view.dtype) && view.dtype == DType::kFloat32;
-  require(view.dtype == features.view.dtype || widened, name, " is ", view.dtype, ", but ", features.name, " is ",
-          features.view.dtype);
+/// Requires the device of `features`, and their dtype or one that `precision` allows.
+void check_like(const Argument& argument, const Argument& features, Precision precision) {
+  View model = features.view;
+  if (precision == Precision::kSameOrFloat32 && is_16_bit(model.dtype) && argument.view.dtype == DType::kFloat32) {
+    model.dtype = DType::kFloat32;
+  }
+  detail::check_like(argument, {features.name, model});
 }
 
 /// Checks what all three passes have: features on either side of the map, and weights between them.
@@ -64,7 +60,7 @@ void check_layer(const detail::MapData& map, const Argument& input, const Argume
   require(shape.back() == in_channels / groups, input.name, " has ", in_channels, " channels, but ", weight.name,
           " of shape ", shape, " takes ", shape.back(), " per group, and groups is ", groups);
   check_features(output, map, map.output_rows, " output");
-  check_like(output, input);
+  detail::check_like(output, input);
   require(shape[0] == output.view.shape[1], output.name, " has ", output.view.shape[1], " channels, but ", weight.name,
           " of shape ", shape, " gives ", shape[0]);
   require(shape[0] % groups == 0, output.name, " has ", shape[0], " channels, which do not divide into ", groups,
@@ -85,14 +81,7 @@ void check_bias(const Argument& bias, const Argument& output, Precision precisio
 
 void check_options(const ConvOptions& options, Device device) {
   require(options.algorithm <= Algorithm::kExplicit, "unknown algorithm ", static_cast<int>(options.algorithm));
-  require(options.splits >= 0, "splits must not be negative, but is ", options.splits);
-  if (options.kernel.empty()) return;
-  std::string known;
-  for (const std::string& name : detail::backend_for(device).kernel_names(device)) {
-    if (name.starts_with(options.kernel)) return;
-    known += (known.empty() ? "" : ", ") + name;
-  }
-  detail::refuse("no kernel on ", device, " starts with \"", std::string(options.kernel), "\"; there are: ", known);
+  detail::check_kernel_choice(device, options.kernel, options.splits);
 }
 
 }  // namespace

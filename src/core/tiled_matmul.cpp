@@ -1,0 +1,186 @@
+// Validates a tiled product, drops its empty tiles and hands the rest to the device's back end.
+
+#include "tapconv/tiled_matmul.h"
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <numeric>
+#include <string>
+#include <utility>
+
+#include "core/backend.h"
+#include "core/check.h"
+#include "tapconv/sites.h"
+
+namespace tapconv {
+namespace {
+
+using detail::require;
+
+/// What messages call a tile.
+struct TileName {
+  const char* grid;
+  std::size_t row, column;
+};
+
+std::string spell(const TileName& name) {
+  return std::string(name.grid) + "[" + std::to_string(name.row) + "][" + std::to_string(name.column) + "]";
+}
+
+/// The memory of a tile that is not empty, in bytes: equally spaced lines, each a row or a column.
+struct Footprint {
+  TileName name;
+  bool written;
+  std::uintptr_t begin;
+  std::uint64_t lines, pitch;
+  std::uint64_t solid;  ///< How much of a line's start has no gaps.
+  std::uintptr_t end;
+
+  /// Whether the solid start of `later`, which begins no earlier, meets one of these lines. Between tiles with the
+  /// same pitch and without gaps in their lines, no other part can be the first to meet.
+  [[nodiscard]] bool meets(const Footprint& later) const {
+    const std::uint64_t line = (later.begin - begin) / pitch;
+    const std::uint64_t offset = (later.begin - begin) % pitch;
+    return (line < lines && offset < solid) || (line + 1 < lines && offset + later.solid > pitch);
+  }
+};
+
+Footprint footprint_of(const MatrixView& tile, const TileName& name, bool written) {
+  struct Axis {
+    std::int64_t extent, stride;
+  };
+  Axis outer{tile.rows, tile.row_stride}, inner{tile.columns, tile.column_stride};
+  if (inner.extent == 1 ? outer.stride == 1 : outer.extent > 1 && outer.stride < inner.stride) std::swap(outer, inner);
+  if (written) {
+    // The nearest two elements that share an address are these many steps apart along each axis.
+    const std::int64_t unit = std::max<std::int64_t>(std::gcd(outer.stride, inner.stride), 1);
+    const bool broadcast = (outer.extent > 1 && outer.stride == 0) || (inner.extent > 1 && inner.stride == 0);
+    const bool folded = inner.stride > 0 && outer.stride > 0 && inner.stride / unit < outer.extent &&
+                        outer.stride / unit < inner.extent;
+    require(!broadcast && !folded, name, " has elements that share an address: its strides are ",
+            Shape{tile.row_stride, tile.column_stride});
+  }
+  const std::uint64_t size = size_of(tile.dtype);
+  const auto begin = reinterpret_cast<std::uintptr_t>(tile.data);
+  const std::uint64_t solid = size * (inner.stride == 1 ? inner.extent : 1);
+  const bool one_line = outer.extent == 1 || outer.stride == 0;
+  const std::uint64_t lines = one_line ? 1 : outer.extent;
+  const std::uint64_t pitch = one_line ? solid : size * outer.stride;
+  return {name, written, begin, lines, pitch, solid, begin + (lines - 1) * pitch + solid};
+}
+
+void check_apart(std::vector<Footprint>& footprints) {
+  std::ranges::sort(footprints, {}, &Footprint::begin);
+  for (auto first = footprints.begin(); first != footprints.end(); ++first) {
+    for (auto later = first + 1; later != footprints.end() && later->begin < first->end; ++later) {
+      if (!first->written && !later->written) continue;
+      require(!first->meets(*later), first->name, " overlaps ", later->name, " in memory");
+    }
+  }
+}
+
+void check_grid(const TileGrid& grid, const char* name) {
+  require(!grid.empty() && !grid[0].empty(), name, " must have at least one tile");
+  for (std::size_t row = 1; row < grid.size(); ++row) {
+    require(grid[row].size() == grid[0].size(), name, "[", row, "] has ", grid[row].size(), " tiles, but ", name,
+            "[0] has ", grid[0].size());
+  }
+}
+
+void check_tile(const MatrixView& tile, const TileName& name, const MatrixView& first) {
+  require(tile.device == first.device, name, " is on ", tile.device, ", but a[0][0] is on ", first.device);
+  require(tile.dtype == first.dtype, name, " is ", tile.dtype, ", but a[0][0] is ", first.dtype);
+  require(tile.rows >= 0 && tile.columns >= 0, name, " has a negative extent");
+  if (tile.rows == 0 || tile.columns == 0) return;
+  require(tile.row_stride >= 0 && tile.column_stride >= 0, name, " has a negative stride");
+  require(tile.data != nullptr, name, " has null data");
+  require(reinterpret_cast<std::uintptr_t>(tile.data) % size_of(tile.dtype) == 0, name, " is not aligned to its ",
+          size_of(tile.dtype), "-byte elements");
+}
+
+/// A tile's extent along one axis of the product, and where that is.
+struct Extent {
+  TileName name;
+  std::int64_t count;
+  const char* unit;
+};
+
+Extent rows_of(const TileGrid& grid, TileName name) { return {name, grid[name.row][name.column].rows, " rows"}; }
+Extent columns_of(const TileGrid& grid, TileName name) {
+  return {name, grid[name.row][name.column].columns, " columns"};
+}
+
+void check_equal(const Extent& extent, const Extent& model) {
+  require(extent.count == model.count, extent.name, " has ", extent.count, extent.unit, ", but ", model.name, " has ",
+          model.count, model.unit);
+}
+
+/// The positive ones among `count` extents.
+std::vector<int> positive_extents(std::size_t count, const auto& extent_at) {
+  std::vector<int> extents;
+  extents.reserve(count);
+  std::int64_t total = 0;
+  for (std::size_t index = 0; index < count; ++index) {
+    const Extent extent = extent_at(index);
+    require(extent.count <= kMaxRows - total, "the tiles up to ", extent.name, " have more than the limit of ",
+            kMaxRows, extent.unit);
+    if (extent.count <= 0) continue;
+    total += extent.count;
+    extents.push_back(static_cast<int>(extent.count));
+  }
+  return extents;
+}
+
+}  // namespace
+
+void tiled_matmul(const Context& context, const TileGrid& a, const TileGrid& b, const TileGrid& c,
+                  const KernelOptions& options) {
+  check_grid(a, "a");
+  check_grid(b, "b");
+  require(a[0].size() == b.size(), "a has ", a[0].size(), " columns of tiles, but b has ", b.size(), " rows of tiles");
+  check_grid(c, "out");
+  require(c.size() == a.size() && c[0].size() == b[0].size(), "out must have ", a.size(), " by ", b[0].size(),
+          " tiles, not ", c.size(), " by ", c[0].size());
+  const MatrixView& first = a[0][0];
+  detail::check_floating("a[0][0]", first.dtype);
+
+  const auto height = [&](std::size_t i) { return rows_of(a, {"a", i, 0}); };
+  const auto width = [&](std::size_t j) { return columns_of(b, {"b", 0, j}); };
+  const auto depth = [&](std::size_t l) { return columns_of(a, {"a", 0, l}); };
+  const std::vector<int> heights = positive_extents(a.size(), height);
+  const std::vector<int> widths = positive_extents(b[0].size(), width);
+  const std::vector<int> depths = positive_extents(b.size(), depth);
+
+  std::vector<Footprint> footprints;
+  footprints.reserve(b.size() * (a.size() + b[0].size()) + a.size() * b[0].size());
+  const auto filled_tiles = [&](const TileGrid& grid, const char* name, const auto& rows, const auto& columns,
+                                bool written) {
+    std::vector<detail::Strided> tiles;
+    tiles.reserve(grid.size() * grid[0].size());
+    for (std::size_t row = 0; row < grid.size(); ++row) {
+      for (std::size_t column = 0; column < grid[0].size(); ++column) {
+        const MatrixView& tile = grid[row][column];
+        const TileName tile_name{name, row, column};
+        check_tile(tile, tile_name, first);
+        check_equal(rows_of(grid, tile_name), rows(row));
+        check_equal(columns_of(grid, tile_name), columns(column));
+        if (tile.rows == 0 || tile.columns == 0) continue;
+        tiles.push_back({tile.data, tile.row_stride, tile.column_stride});
+        footprints.push_back(footprint_of(tile, tile_name, written));
+      }
+    }
+    return tiles;
+  };
+  const std::vector<detail::Strided> a_tiles = filled_tiles(a, "a", height, depth, false);
+  const std::vector<detail::Strided> b_tiles = filled_tiles(b, "b", depth, width, false);
+  const std::vector<detail::Strided> c_tiles = filled_tiles(c, "out", height, width, true);
+  check_apart(footprints);
+  detail::check_kernel_choice(first.device, options.kernel, options.splits);
+
+  if (c_tiles.empty()) return;
+  const detail::Method method{first.dtype, first.device, options.allow_tf32, options.kernel, options.splits};
+  detail::backend_for(first.device).tiled_matmul(context, {method, heights, widths, depths, a_tiles, b_tiles, c_tiles});
+}
+
+}  // namespace tapconv
