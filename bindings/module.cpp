@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "context.h"
+#include "dense.h"
 #include "direct.h"
 #include "pytorch.h"
 #include "tapconv/conv.h"
@@ -156,6 +157,7 @@ NB_MODULE(_core, module) {
   bind_sites(module);
   bind_maps(module);
   bind_conv(module);
+  bind_dense(module);
   bind_direct(module);
   bind_voxelize(module);
   bind_runtime(module);

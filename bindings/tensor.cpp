@@ -32,17 +32,8 @@ constexpr std::array<KnownDType, 6> kDTypes{{
 
 nb::object to_torch(DType dtype) { return pytorch().module.attr(to_string(dtype).c_str()); }
 
-bool is_contiguous(const dlpack::Tensor& tensor) {
-  std::int64_t stride = 1;
-  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
-    if (tensor.shape[axis] != 1 && tensor.strides[axis] != stride) return false;
-    stride *= tensor.shape[axis];
-  }
-  return true;
-}
-
 /// The fast way. It gives up on anything unusual, and leaves the explanation to `view_by_attributes`.
-std::optional<View> view_by_dlpack(nb::handle object) {
+std::optional<StridedView> view_by_dlpack(nb::handle object) {
   const dlpack::ExchangeApi* exchange = pytorch().exchange;
   if (exchange == nullptr) return {};
   dlpack::Tensor tensor{};
@@ -53,16 +44,17 @@ std::optional<View> view_by_dlpack(nb::handle object) {
   const auto* dtype = std::ranges::find(kDTypes, tensor.dtype, &KnownDType::theirs);
   const bool on_gpu = tensor.device.type == dlpack::Device::kCuda;
   if (dtype == kDTypes.end() || (!on_gpu && tensor.device.type != dlpack::Device::kCpu)) return {};
-  if (tensor.data == nullptr || tensor.rank > Shape::kMaxRank || !is_contiguous(tensor)) return {};
-  return View{tensor.begin(), dtype->ours, on_gpu ? Device::cuda(tensor.device.index) : Device::cpu(),
-              Shape(std::span<const std::int64_t>(tensor.shape, tensor.rank))};
+  if (tensor.data == nullptr || tensor.rank > Shape::kMaxRank) return {};
+  return StridedView{{tensor.begin(), dtype->ours, on_gpu ? Device::cuda(tensor.device.index) : Device::cpu(),
+                      Shape(std::span<const std::int64_t>(tensor.shape, tensor.rank))},
+                     Shape(std::span<const std::int64_t>(tensor.strides, tensor.rank))};
 }
 
 void* data_of(nb::handle tensor) {
   return reinterpret_cast<void*>(nb::cast<std::uintptr_t>(tensor.attr("data_ptr")()));
 }
 
-View view_by_attributes(nb::handle tensor, const std::string& name) {
+StridedView view_by_attributes(nb::handle tensor, const std::string& name) {
   const auto refusal = [&](const char* rule, nb::handle actual) {
     return std::invalid_argument(name + " must " + rule + ", not " + nb::str(actual).c_str());
   };
@@ -80,9 +72,8 @@ View view_by_attributes(nb::handle tensor, const std::string& name) {
 
   const auto extents = nb::cast<std::vector<std::int64_t>>(tensor.attr("shape"));
   const View view{data_of(tensor), dtype->ours, device, Shape(extents)};
-  if (!nb::cast<bool>(tensor.attr("is_contiguous")())) throw std::invalid_argument(name + " must be contiguous");
   if (view.data == nullptr && view.shape.volume() != 0) throw std::invalid_argument(name + " has no memory");
-  return view;
+  return {view, Shape(nb::cast<std::vector<std::int64_t>>(tensor.attr("stride")()))};
 }
 
 nb::object empty_bytes(std::size_t bytes, Device device) {
@@ -103,12 +94,32 @@ struct TensorOwner {
 
 }  // namespace
 
-View to_view(nb::handle tensor, const char* name) {
+bool StridedView::is_contiguous(std::optional<int> innermost) const {
+  std::int64_t stride = 1;
+  const auto comes_next = [&](int axis) {
+    const bool fits = view.shape[axis] == 1 || strides[axis] == stride;
+    stride *= view.shape[axis];
+    return fits;
+  };
+  bool contiguous = !innermost || (*innermost < view.shape.rank() && comes_next(*innermost));
+  for (int axis = view.shape.rank() - 1; axis >= 0; --axis) {
+    if (axis != innermost) contiguous = contiguous && comes_next(axis);
+  }
+  return contiguous || view.shape.volume() == 0;
+}
+
+StridedView to_strided_view(nb::handle tensor, const char* name) {
   if (PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(pytorch().tensor_type.ptr())) == 0) {
     throw nb::type_error((std::string(name) + " must be a tensor, not " + nb::inst_name(tensor).c_str()).c_str());
   }
-  if (const std::optional<View> view = view_by_dlpack(tensor)) return *view;
+  if (const std::optional<StridedView> view = view_by_dlpack(tensor)) return *view;
   return view_by_attributes(tensor, name);
+}
+
+View to_view(nb::handle tensor, const char* name) {
+  const StridedView strided = to_strided_view(tensor, name);
+  if (!strided.is_contiguous()) throw std::invalid_argument(std::string(name) + " must be contiguous");
+  return strided.view;
 }
 
 std::optional<View> to_optional_view(nb::handle tensor, const char* name) {

@@ -16,7 +16,18 @@
 
 namespace tapconv::python {
 
-/// Views a contiguous tensor, which the caller keeps alive. `name` is for error messages.
+/// A tensor as it lies in memory: `view` is a true one only if the strides allow.
+struct StridedView {
+  View view;
+  Shape strides;  ///< In elements.
+
+  /// Whether the elements have no gaps and are in row-major order, once any `innermost` axis is moved to the end.
+  [[nodiscard]] bool is_contiguous(std::optional<int> innermost = {}) const;
+};
+
+/// Views a tensor, which the caller keeps alive. `name` is for error messages.
+StridedView to_strided_view(nb::handle tensor, const char* name);
+/// Likewise, for one that must be contiguous.
 View to_view(nb::handle tensor, const char* name);
 /// Likewise, or nothing for None.
 std::optional<View> to_optional_view(nb::handle tensor, const char* name);

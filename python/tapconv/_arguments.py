@@ -12,6 +12,15 @@ def require_tensor(value: object, name: str) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
 
 
+def autocast(tensor: Tensor) -> Tensor:
+    """The tensor as autocast hands it to one of PyTorch's own convolutions or products."""
+    device_type = tensor.device.type
+    eligible = tensor.is_floating_point() and tensor.dtype is not torch.float64
+    if eligible and torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+        return tensor.to(torch.get_autocast_dtype(device_type))
+    return tensor
+
+
 def positive_ints(values: Iterable[int], name: str, allow_zero: bool = False) -> tuple[int, ...]:
     try:
         result = tuple(map(operator.index, values))

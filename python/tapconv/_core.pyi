@@ -71,6 +71,48 @@ def kernel_names(gpu: int, /) -> list[str]:
 def use_c_interfaces(enabled: bool, /) -> None:
     """For tests: with False, takes the paths that serve PyTorch before 2.10."""
 
+class DenseKind(enum.Enum):
+    depthwise = 0
+    grouped = 1
+    pointwise = 2
+    stem = 3
+    general = 4
+
+_DenseGeometry: TypeAlias = tuple[_Extents, _Extents, _Extents, _Extents, int]
+_KernelOptions: TypeAlias = tuple[bool, str, int]
+_Tiles: TypeAlias = Sequence[Sequence[Tensor]]
+
+# Dense features and weights may also have their channels last, and tiles any strides.
+def dense_output_shape(input: _Extents, weight: _Extents, geometry: _DenseGeometry, /) -> list[int]: ...
+def dense_conv(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    output: Tensor,
+    geometry: _DenseGeometry,
+    options: _KernelOptions,
+) -> None: ...
+def dense_conv_grads(
+    input: Tensor | None,
+    weight: Tensor | None,
+    output_grad: Tensor,
+    input_grad: Tensor | None,
+    weight_grad: Tensor | None,
+    bias_grad: Tensor | None,
+    geometry: _DenseGeometry,
+    options: _KernelOptions,
+) -> None: ...
+def plan_dense_conv(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    output: Tensor,
+    geometry: _DenseGeometry,
+    options: _KernelOptions,
+) -> tuple[DenseKind, str, int, int]: ...
+def tiled_matmul(a: _Tiles, b: _Tiles, options: _KernelOptions, /) -> list[list[Tensor]]: ...
+def tiled_matmul_out(a: _Tiles, b: _Tiles, out: _Tiles, options: _KernelOptions, /) -> None: ...
+
 class Reduction(enum.Enum):
     sum = 0
     mean = 1

@@ -1,16 +1,22 @@
-"""Operations on sparse tensors."""
+"""Operations on sparse tensors, dense convolutions and tiled products."""
 
 from tapconv.functional._attention import attention, packed_attention
 from tapconv.functional._conv import sparse_conv, sparse_conv_transpose, submanifold_conv
 from tapconv.functional._curves import decode_sites, encode_sites
+from tapconv.functional._dense import conv1d, conv2d, conv3d, conv_plan
 from tapconv.functional._pool import avg_pool, global_avg_pool, global_max_pool, max_pool
 from tapconv.functional._resample import add, cat, prune, sample, upsample
+from tapconv.functional._tiled import tiled_matmul
 
 __all__ = [
     "add",
     "attention",
     "avg_pool",
     "cat",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_plan",
     "decode_sites",
     "encode_sites",
     "global_avg_pool",
@@ -22,5 +28,6 @@ __all__ = [
     "sparse_conv",
     "sparse_conv_transpose",
     "submanifold_conv",
+    "tiled_matmul",
     "upsample",
 ]

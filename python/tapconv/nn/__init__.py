@@ -1,4 +1,4 @@
-"""Layers on sparse tensors."""
+"""Layers on sparse tensors, and dense convolutions."""
 
 from tapconv.nn._containers import Sequential, SparseModule
 from tapconv.nn._conv import (
@@ -15,6 +15,7 @@ from tapconv.nn._conv import (
     SubmanifoldConv3d,
     SubmanifoldConv4d,
 )
+from tapconv.nn._dense import Conv1d, Conv2d, Conv3d
 from tapconv.nn._norm import BatchNorm, GroupNorm, LayerNorm
 from tapconv.nn._pool import AvgPool, GlobalAvgPool, GlobalMaxPool, MaxPool
 from tapconv.nn._resample import Add, Cat, FromDense, Prune, Sample, ToDense, Upsample
@@ -24,6 +25,9 @@ __all__ = [
     "AvgPool",
     "BatchNorm",
     "Cat",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
     "FromDense",
     "GlobalAvgPool",
     "GlobalMaxPool",

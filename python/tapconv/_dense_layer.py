@@ -1,0 +1,134 @@
+"""The geometry of a dense convolution and the layouts of its results, worked out once for each shape."""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tapconv import _core
+from tapconv._arguments import per_axis
+
+Axes = int | Sequence[int]
+
+
+class Geometry(NamedTuple):
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    far_padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+
+class Form(NamedTuple):
+    """The shape and strides of an array without gaps, whose channels come first or last in memory."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class Layer(NamedTuple):
+    """What the passes of a dense convolution have in common. `input` and `weight` are the forms of their gradients."""
+
+    geometry: Geometry
+    input: Form
+    weight: Form
+    output: Form
+    kernel: str = ""  # for the forward pass, in place of the planner's choice
+
+
+def layer_for(input: Tensor, weight: Tensor, stride: Axes, padding: Axes | str, dilation: Axes, groups: int) -> Layer:
+    """Checks the shapes and PyTorch's arguments for a batched input."""
+    operands = input.shape, input.stride(), weight.shape, weight.stride()
+    try:
+        return _layer(*operands, stride, padding, dilation, groups)
+    except TypeError:
+        pass  # A list cannot be a key. Any other fault is found again.
+    steps = (tuple(value) if isinstance(value, list) else value for value in (stride, padding, dilation))
+    return _layer(*operands, *steps, groups)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _layer(
+    input_shape: tuple[int, ...],
+    input_strides: tuple[int, ...],
+    weight_shape: tuple[int, ...],
+    weight_strides: tuple[int, ...],
+    stride: Axes,
+    padding: Axes | str,
+    dilation: Axes,
+    groups: int,
+) -> Layer:
+    dimensions = len(input_shape) - 2
+    if len(weight_shape) != len(input_shape):
+        raise ValueError(
+            f"weight must be [C_out, C_in / groups, *kernel] with a {dimensions}-dimensional kernel, "
+            f"not {list(weight_shape)}"
+        )
+    stride, dilation = _per_axis(stride, dimensions, "stride"), _per_axis(dilation, dimensions, "dilation")
+    geometry = Geometry(stride, *_paddings(padding, weight_shape[2:], stride, dilation), dilation, _groups(groups))
+    output_shape = _core.dense_output_shape(input_shape, weight_shape, geometry)
+    input_last = _looks_channels_last(input_shape, input_strides)
+    weight_last = _looks_channels_last(weight_shape, weight_strides)
+    return Layer(
+        geometry,
+        _form(input_shape, input_last),
+        _form(weight_shape, weight_last),
+        _form(output_shape, input_last or weight_last),
+    )
+
+
+def _per_axis(value: Axes, dimensions: int, name: str, allow_zero: bool = False) -> tuple[int, ...]:
+    """PyTorch also takes a sequence of one integer for all axes."""
+    return per_axis(value[0] if isinstance(value, tuple) and len(value) == 1 else value, dimensions, name, allow_zero)
+
+
+def _groups(groups: int) -> int:
+    try:
+        return operator.index(groups)
+    except TypeError:
+        raise TypeError(f"groups must be an integer, not {groups!r}") from None
+
+
+def _paddings(
+    padding: Axes | str, kernel: tuple[int, ...], stride: tuple[int, ...], dilation: tuple[int, ...]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The padding before the first cell and after the last."""
+    if padding == "same":
+        if any(step != 1 for step in stride):
+            raise ValueError(f'padding="same" needs a stride of 1, not {stride}')
+        totals = [(extent - 1) * step for extent, step in zip(kernel, dilation, strict=True)]
+        return tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
+    if padding == "valid":
+        padding = 0
+    if isinstance(padding, str):
+        raise ValueError(f'padding must be "valid", "same" or integers, not {padding!r}')
+    both = _per_axis(padding, len(kernel), "padding", allow_zero=True)
+    return both, both
+
+
+def _axes_outward(rank: int, channels_last: bool) -> list[int]:
+    """The axes from the innermost in memory to the outermost."""
+    grid = range(rank - 1, 1, -1)
+    return [1, *grid, 0] if channels_last else [*grid, 1, 0]
+
+
+def _looks_channels_last(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
+    """Agrees with PyTorch's choice of a memory format, which allows gaps and settles ties for the default one."""
+    if 0 in shape or strides[1] == 0:
+        return False
+    least = 0
+    for axis in _axes_outward(len(shape), channels_last=True):
+        if strides[axis] < least or (axis == 0 and least == strides[1]):
+            return False
+        least = strides[axis] * shape[axis]
+    return True
+
+
+def _form(shape: Sequence[int], channels_last: bool) -> Form:
+    strides, stride = [0] * len(shape), 1
+    for axis in _axes_outward(len(shape), channels_last):
+        strides[axis] = stride
+        stride *= max(shape[axis], 1)
+    return Form(tuple(shape), tuple(strides))
