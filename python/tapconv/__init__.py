@@ -8,15 +8,18 @@ from tapconv._settings import set_attn_backend, set_debug
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor
 from tapconv._voxelize import voxelize
+from tapconv.backends.choice import conv_backend, set_conv_backend
 
 __all__ = [
     "Sites",
     "SparseTensor",
     "__version__",
+    "conv_backend",
     "functional",
     "nn",
     "read_points",
     "set_attn_backend",
+    "set_conv_backend",
     "set_debug",
     "voxelize",
 ]

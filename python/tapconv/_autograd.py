@@ -16,32 +16,32 @@ import torch
 from torch import Tensor
 from torch.autograd import Function, forward_ad
 
-from tapconv.backends import native
-from tapconv.backends.native import Layer
+from tapconv.backends.choice import for_device, for_map
+from tapconv.backends.interface import Layer
 
 
 def conv(layer: Layer, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if _is_recorded(features, weight, bias):
         return cast(Tensor, _Conv.apply(features, weight, bias, layer))
-    return native.conv(layer, features, weight, bias)
+    return for_map(layer.map).conv(layer, features, weight, bias)
 
 
 def input_grad(layer: Layer, output_grad: Tensor, weight: Tensor) -> Tensor:
     if _is_recorded(output_grad, weight):
         return cast(Tensor, _InputGrad.apply(output_grad, weight, layer))
-    return native.input_grad(layer, output_grad, weight)
+    return for_map(layer.map).input_grad(layer, output_grad, weight)
 
 
 def weight_grad(layer: Layer, features: Tensor, output_grad: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
     if _is_recorded(features, output_grad):
         return cast(Tensor, _WeightGrad.apply(features, output_grad, layer, shape, dtype))
-    return native.weight_grad(layer, features, output_grad, shape, dtype)
+    return for_map(layer.map).weight_grad(layer, features, output_grad, shape, dtype)
 
 
 def bias_grad(output_grad: Tensor, dtype: torch.dtype) -> Tensor:
     if _is_recorded(output_grad):
         return cast(Tensor, _BiasGrad.apply(output_grad, dtype))
-    return native.bias_grad(output_grad, dtype)
+    return for_device(output_grad.device).bias_grad(output_grad, dtype)
 
 
 def _is_recorded(*operands: Tensor | None) -> bool:
@@ -64,7 +64,7 @@ class _Conv(Function):
     def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, layer: Layer) -> Tensor:
         _save_factors(ctx, features, weight)
         ctx.call = layer, weight.shape, weight.dtype, None if bias is None else bias.dtype
-        return native.conv(layer, features, weight, bias)
+        return for_map(layer.map).conv(layer, features, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -86,7 +86,7 @@ class _InputGrad(Function):
     def forward(ctx: Any, output_grad: Tensor, weight: Tensor, layer: Layer) -> Tensor:
         _save_factors(ctx, output_grad, weight)
         ctx.call = layer, weight.shape, weight.dtype
-        return native.input_grad(layer, output_grad, weight)
+        return for_map(layer.map).input_grad(layer, output_grad, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -107,7 +107,7 @@ class _WeightGrad(Function):
     ) -> Tensor:
         _save_factors(ctx, features, output_grad)
         ctx.call = layer
-        return native.weight_grad(layer, features, output_grad, shape, dtype)
+        return for_map(layer.map).weight_grad(layer, features, output_grad, shape, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -127,7 +127,7 @@ class _BiasGrad(Function):
     @staticmethod
     def forward(ctx: Any, output_grad: Tensor, dtype: torch.dtype) -> Tensor:
         ctx.call = output_grad.shape, output_grad.dtype
-        return native.bias_grad(output_grad, dtype)
+        return for_device(output_grad.device).bias_grad(output_grad, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

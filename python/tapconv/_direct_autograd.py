@@ -12,14 +12,14 @@ from torch import Tensor
 from torch.autograd import Function
 
 from tapconv._autograd import _is_recorded
-from tapconv.backends import direct
-from tapconv.backends.direct import Links, Reduction, RowTable
+from tapconv.backends.choice import for_device, for_map
+from tapconv.backends.interface import Backend, Links, Reduction, RowTable
 
 
 def reduce(links: Links, reduction: Reduction, features: Tensor, rows: int) -> Tensor:
     if _is_recorded(features):
         return cast(Tensor, _Reduce.apply(features, links, reduction, rows))
-    return direct.reduce(links, reduction, features, rows)
+    return _backend(links).reduce(links, reduction, features, rows)
 
 
 def gather(table: RowTable, features: Tensor) -> Tensor:
@@ -30,22 +30,33 @@ def gather(table: RowTable, features: Tensor) -> Tensor:
 def to_dense(coords: Tensor, features: Tensor, shape: Sequence[int]) -> Tensor:
     if _is_recorded(features):
         return cast(Tensor, _ToDense.apply(features, coords, shape))
-    return direct.to_dense(coords, features, shape)
+    return for_device(coords.device).to_dense(coords, features, shape)
 
 
 def from_dense(coords: Tensor, dense: Tensor) -> Tensor:
     if _is_recorded(dense):
         return cast(Tensor, _FromDense.apply(dense, coords))
-    return direct.from_dense(coords, dense)
+    return for_device(coords.device).from_dense(coords, dense)
+
+
+def _backend(links: Links) -> Backend:
+    return for_device(links.rows.device) if isinstance(links, RowTable) else for_map(links)
+
+
+def _empty_trace(reduction: Reduction, features: Tensor, rows: int) -> Tensor | None:
+    """Room for what the gradient of a reduction into `rows` rows needs."""
+    if reduction is Reduction.sum:
+        return None
+    return features.new_empty((rows, features.shape[1]) if reduction is Reduction.max else rows, dtype=torch.int32)
 
 
 class _Reduce(Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, links: Links, reduction: Reduction, rows: int) -> Tensor:
-        trace = direct.empty_trace(reduction, features, rows)
+        trace = _empty_trace(reduction, features, rows)
         ctx.save_for_backward(trace)
         ctx.call = links, reduction, features.shape[0]
-        return direct.reduce(links, reduction, features, rows, trace)
+        return _backend(links).reduce(links, reduction, features, rows, trace)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -53,7 +64,7 @@ class _Reduce(Function):
         (trace,) = ctx.saved_tensors
         if _is_recorded(grad):
             return _ReduceGrad.apply(grad, links, reduction, rows, trace), None, None, None
-        return direct.reduce_grad(links, reduction, grad, rows, trace), None, None, None
+        return _backend(links).reduce_grad(links, reduction, grad, rows, trace), None, None, None
 
 
 class _ReduceGrad(Function):
@@ -63,7 +74,7 @@ class _ReduceGrad(Function):
     ) -> Tensor:
         ctx.save_for_backward(trace)
         ctx.call = links, reduction, output_grad.shape[0]
-        return direct.reduce_grad(links, reduction, output_grad, rows, trace)
+        return _backend(links).reduce_grad(links, reduction, output_grad, rows, trace)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -79,7 +90,7 @@ class _ToDense(Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, coords: Tensor, shape: Sequence[int]) -> Tensor:
         ctx.coords = coords
-        return direct.to_dense(coords, features, shape)
+        return for_device(coords.device).to_dense(coords, features, shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -90,7 +101,7 @@ class _FromDense(Function):
     @staticmethod
     def forward(ctx: Any, dense: Tensor, coords: Tensor) -> Tensor:
         ctx.call = coords, dense.shape
-        return direct.from_dense(coords, dense)
+        return for_device(coords.device).from_dense(coords, dense)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

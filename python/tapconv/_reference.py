@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tapconv.backends.native import Geometry
+from tapconv.backends.interface import Geometry
 
 
 class Sites(NamedTuple):

@@ -8,9 +8,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from tapconv import _settings
 from tapconv._arguments import positive_ints, require_tensor
-from tapconv.backends import native
-from tapconv.backends.native import Geometry
+from tapconv.backends.choice import for_device, is_capturing
+from tapconv.backends.interface import Geometry, Map
 
 __all__ = ["Geometry", "Sites"]
 
@@ -37,6 +38,7 @@ class Sites:
         "_conv_maps",
         "_coords",
         "_created",
+        "_device",
         "_gpu",
         "_maps",
         "_rows",
@@ -53,8 +55,8 @@ class Sites:
 
         if coords.dtype is not torch.int32:
             coords = coords.long()
-        if check:
-            samples = native.check_sites(coords, spatial_shape, batch_size)
+        if check or (_settings.debug.get() == "1" and not is_capturing(coords.device)):
+            samples = for_device(coords.device).check_sites(coords, spatial_shape, batch_size)
             batch_size = samples if batch_size is None else batch_size
         elif coords.dtype is torch.int64:
             coords = coords.clamp(-1, _INT32_MAX)  # Or narrowing could wrap a bad value into the grid.
@@ -75,12 +77,13 @@ class Sites:
         self._spatial_shape = spatial_shape
         self._batch_size = batch_size
         self._rows = coords.shape[0]
-        self._gpu = coords.get_device()  # -1 on the CPU.
+        self._device = coords.device
+        self._gpu = coords.get_device() if coords.is_cuda else -1
         self._captured = self._is_capturing()
-        self._maps: _Cache[native.Map] = {}
+        self._maps: _Cache[Map] = {}
         # Only sites that were created from these are held strongly, so there can be no cycle.
         self._created: _Cache[Sites] = {}
-        self._conv_maps: weakref.WeakKeyDictionary[Sites, _Cache[native.Map]] = weakref.WeakKeyDictionary()
+        self._conv_maps: weakref.WeakKeyDictionary[Sites, _Cache[Map]] = weakref.WeakKeyDictionary()
 
     @property
     def coords(self) -> Tensor:
@@ -112,13 +115,13 @@ class Sites:
             return self
         return Sites(self._coords.to(device), self._spatial_shape, self._batch_size, check=False)
 
-    def _submanifold_map(
-        self, kernel: tuple[int, ...], dilation: tuple[int, ...], channelwise: bool = False
-    ) -> native.Map:
-        key = kernel, dilation, channelwise
+    def _submanifold_map(self, kernel: tuple[int, ...], dilation: tuple[int, ...], channelwise: bool = False) -> Map:
+        backend = for_device(self._device)
+        key = backend, kernel, dilation, channelwise
         if (map := self._find(self._maps, key)) is not None:
             return map
-        return self._keep(self._maps, key, native.submanifold_map(self._coords, self._spatial_shape, *key))
+        map = backend.submanifold_map(self._coords, self._spatial_shape, kernel, dilation, channelwise)
+        return self._keep(self._maps, key, map)
 
     def _reached(self, geometry: Geometry) -> "Sites":
         """The sites that a layer of this geometry creates. Finding them waits for the GPU once."""
@@ -129,22 +132,25 @@ class Sites:
                 "a layer that creates sites must read back their count, which a CUDA graph cannot capture: "
                 "run it once on the same sites before the capture, or give it its output sites"
             )
-        coords, grid = native.reached_sites(self._coords, self._spatial_shape, geometry, self._batch_size)
+        coords, grid = for_device(self._device).reached_sites(
+            self._coords, self._spatial_shape, geometry, self._batch_size
+        )
         return self._keep(self._created, geometry, Sites._adopt(coords, tuple(grid), self._batch_size))
 
-    def _conv_map(self, output: "Sites", geometry: Geometry, reversible: bool, channelwise: bool) -> native.Map:
+    def _conv_map(self, output: "Sites", geometry: Geometry, reversible: bool, channelwise: bool) -> Map:
         """The map from these sites onto `output`. A reversible one serves every request, in both directions."""
+        backend = for_device(self._device)
         if paired := output._conv_maps.get(self):
             opposite = geometry._replace(transposed=not geometry.transposed)
-            if (map := self._find(paired, (opposite, True, channelwise))) is not None:
+            if (map := self._find(paired, (backend, opposite, True, channelwise))) is not None:
                 return map.transposed()
 
         # A one-way map stays when a reversible one joins it, because a CUDA graph may have captured its address.
         maps = self._conv_maps.setdefault(output, {})
-        key = geometry, reversible, channelwise
-        if maps and (map := self._find(maps, (geometry, True, channelwise)) or self._find(maps, key)) is not None:
+        key, reversible_key = (backend, geometry, reversible, channelwise), (backend, geometry, True, channelwise)
+        if maps and (map := self._find(maps, reversible_key) or self._find(maps, key)) is not None:
             return map
-        map = native.conv_map(self._coords, self._spatial_shape, output._coords, output._spatial_shape, *key)
+        map = backend.conv_map(self._coords, self._spatial_shape, output._coords, output._spatial_shape, *key[1:])
         return self._keep(maps, key, map)
 
     def _find(self, cache: _Cache[_T], key: Hashable) -> _T | None:
@@ -175,8 +181,8 @@ def _check_layout(coords: Tensor, spatial_shape: tuple[int, ...]) -> None:
     require_tensor(coords, "coords")
     if coords.dtype.is_floating_point or coords.dtype.is_complex or coords.dtype is torch.bool:
         raise TypeError(f"coords must hold integers, not {coords.dtype}")
-    if not (coords.is_cuda or coords.is_cpu):
-        raise ValueError(f"coords must be on the CPU or a CUDA device, not {coords.device}")
+    if coords.is_meta:
+        raise ValueError("coords must have values, so they cannot be on the meta device")
     if not 1 <= len(spatial_shape) <= _MAX_DIMENSIONS:
         raise ValueError(f"spatial_shape must have 1 to {_MAX_DIMENSIONS} dimensions, not {len(spatial_shape)}")
     if coords.ndim != 2 or coords.shape[1] != 1 + len(spatial_shape):

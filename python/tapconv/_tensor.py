@@ -8,7 +8,7 @@ from torch import Tensor
 from tapconv import _direct_autograd
 from tapconv._arguments import require_tensor
 from tapconv._sites import Sites
-from tapconv.backends import direct
+from tapconv.backends.choice import for_device
 
 
 class SparseTensor:
@@ -57,7 +57,7 @@ class SparseTensor:
                 f"dense must be [batch, channels, *spatial_shape] with 1 to 4 dimensions, not {list(dense.shape)}"
             )
         cells = _widened(dense).contiguous()
-        sites = Sites._adopt(direct.nonzero_sites(cells), tuple(dense.shape[2:]), dense.shape[0])
+        sites = Sites._adopt(for_device(cells.device).nonzero_sites(cells), tuple(dense.shape[2:]), dense.shape[0])
         return SparseTensor._on(sites, _direct_autograd.from_dense(sites.coords, cells).to(dense.dtype))
 
     @property

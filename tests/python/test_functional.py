@@ -130,7 +130,7 @@ def test_weights_are_not_cached(device):
         (lambda x, w: {"weight": w[..., :3]}, ValueError, "4 channels"),
         (lambda x, w: {"weight": w[:0]}, ValueError, "channels"),
         (lambda x, w: {"weight": w.double()}, ValueError, "weight is torch.float64"),
-        (lambda x, w: {"weight": w.to("meta")}, ValueError, "weight must be on the CPU or a CUDA device"),
+        (lambda x, w: {"weight": w.to("meta")}, ValueError, "weight .* meta"),
         (lambda x, w: {"weight": w.new_empty(1, 33, 33, 33, 4)}, ValueError, "limit"),
         (lambda x, w: {"bias": 1.0}, TypeError, "bias must be a tensor"),
         (lambda x, w: {"bias": w.new_zeros(5)}, ValueError, r"bias must have shape \[6\]"),

@@ -9,7 +9,7 @@ from tapconv import SparseTensor, _core, nn
 from tapconv import functional as F
 from tapconv._sites import Geometry
 from tapconv.backends import direct
-from tapconv.backends.direct import Reduction, RowTable
+from tapconv.backends.interface import Reduction, RowTable
 
 
 def shifted(x):

@@ -81,7 +81,7 @@ def test_unchecked_int64_never_wraps_into_the_grid(device):
         ({"coords": torch.zeros(5, 3)}, TypeError, "coords must hold integers"),
         ({"coords": torch.zeros(5, 3).bool()}, TypeError, "coords must hold integers"),
         ({"coords": torch.zeros(5, 2).int()}, ValueError, r"coords must be \[N, 3\]"),
-        ({"coords": torch.zeros(5, 3).int().to("meta")}, ValueError, "the CPU or a CUDA device"),
+        ({"coords": torch.zeros(5, 3).int().to("meta")}, ValueError, "cannot be on the meta device"),
         ({"spatial_shape": (4, 0)}, ValueError, "spatial_shape must be positive"),
         ({"spatial_shape": (4, 2.5)}, TypeError, "spatial_shape must hold integers"),
         ({"spatial_shape": ()}, ValueError, "1 to 4 dimensions"),

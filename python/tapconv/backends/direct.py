@@ -1,49 +1,12 @@
-"""The compiled library's operations that are no matrix product. Like those in `native`, they allocate the results."""
+"""The part of the native back end that is no matrix product."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tapconv import _core
-from tapconv._core import Curve, Map, Reduction
-
-__all__ = [
-    "Curve",
-    "Links",
-    "Reduction",
-    "RowTable",
-    "decode_sites",
-    "empty_trace",
-    "encode_sites",
-    "find_corners",
-    "find_rows",
-    "from_dense",
-    "nonzero_sites",
-    "prune_sites",
-    "reduce",
-    "reduce_grad",
-    "to_dense",
-]
-
-
-class RowTable(NamedTuple):
-    """Each output's input rows, or -1, as contiguous int32. If it `scatters`, each input's output rows."""
-
-    rows: Tensor
-    weights: Tensor | None = None
-    scatters: bool = False
-
-
-Links = Map | RowTable
-
-
-def empty_trace(reduction: Reduction, features: Tensor, rows: int) -> Tensor | None:
-    """Room for what the gradient of a reduction into `rows` rows needs."""
-    if reduction is Reduction.sum:
-        return None
-    return features.new_empty((rows, features.shape[1]) if reduction is Reduction.max else rows, dtype=torch.int32)
+from tapconv.backends.interface import Curve, Links, Reduction, RowTable
 
 
 def reduce(links: Links, reduction: Reduction, features: Tensor, rows: int, trace: Tensor | None = None) -> Tensor:
@@ -59,17 +22,16 @@ def reduce_grad(links: Links, reduction: Reduction, output_grad: Tensor, rows: i
 
 
 def find_rows(
-    coords: Tensor, grid: Sequence[int], batch_size: int | None, points: Tensor, scale: Sequence[int] | None = None
+    coords: Tensor, grid: Sequence[int], batch_size: int | None, points: Tensor, scale: Sequence[int]
 ) -> RowTable:
     rows = coords.new_empty(points.shape[0], 1)
-    _core.find_rows(coords, grid, points.contiguous(), scale or (1,) * len(grid), rows, batch_size)
+    _core.find_rows(coords, grid, points.contiguous(), scale, rows, batch_size)
     return RowTable(rows)
 
 
 def find_corners(
     coords: Tensor, grid: Sequence[int], batch_size: int | None, points: Tensor, dtype: torch.dtype
 ) -> RowTable:
-    """With weights for features of this dtype."""
     rows = coords.new_empty(points.shape[0], 2 ** len(grid))
     weights = torch.empty_like(rows, dtype=torch.promote_types(dtype, torch.float32))
     _core.find_corners(coords, grid, points.contiguous(), rows, weights, batch_size)
@@ -77,7 +39,6 @@ def find_corners(
 
 
 def prune_sites(coords: Tensor, grid: Sequence[int], keep: Tensor) -> tuple[Tensor, RowTable]:
-    """Returns the coordinates that are kept, and the rows that they were."""
     kept, rows = _core.prune_sites(coords, grid, keep.int().contiguous())
     return kept, RowTable(rows)
 

@@ -1,19 +1,32 @@
-"""The compiled library, on the CPU and on CUDA devices.
+"""The compiled library as a `Backend`, on the CPU and on CUDA devices.
 
 These functions allocate the results and make the operands contiguous. The library checks the rest.
 """
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tapconv import _core
-from tapconv._core import Algorithm, Map, conv_map, count_pairs, cuda_architectures, reached_sites, submanifold_map
+from tapconv._core import Map, conv_map, count_pairs, cuda_architectures, reached_sites, submanifold_map
+from tapconv.backends.direct import (
+    decode_sites,
+    encode_sites,
+    find_corners,
+    find_rows,
+    from_dense,
+    nonzero_sites,
+    prune_sites,
+    reduce,
+    reduce_grad,
+    to_dense,
+)
+from tapconv.backends.interface import Algorithm, Bounds, Geometry, Layer
 
 __all__ = [
+    "NAME",
     "Algorithm",
     "Geometry",
     "Layer",
@@ -24,14 +37,26 @@ __all__ = [
     "conv_map",
     "count_pairs",
     "cuda_architectures",
+    "decode_sites",
+    "encode_sites",
+    "find_corners",
+    "find_rows",
     "force",
+    "from_dense",
     "input_grad",
     "kernel_names",
+    "nonzero_sites",
+    "prune_sites",
     "reached_sites",
+    "reduce",
+    "reduce_grad",
     "submanifold_map",
+    "to_dense",
     "voxelize",
     "weight_grad",
 ]
+
+NAME = "native"
 
 _forced_kernel = ""
 _forced_splits = 0
@@ -39,27 +64,6 @@ _forced_splits = 0
 _MATMUL = torch.backends.cuda.matmul
 # Where `fp32_precision` exists it reflects both switches, and reading `allow_tf32` raises once the two are mixed.
 _HAS_FP32_PRECISION = hasattr(_MATMUL, "fp32_precision")
-
-
-class Geometry(NamedTuple):
-    """How a kernel joins two grids: `input = output * stride - padding + tap * dilation` on each axis.
-
-    When `transposed`, input and output trade places in that rule.
-    """
-
-    kernel: tuple[int, ...]
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
-    transposed: bool = False
-
-
-class Layer(NamedTuple):
-    """What the three passes of a convolution have in common."""
-
-    map: Map
-    groups: int = 1
-    algorithm: Algorithm = Algorithm.auto
 
 
 @contextlib.contextmanager
@@ -88,12 +92,10 @@ def kernel_names(device: torch.device | str) -> list[str]:
 
 
 def check_sites(coords: Tensor, grid: Sequence[int], batch_size: int | None) -> int:
-    """Raises unless every site lies in the grid. Returns one more than the largest sample index."""
     return _core.check_sites(coords.contiguous(), grid, batch_size)
 
 
 def conv(layer: Layer, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The weight and bias are cast to the features' dtype."""
     dtype = features.dtype
     output = features.new_empty(layer.map.output_rows, weight.shape[0])
     bias = None if bias is None else _operand(bias, dtype)
@@ -102,15 +104,15 @@ def conv(layer: Layer, features: Tensor, weight: Tensor, bias: Tensor | None) ->
 
 
 def input_grad(layer: Layer, output_grad: Tensor, weight: Tensor) -> Tensor:
-    """The weight is cast to the gradient's dtype."""
     dtype = output_grad.dtype
     result = output_grad.new_empty(layer.map.input_rows, weight.shape[-1] * layer.groups)
     _core.conv_input_grad(layer.map, output_grad.contiguous(), _operand(weight, dtype), result, _options(layer, dtype))
     return result
 
 
-def weight_grad(layer: Layer, features: Tensor, output_grad: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-    """The gradient of a weight that has this shape and dtype."""
+def weight_grad(
+    layer: Layer, features: Tensor, output_grad: Tensor, shape: Sequence[int], dtype: torch.dtype
+) -> Tensor:
     result = _empty_sum(features, shape, dtype)
     options = _options(layer, features.dtype)
     _core.conv_weight_grad(layer.map, features.contiguous(), output_grad.contiguous(), result, options)
@@ -118,16 +120,14 @@ def weight_grad(layer: Layer, features: Tensor, output_grad: Tensor, shape: torc
 
 
 def bias_grad(output_grad: Tensor, dtype: torch.dtype) -> Tensor:
-    """The gradient of a bias that has this dtype."""
     result = _empty_sum(output_grad, (output_grad.shape[1],), dtype)
     _core.conv_bias_grad(output_grad.contiguous(), result)
     return _operand(result, dtype)
 
 
 def voxelize(
-    points: Tensor, voxel_size: Sequence[float], bounds: tuple[Sequence[float], Sequence[float]] | None
+    points: Tensor, voxel_size: Sequence[float], bounds: Bounds | None
 ) -> tuple[Tensor, Tensor, Tensor, list[int]]:
-    """Returns the coordinates, the mean features, each point's row and the grid."""
     return _core.voxelize(points.contiguous(), voxel_size, bounds)
 
 

@@ -1,10 +1,12 @@
 """`tapconv info`: what this build can run on this machine."""
 
 import platform
+import warnings
 
 import torch
 
 import tapconv
+from tapconv import _settings
 from tapconv._measure import device_name
 from tapconv.backends import native
 
@@ -15,14 +17,27 @@ def show() -> None:
     architectures = native.cuda_architectures()
     facts = {
         "tapconv": f"{tapconv.__version__}, with PyTorch {torch.__version__} on Python {platform.python_version()}",
-        "Back ends": "cpu, cuda" if architectures else "cpu",
         "CPU": f"{device_name(cpu)}, {torch.get_num_threads()} threads",
         "Instruction set": f"{best} (also {', '.join(others)})" if others else best,
         "GPU architectures": ", ".join(architectures) or "none: this build was made without nvcc",
     }
     gpus = {f"GPU {index}": _describe_gpu(index) for index in range(torch.cuda.device_count())}
-    for label, fact in (facts | (gpus or {"GPU": "none that PyTorch can use"})).items():
+    facts |= gpus or {"GPU": "none that PyTorch can use"}
+    devices = ["cpu", *(f"cuda:{index}" for index in range(len(gpus))), *["mps"] * torch.backends.mps.is_available()]
+    facts |= {f"Back end, {device}": _describe_backend(device) for device in devices}
+    facts["Attention"] = _settings.attn_backend.get()
+    for label, fact in facts.items():
         print(f"{label:<19}{fact}")
+
+
+def _describe_backend(device: str) -> str:
+    try:
+        with warnings.catch_warnings(record=True) as reasons:
+            warnings.simplefilter("always", UserWarning)
+            name = tapconv.conv_backend(device)
+    except RuntimeError as error:
+        return f"none: {error}"
+    return name + "".join(f" ({reason.message})" for reason in reasons)
 
 
 def _describe_gpu(index: int) -> str:

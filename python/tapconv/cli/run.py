@@ -8,7 +8,8 @@ import torch
 import tapconv
 from tapconv import SparseTensor, _measure, _reference
 from tapconv._table import format_table
-from tapconv.backends import native
+from tapconv.backends.choice import for_map
+from tapconv.backends.interface import Geometry
 from tapconv.cli.sweep import generate_sweep
 from tapconv.cli.unet import UNet
 from tapconv.cli.voxel_size import choose_voxel_size, count_pairs
@@ -35,13 +36,13 @@ class _Call(NamedTuple):
         return (self.x.features, self.layer.weight, self.layer.bias)
 
     @property
-    def geometry(self) -> native.Geometry | None:
+    def geometry(self) -> Geometry | None:
         """None for a submanifold layer."""
         layer = self.layer
         if isinstance(layer, SubmanifoldConv3d):
             return None
         transposed = isinstance(layer, SparseConvTranspose3d)
-        return native.Geometry(layer.kernel_size, layer.stride, layer.padding, layer.dilation, transposed)
+        return Geometry(layer.kernel_size, layer.stride, layer.padding, layer.dilation, transposed)
 
 
 def run(
@@ -116,7 +117,8 @@ def _time_layer(call: _Call) -> list[str]:
         kind, pairs = "submanifold", count_pairs(x)
     else:
         kind = "inverse" if geometry.transposed else "strided"
-        pairs = native.count_pairs(x.sites._conv_map(y.sites, geometry, reversible=True, channelwise=False))
+        map = x.sites._conv_map(y.sites, geometry, reversible=True, channelwise=False)
+        pairs = for_map(map).count_pairs(map)
     c_in, c_out = x.features.shape[1], y.features.shape[1]
 
     def backward() -> object:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from tapconv import _autograd
-from tapconv._arguments import per_axis, require_tensor
+from tapconv._arguments import autocast_dtype, per_axis, require_tensor
 from tapconv._sites import Geometry, Sites
 from tapconv._tensor import SparseTensor, require_sparse, sites_of
-from tapconv.backends import native
+from tapconv.backends.interface import Algorithm, Layer
 
-_ALGORITHMS = dict(native.Algorithm.__members__)
+_ALGORITHMS = dict(Algorithm.__members__)
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -46,7 +46,7 @@ def submanifold_conv(
     features = _cast_features(x._features, weight, bias)
     sites = x._sites
     map = sites._submanifold_map(kernel, per_axis(dilation, len(kernel), "dilation"), _is_depthwise(weight, groups))
-    layer = native.Layer(map, groups, _ALGORITHMS[algorithm])
+    layer = Layer(map, groups, _ALGORITHMS[algorithm])
     return SparseTensor._on(sites, _autograd.conv(layer, features, weight, bias))
 
 
@@ -125,7 +125,7 @@ def _conv_between(
     reversible = features.requires_grad and torch.is_grad_enabled()
     channelwise = _is_depthwise(weight, groups)
     sites = x._sites._reached(geometry) if sites is None else sites_of(sites)
-    layer = native.Layer(x._sites._conv_map(sites, geometry, reversible, channelwise), groups, _ALGORITHMS[algorithm])
+    layer = Layer(x._sites._conv_map(sites, geometry, reversible, channelwise), groups, _ALGORITHMS[algorithm])
     return SparseTensor._on(sites, _autograd.conv(layer, features, weight, bias))
 
 
@@ -158,11 +158,10 @@ def _is_depthwise(weight: Tensor, groups: int) -> bool:
 def _cast_features(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The features in the dtype to compute in. The weight and bias must have it too, unless autocast may cast them."""
     dtype = features.dtype
-    device_type = "cuda" if features.is_cuda else "cpu"
     allowed: tuple[torch.dtype, ...] = (dtype,)
-    if torch.is_autocast_enabled(device_type) and dtype in _AUTOCAST_DTYPES:
+    if (narrow := autocast_dtype(features.device.type)) is not None and dtype in _AUTOCAST_DTYPES:
         allowed = _AUTOCAST_DTYPES
-        features = features.to(torch.get_autocast_dtype(device_type))
+        features = features.to(narrow)
     if weight.dtype not in allowed:
         raise ValueError(f"weight is {weight.dtype}, but the features are {dtype}")
     if bias is not None and bias.dtype not in allowed:

@@ -8,7 +8,8 @@ from torch import Tensor
 from tapconv._arguments import positive_ints, require_tensor
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor, sites_of
-from tapconv.backends import direct
+from tapconv.backends.choice import for_device
+from tapconv.backends.interface import Curve
 
 
 def encode_sites(sites: Sites | SparseTensor, curve: str = "z_order") -> Tensor:
@@ -18,17 +19,19 @@ def encode_sites(sites: Sites | SparseTensor, curve: str = "z_order") -> Tensor:
     for the position. All of that must fit in 63 bits.
     """
     sites = sites_of(sites)
-    return direct.encode_sites(_named(curve), sites.coords, sites.spatial_shape, sites.batch_size)
+    return for_device(sites.coords.device).encode_sites(
+        _named(curve), sites.coords, sites.spatial_shape, sites.batch_size
+    )
 
 
 def decode_sites(codes: Tensor, spatial_shape: Sequence[int], curve: str = "z_order") -> Tensor:
     """The inverse of `encode_sites`: int32 coordinates `[N, 1 + D]`. A negative code gives a row of -1."""
     require_tensor(codes, "codes")
     codes = codes.long() if codes.dtype is torch.int32 else codes
-    return direct.decode_sites(_named(curve), codes, positive_ints(spatial_shape, "spatial_shape"))
+    return for_device(codes.device).decode_sites(_named(curve), codes, positive_ints(spatial_shape, "spatial_shape"))
 
 
-def _named(curve: str) -> direct.Curve:
-    if curve not in direct.Curve.__members__:
-        raise ValueError(f"curve must be {' or '.join(direct.Curve.__members__)}, not {curve!r}")
-    return direct.Curve[curve]
+def _named(curve: str) -> Curve:
+    if curve not in Curve.__members__:
+        raise ValueError(f"curve must be {' or '.join(Curve.__members__)}, not {curve!r}")
+    return Curve[curve]

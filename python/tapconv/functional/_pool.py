@@ -9,7 +9,7 @@ from tapconv._arguments import per_axis
 from tapconv._direct_autograd import reduce
 from tapconv._sites import Geometry
 from tapconv._tensor import SparseTensor, require_sparse
-from tapconv.backends.direct import Reduction, RowTable
+from tapconv.backends.interface import Reduction, RowTable
 
 
 def max_pool(

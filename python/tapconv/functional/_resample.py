@@ -9,7 +9,7 @@ from tapconv._arguments import per_axis, require_tensor
 from tapconv._direct_autograd import gather
 from tapconv._sites import Geometry, Sites
 from tapconv._tensor import SparseTensor, require_sparse, sites_of
-from tapconv.backends import direct
+from tapconv.backends.choice import for_device
 
 
 def upsample(
@@ -39,7 +39,7 @@ def prune(x: SparseTensor, keep: Tensor) -> SparseTensor:
     require_tensor(keep, "keep")
     if keep.dtype is not torch.bool:
         raise TypeError(f"keep must hold booleans, not {keep.dtype}")
-    coords, rows = direct.prune_sites(x.coords, x.spatial_shape, keep)
+    coords, rows = for_device(x.coords.device).prune_sites(x.coords, x.spatial_shape, keep)
     return SparseTensor._on(Sites._adopt(coords, x.spatial_shape, x.sites._batch_size), gather(rows, x.features))
 
 
@@ -90,13 +90,16 @@ def sample(x: SparseTensor, points: Tensor, mode: str = "linear") -> Tensor:
     if mode == "nearest":
         values = _read_cells(x, flat)
     else:
-        corners = direct.find_corners(x.coords, x.spatial_shape, x.sites._batch_size, flat, x.features.dtype)
+        backend = for_device(x.coords.device)
+        corners = backend.find_corners(x.coords, x.spatial_shape, x.sites._batch_size, flat, x.features.dtype)
         values = gather(corners, x.features)
     return values.view(*points.shape[:-1], values.shape[1])
 
 
 def _read_cells(x: SparseTensor, points: Tensor, scale: Sequence[int] | None = None) -> Tensor:
-    return gather(direct.find_rows(x.coords, x.spatial_shape, x.sites._batch_size, points, scale), x.features)
+    scale = scale or (1,) * len(x.spatial_shape)
+    rows = for_device(x.coords.device).find_rows(x.coords, x.spatial_shape, x.sites._batch_size, points, scale)
+    return gather(rows, x.features)
 
 
 def _blocks(scale: tuple[int, ...]) -> Geometry:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from tapconv._direct_autograd import gather, reduce
 from tapconv._tensor import SparseTensor
-from tapconv.backends.direct import Reduction, RowTable
+from tapconv.backends.interface import Reduction, RowTable
 from tapconv.nn._containers import SparseModule
 
 

@@ -1,0 +1,124 @@
+"""Which back end a device uses: the native one if it passes a probe there, and otherwise the portable one."""
+
+import concurrent.futures
+import contextlib
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+from tapconv import _settings
+from tapconv.backends import native, portable
+from tapconv.backends.interface import Backend, Layer, Map
+
+_chosen: dict[torch.device, Backend] = {}
+# What the probe found on each device: why the native back end cannot serve it, or None.
+_faults: dict[torch.device, str | None] = {}
+_warned: set[torch.device] = set()
+_probing = threading.Lock()
+
+
+def set_conv_backend(name: str | None) -> None:
+    """Chooses what carries out every operation but attention, from now on and on all devices.
+
+    Args:
+        name: `native`, the compiled library; `pytorch`, plain PyTorch operations; or `auto`, the first where it works
+            and the second elsewhere. With None, `SPARSE_CONV_BACKEND` decides again.
+    """
+    _settings.conv_backend.set(name)
+    _chosen.clear()
+
+
+def conv_backend(device: torch.device | str) -> str:
+    """The back end that `device` uses, `native` or `pytorch`. Asking counts as the device's first use."""
+    return for_device(torch.empty(0, device=device).device).NAME
+
+
+def for_device(device: torch.device) -> Backend:
+    """`device` is a tensor's, which has an index if it can."""
+    return _chosen.get(device) or _choose(device)
+
+
+def for_map(map: Map) -> Backend:
+    """A map stays with the back end that built it, so a backward pass survives a change of choice."""
+    return native if type(map) is native.Map else portable
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether the device's current stream is being captured in a CUDA graph."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def _choose(device: torch.device) -> Backend:
+    if device.type == "meta":
+        raise ValueError("tapconv cannot work on the meta device, whose tensors have no values")
+    wanted = _settings.conv_backend.get()
+    if wanted != "pytorch" and device not in _faults:
+        fault = _known_fault(device)
+        if fault is None and is_capturing(device):
+            return native  # A capture cannot read results back, so the probe is left to the next use outside one.
+        with _probing:
+            if device not in _faults:
+                _faults[device] = fault or _probe(device)
+
+    fault = None if wanted == "pytorch" else _faults[device]
+    if fault is not None and wanted == "native":
+        raise RuntimeError(f"tapconv's native back end was asked for, but it does not work on {device}: {fault}")
+    backend: Backend = native if wanted != "pytorch" and fault is None else portable
+    _chosen[device] = backend
+    if _settings.debug.get() == "1":
+        print(f"tapconv: {device} uses the {backend.NAME} back end", file=sys.stderr)
+    if fault is not None and device not in _warned:
+        _warned.add(device)
+        warnings.warn(f"tapconv falls back to its slower pytorch back end on {device}: {fault}", stacklevel=3)
+    return backend
+
+
+def _known_fault(device: torch.device) -> str | None:
+    if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
+        return "the native one serves only CPUs and NVIDIA GPUs"
+    if device.type == "cuda" and not native.cuda_architectures():
+        return "this build was made without nvcc; reinstall it with nvcc on the PATH"
+    return None
+
+
+def _probe(device: torch.device) -> str | None:
+    # A new thread is outside the caller's autocast, inference mode, dispatch modes, default device and stream.
+    with native.force(), _allowing_waits(device), concurrent.futures.ThreadPoolExecutor(1) as thread:
+        return thread.submit(_try_convolution, device).result()
+
+
+@contextlib.contextmanager
+def _allowing_waits(device: torch.device) -> Iterator[None]:
+    mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
+    if mode:
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)
+
+
+def _try_convolution(device: torch.device) -> str | None:
+    """Three neighbouring sites, with small integers that every precision multiplies exactly."""
+    coords = torch.tensor([[0, 0], [0, 1], [0, 2]], dtype=torch.int32)
+    features = (torch.arange(3 * 8) % 5 - 2).view(3, 8)
+    weight = (torch.arange(8 * 3 * 8) % 7 - 3).view(8, 3, 8)
+    windows = torch.nn.functional.pad(features, (0, 0, 1, 1)).unfold(0, 3, 1)
+    expected = (windows.transpose(1, 2)[:, None] * weight).sum((2, 3))
+    try:
+        layer = Layer(native.submanifold_map(coords.to(device), (3,), (3,), (1,), False))
+        output = native.conv(layer, features.to(device, torch.float32), weight.to(device, torch.float32), None)
+        if (output.device, output.dtype) != (device, torch.float32):
+            return f"a test convolution in float32 gave {output.dtype} on {output.device}"
+        return None if output.tolist() == expected.tolist() else "a test convolution gave wrong values"
+    except (torch.cuda.OutOfMemoryError, MemoryError):
+        raise  # That may pass, so nothing is concluded from it.
+    except Exception as error:
+        return f"a test convolution failed: {error}"

@@ -1,0 +1,177 @@
+"""The portable back end: the tests of the other modules again, and what it needs of a device."""
+
+import functools
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torchgen
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import tapconv
+from problems import PRECISIONS, Case, Problem, assert_same_bits, cases, check_case, random_case
+from tapconv import functional as F
+from tapconv.backends import choice, portable
+from test_operations import OPERATIONS, apply, name  # noqa: F401 (`name` is a fixture of borrowed tests)
+
+# By module, the tests to run again. Those left out are slow, or are about the native kernels.
+BORROWED = {
+    "autograd": "autocast_with|autocast_leaves|gradient_penalty|nothing_is_recorded|gradient_of_a_sum",
+    "curves": "",
+    "functional": "duplicates|taps_reach|far_corner|output_feeds|any_layout|maps_are|bad_arguments|unchecked",
+    "groups": "nan_stays|each_kernel",
+    "norms": "values|no_rows|group_norm_survives|group_norm_keeps",
+    "operations": "a_layer|second|no_sites|awkward|unchecked|bad_arguments",
+    "pool": "",
+    "resample": "",
+    "strided": "input_that|far_corner|nan_reaches|inverse|each_map|unchecked|bad_arguments|geometry_without",
+    "tensor": "batch_size|check_names|sample_index|unchecked|dense",
+    "voxelize": "equals|no_usable|bad_arguments",
+}
+for module, beginnings in BORROWED.items():
+    tests = vars(importlib.import_module(f"test_{module}")).items()
+    chosen = {f"test_{module}{key[4:]}": test for key, test in tests if re.match(f"test_({beginnings})", key)}
+    assert len(chosen) > beginnings.count("|"), f"test_{module} no longer has all of {beginnings}"
+    globals().update(chosen)
+
+
+@pytest.fixture(autouse=True)
+def _portable():
+    tapconv.set_conv_backend("pytorch")
+    yield
+    tapconv.set_conv_backend(None)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_geometry(seed, device):
+    case = random_case(seed, 1 + seed % 4, transposed=seed % 3 == 0, onto=300 if seed % 8 < 4 else None)
+    check_case(case, device, list(PRECISIONS)[seed % 5])
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+@cases(
+    Case(300, 16, 24, distinct=250),
+    Case(200, 6, 6, (5, 3), dilation=(1, 2), groups=6),
+    Case(200, 6, 9, (3, 1, 3, 3), groups=3),
+    Case(0, 4, 4),
+    Case(0, 4, 4, stride=2, onto=50),
+    Case(50, 4, 4, stride=2, onto=0),
+)
+def test_layers(case, precision, device):
+    check_case(case, device, precision)
+
+
+def test_taps_in_several_parts(device, monkeypatch):
+    monkeypatch.setattr(portable.maps, "_ENTRIES", 500)
+    check_case(Case(200, 4, 4, stride=2, padding=1), device, "fp32")
+
+
+def test_autocast_sums_in_float32(device):
+    instance = Problem(Case(300, 64, 8), device, torch.bfloat16)
+    with torch.autocast(device, torch.bfloat16):
+        results = instance.solve("bf16")
+    instance.check(results, "bf16")
+
+
+def test_repeats_have_equal_bits(device):
+    instance = Problem(Case(3000, 16, 16, distinct=100), device, torch.float32)
+    assert_same_bits(instance.solve(), instance.solve())
+
+
+def test_a_vast_kernel_is_refused_before_any_work(device):
+    x = Problem(Case(50, 1, 1), device).tensor()
+    with pytest.raises(ValueError, match="more taps than the limit"):
+        F.max_pool(x, 2**12, padding=2**12)
+
+
+@pytest.mark.parametrize("bounds", [None, (-1, -1, -1, 1, 1, 0.7)])
+def test_voxels_have_the_native_bits(bounds, device):
+    points = (torch.randn(3000, 5) * 8).round() / 8  # Many lie on the face of a voxel.
+    points[:, 3:] = torch.randn(3000, 2)
+    results = []
+    for backend in "native", "pytorch":
+        tapconv.set_conv_backend(backend)
+        x, rows = tapconv.voxelize(points.to(device), 0.1, bounds)
+        results.append((x.coords, x.features, rows, x.spatial_shape))
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("curve", ["z_order", "hilbert"])
+def test_codes_are_the_native_ones(curve, device):
+    x = Problem(Case(300, 1, 1), device).tensor()
+    codes = F.encode_sites(x, curve)
+    tapconv.set_conv_backend("native")
+    assert torch.equal(codes, F.encode_sites(x, curve))
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.operators, self.dtypes = set(), set()
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        result = operator(*arguments, **options or {})
+        self.operators.add(operator.name().removeprefix("aten::"))
+        self.dtypes |= {leaf.dtype for leaf in tree_leaves((arguments, result)) if torch.is_tensor(leaf)}
+        return result
+
+
+@functools.cache
+def record_every_operation():
+    """The forward and backward passes in float32 and float16, and which of the back end's functions they called."""
+    layers = [
+        Problem(case, "cpu")
+        for case in (Case(60, 4, 6), Case(60, 4, 4, groups=4, stride=2), Case(60, 4, 6, stride=2, transposed=True))
+    ]
+    called = set()
+
+    def noting(name, function):
+        return lambda *arguments: called.add(name) or function(*arguments)
+
+    with pytest.MonkeyPatch.context() as patch, Recorder() as recorder, sdpa_kernel(SDPBackend.MATH):
+        for function in set(portable.__all__) - {"NAME"}:
+            patch.setattr(portable, function, noting(function, getattr(portable, function)))
+        for precision in "fp32", "fp16":
+            for layer in layers:
+                layer.solve(precision)
+            for operation in OPERATIONS:
+                features = torch.randn(14, 4, dtype=PRECISIONS[precision], requires_grad=True)
+                apply(operation, features).sum().backward()
+
+        x, _ = tapconv.voxelize(torch.randn(200, 4), 0.2)
+        x = tapconv.SparseTensor(x.features.requires_grad_(), x.coords.long(), x.spatial_shape)
+        F.attention(x, x, tapconv.nn.GroupNorm(2, 4)(x)).features.sum().backward()
+        F.decode_sites(F.encode_sites(x, "hilbert"), x.spatial_shape, "hilbert")
+        map = x.sites._submanifold_map((3, 3, 3), (1, 1, 1))
+        choice.for_map(map).count_pairs(map)
+    assert called == set(portable.__all__) - {"NAME"}
+    return recorder
+
+
+def operators_on_mps():
+    """From the table that PyTorch generates its dispatcher from."""
+    table = (Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml").read_text()
+    entries = {entry.partition("(")[0]: entry for entry in re.sub("#.*", "", table).split("\n- func: ")[1:]}
+
+    def is_implemented(entry):
+        keys = {key for line in re.findall(r"^ {4}([\w, ]+):", entry, re.MULTILINE) for key in line.split(", ")}
+        if delegate := re.search(r"structured_delegate: (\S+)", entry):
+            return "MPS" in keys or is_implemented(entries[delegate[1]])
+        return not keys or any(key == "MPS" or key.startswith("Composite") for key in keys)
+
+    return {name for name, entry in entries.items() if is_implemented(entry)}
+
+
+def test_no_float64():
+    assert record_every_operation().dtypes.isdisjoint({torch.float64, torch.complex128})
+
+
+def test_only_operators_that_mps_has():
+    available = operators_on_mps()
+    assert "mm" in available
+    assert "cudnn_convolution" not in available
+    assert record_every_operation().operators - available == set()
