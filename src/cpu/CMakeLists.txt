@@ -1,9 +1,11 @@
 find_package(Threads REQUIRED)
 target_link_libraries(tapconv PRIVATE Threads::Threads)
 target_sources(tapconv PRIVATE
-  backend.cpp bias_grad.cpp conv.cpp conv_map.cpp dense.cpp depthwise.cpp directory.cpp instruction_sets.cpp machine.cpp
+  backend.cpp bias_grad.cpp conv.cpp conv_map.cpp depthwise.cpp directory.cpp instruction_sets.cpp machine.cpp
   memory.cpp parallel.cpp pool.cpp reached_sites.cpp sort.cpp submanifold_map.cpp tile_writer.cpp voxelize.cpp
-  weight_grad.cpp)
+  weight_grad.cpp
+  dense/bias_grad.cpp dense/conv.cpp dense/pass.cpp dense/strided.cpp dense/tiled_matmul.cpp dense/weight_grad.cpp
+  dense/window.cpp)
 
 # Compiles simd.cpp into the namespace `name`, with the flags that follow.
 function(tapconv_add_instruction_set name)

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "cpu/dense/operations.h"
 #include "cpu/depthwise.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/map.h"
@@ -111,7 +112,10 @@ class CpuBackend final : public detail::Backend {
   }
 
   void dense_conv_grads(const Context& context, const DenseCall& call, const DenseGrads& grads) const override {
-    cpu::dense_conv_grads(context, instruction_set(call.method.kernel), call, grads);
+    const InstructionSet& simd = instruction_set(call.method.kernel);
+    if (grads.input.data != nullptr) dense_input_grad(context, simd, call, grads.input);
+    if (grads.weight.data != nullptr) dense_weight_grad(context, simd, call, grads.weight);
+    if (grads.bias != nullptr) dense_bias_grad(context, simd, call, grads.bias);
   }
 
   [[nodiscard]] std::string dense_kernel(const DenseCall& call) const override {

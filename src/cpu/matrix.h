@@ -13,17 +13,24 @@
 
 namespace tapconv::cpu {
 
+/// Null for the dtypes that are summed as they are.
+inline const Converter* converter_for(const InstructionSet& simd, DType dtype) {
+  if (dtype == DType::kFloat16) return &simd.float16;
+  return dtype == DType::kBFloat16 ? &simd.bfloat16 : nullptr;
+}
+
 /// A view as rows of its last axis. `T` is double for float64, and float for the rest.
 template <class T>
 class Matrix {
  public:
   Matrix(const View& view, const InstructionSet& simd)
-      : data_(view.as<std::byte>()), columns_(view.shape.back()), element_bytes_(size_of(view.dtype)) {
-    if (view.dtype == DType::kFloat16) converter_ = &simd.float16;
-    if (view.dtype == DType::kBFloat16) converter_ = &simd.bfloat16;
-  }
+      : data_(view.as<std::byte>()),
+        columns_(view.shape.back()),
+        element_bytes_(size_of(view.dtype)),
+        converter_(converter_for(simd, view.dtype)) {}
 
   [[nodiscard]] std::int64_t columns() const { return columns_; }
+  [[nodiscard]] bool converts() const { return converter_ != nullptr; }
 
   void load(std::int64_t row, Range columns, T* values) const {
     const void* from = address(row, columns.begin);
@@ -62,7 +69,7 @@ class Matrix {
   std::byte* data_;
   std::int64_t columns_;
   int element_bytes_;
-  const Converter* converter_ = nullptr;
+  const Converter* converter_;
 };
 
 /// Calls `body` with the microkernels that sum `dtype`.

@@ -10,6 +10,12 @@ namespace tapconv::cpu {
 
 inline constexpr int kCacheLine = 64;
 
+/// A stride for rows of `columns`: an odd number of cache lines, so that a column does not crowd into a few cache sets.
+constexpr std::int64_t spread_stride(std::int64_t columns, int value_bytes) {
+  const std::int64_t line = kCacheLine / value_bytes;
+  return ((columns + line - 1) / line | 1) * line;
+}
+
 /// Uninitialised memory aligned to a cache line, or null for zero bytes. Call it on the caller's thread only.
 Buffer allocate(const Context& context, std::size_t bytes);
 

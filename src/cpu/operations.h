@@ -3,7 +3,6 @@
 
 #include <optional>
 
-#include "core/dense_call.h"
 #include "cpu/map.h"
 #include "cpu/simd.h"
 #include "tapconv/context.h"
@@ -25,13 +24,6 @@ void conv_weight_grad(const Context& context, const InstructionSet& simd, const 
                       const View& input, const View& output_grad, const View& weight_grad);
 
 void conv_bias_grad(const Context& context, const InstructionSet& simd, const View& output_grad, const View& bias_grad);
-
-void dense_conv(const Context& context, const InstructionSet& simd, const detail::DenseCall& call);
-
-void dense_conv_grads(const Context& context, const InstructionSet& simd, const detail::DenseCall& call,
-                      const detail::DenseGrads& grads);
-
-void tiled_matmul(const Context& context, const InstructionSet& simd, const detail::TiledCall& call);
 
 Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_size, const std::optional<Bounds>& bounds);
 

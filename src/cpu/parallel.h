@@ -30,6 +30,11 @@ struct Range {
   [[nodiscard]] Range shifted(std::int64_t offset) const { return {begin + offset, end + offset}; }
 };
 
+/// The length of the fewest pieces, all about equal and of at most `most`, that cover `total`.
+inline std::int64_t even_piece(std::int64_t total, std::int64_t most) {
+  return ceil_div(total, ceil_div(total, std::max<std::int64_t>(most, 1)));
+}
+
 /// How many workers `for_each_task` uses for this many tasks: at least one.
 int worker_count(const Context& context, std::int64_t tasks);
 

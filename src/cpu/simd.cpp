@@ -22,6 +22,9 @@ constexpr int kPatchVectors = 4;
 constexpr int kVectorBytes = 16;
 constexpr int kPatchVectors = 2;
 #endif
+// The same sums, in the shape that suits products of two vectors.
+constexpr int kProductRows = 4;
+constexpr int kProductSteps = kPatchRows * kPatchVectors / kProductRows;
 
 template <class T>
 constexpr int kLanes = kVectorBytes / sizeof(T);
@@ -68,17 +71,17 @@ struct Strip {
   Vector vectors[kVectors];
 };
 
-/// result(row)[:] += sum over steps of scalar(row, step) * vectors(step)[:], summed in registers.
-/// Both matrix products are this with different addressing.
+/// result(row)[v] += sum over steps of scalar(row, step) * vectors(step, v), summed in registers. With `initial`, each
+/// row of the result starts from one of its values instead. The matrix products are this with different addressing.
 template <class T, int kRows, int kVectors, class Scalar, class Vectors, class Result>
 [[gnu::always_inline]] inline void add_patch(int steps, const Scalar& scalar, const Vectors& vectors,
-                                             const Result& result) {
+                                             const Result& result, const T* initial = nullptr) {
   using Vector [[gnu::vector_size(kVectorBytes)]] = T;
   Vector sums[kRows][kVectors] = {};
   for (int step = 0; step < steps; ++step) {
     Vector right[kVectors];
 #pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) __builtin_memcpy(&right[v], vectors(step) + v * kLanes<T>, kVectorBytes);
+    for (int v = 0; v < kVectors; ++v) __builtin_memcpy(&right[v], vectors(step, v), kVectorBytes);
 #pragma GCC unroll 8
     for (int row = 0; row < kRows; ++row) {
       const T left = scalar(row, step);
@@ -92,8 +95,12 @@ template <class T, int kRows, int kVectors, class Scalar, class Vectors, class R
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) {
       Vector total;
-      __builtin_memcpy(&total, values + v * kLanes<T>, kVectorBytes);
-      total += sums[row][v];
+      if (initial != nullptr) {
+        total = initial[row] + sums[row][v];
+      } else {
+        __builtin_memcpy(&total, values + v * kLanes<T>, kVectorBytes);
+        total += sums[row][v];
+      }
       __builtin_memcpy(values + v * kLanes<T>, &total, kVectorBytes);
     }
   }
@@ -104,7 +111,7 @@ void multiply_panel(const Batch<T> batch, const T* panel, T* tile, std::int64_t 
   in_pieces<kPatchRows>(batch.count, [&]<int kRows>(Constant<kRows>, int first) {
     add_patch<T, kRows, kVectors>(
         batch.depth, [&](int pair, int channel) { return batch.sources[first + pair][channel]; },
-        [&](std::int64_t channel) { return panel + channel * kVectors * kLanes<T>; },
+        [&](std::int64_t channel, int v) { return panel + (channel * kVectors + v) * kLanes<T>; },
         [&](int pair) { return tile + batch.slots[first + pair] * stride; });
   });
 }
@@ -122,7 +129,7 @@ void correlate_panel(const Batch<T> batch, const T* tile, std::int64_t tile_stri
   in_pieces<kPatchRows>(batch.depth, [&]<int kRows>(Constant<kRows>, std::int64_t first) {
     add_patch<T, kRows, kVectors>(
         batch.count, [&](int channel, int pair) { return (batch.sources[pair] + first)[channel]; },
-        [&](int pair) { return tile + batch.slots[pair] * tile_stride; },
+        [&](int pair, int v) { return tile + batch.slots[pair] * tile_stride + v * kLanes<T>; },
         [&](int channel) { return sums + (first + channel) * sum_stride; });
   });
 }
@@ -132,6 +139,87 @@ void correlate(const Batch<T>& batch, const Block<T>& tile, const Block<T>& sums
   in_pieces<kPatchVectors>(tile.columns / kLanes<T>, [&]<int kVectors>(Constant<kVectors>, int first) {
     const std::int64_t column = first * kLanes<T>;
     correlate_panel<T, kVectors>(batch, tile.data + column, tile.stride, sums.data + column, sums.stride);
+  });
+}
+
+/// A patch of one or two rows is made longer than `usual`, so that it has enough sums to hide an addition's latency.
+constexpr int patch_length(int rows, int usual) { return rows * usual < 8 && rows <= 2 ? 8 / rows : usual; }
+
+template <class T, int kRows>
+[[gnu::noinline]] void slide_rows(const Window<T> window, const Rows<const T> weights, const T* initial,
+                                  const Rows<T> sums) {
+  in_pieces<patch_length(kRows, kPatchVectors)>(window.vectors, [&]<int kVectors>(Constant<kVectors>, int first) {
+    const T* cells[kVectors];
+    for (int v = 0; v < kVectors; ++v) cells[v] = window.values + window.starts[first + v];
+    add_patch<T, kRows, kVectors>(
+        window.steps, [&](int row, int step) { return (weights.data + row * weights.stride)[step]; },
+        [&](int step, int v) { return cells[v] + window.offsets[step]; },
+        [&](int row) { return sums.data + row * sums.stride + first * kLanes<T>; }, initial);
+  });
+}
+
+template <class T>
+void slide(const Window<T>& window, int rows, Rows<const T> weights, const T* initial, Rows<T> sums) {
+  in_pieces<kPatchRows>(rows, [&]<int kRows>(Constant<kRows>, int first) {
+    slide_rows<T, kRows>(window, {weights.data + first * weights.stride, weights.stride},
+                         initial != nullptr ? initial + first : nullptr,
+                         {sums.data + first * sums.stride, sums.stride});
+  });
+}
+
+template <class T, class Vector>
+[[gnu::always_inline]] inline T sum_of_lanes(Vector vector) {
+  if constexpr (sizeof(Vector) == 2 * sizeof(T)) {
+    return vector[0] + vector[1];
+  } else {
+    using Half [[gnu::vector_size(sizeof(Vector) / 2)]] = T;
+    Half halves[2];
+    __builtin_memcpy(halves, &vector, sizeof(Vector));
+    return sum_of_lanes<T>(halves[0] + halves[1]);
+  }
+}
+
+/// The products of `kRows` rows with the window's first `kSteps`, whose lanes are added up only at the end.
+template <class T, int kRows, int kSteps>
+[[gnu::noinline]] void correlate_patch(const Window<T>& window, const std::int32_t* offsets, const std::uint8_t* mask,
+                                       const Rows<T> grads, const Rows<T> sums) {
+  using Vector [[gnu::vector_size(kVectorBytes)]] = T;
+  using Bits [[gnu::vector_size(kVectorBytes)]] = std::int64_t;
+  const T* cells[kSteps];
+  for (int step = 0; step < kSteps; ++step) cells[step] = window.values + offsets[step];
+  Vector products[kRows][kSteps] = {};
+  for (std::int64_t v = 0; v < window.vectors; ++v) {
+    Bits used, right[kSteps];
+    __builtin_memcpy(&used, mask + v * kVectorBytes, kVectorBytes);
+#pragma GCC unroll 8
+    for (int step = 0; step < kSteps; ++step) {
+      __builtin_memcpy(&right[step], cells[step] + window.starts[v], kVectorBytes);
+      right[step] &= used;
+    }
+#pragma GCC unroll 8
+    for (int row = 0; row < kRows; ++row) {
+      Vector left;
+      __builtin_memcpy(&left, grads.data + row * grads.stride + v * kLanes<T>, kVectorBytes);
+#pragma GCC unroll 8
+      for (int step = 0; step < kSteps; ++step) products[row][step] += left * __builtin_bit_cast(Vector, right[step]);
+    }
+  }
+#pragma GCC unroll 8
+  for (int row = 0; row < kRows; ++row) {
+#pragma GCC unroll 8
+    for (int step = 0; step < kSteps; ++step)
+      sums.data[row * sums.stride + step] += sum_of_lanes<T>(products[row][step]);
+  }
+}
+
+template <class T>
+void correlate_window(const Window<T>& window, const std::uint8_t* mask, int rows, Rows<T> grads, Rows<T> sums) {
+  in_pieces<kProductRows>(rows, [&]<int kRows>(Constant<kRows>, int row) {
+    in_pieces<patch_length(kRows, kProductSteps)>(window.steps, [&]<int kSteps>(Constant<kSteps>, int step) {
+      correlate_patch<T, kRows, kSteps>(window, window.offsets + step, mask,
+                                        {grads.data + row * grads.stride, grads.stride},
+                                        {sums.data + row * sums.stride + step, sums.stride});
+    });
   });
 }
 
@@ -235,7 +323,8 @@ void narrow(const float* from, std::int64_t count, std::uint16_t* to) {
 
 template <class T>
 constexpr Microkernels<T> kMicrokernels{kLanes<T>,    kLanes<T>* kPatchVectors, multiply<T>,
-                                        correlate<T>, multiply_channels<T>,     correlate_channels<T>};
+                                        correlate<T>, multiply_channels<T>,     correlate_channels<T>,
+                                        slide<T>,     correlate_window<T>};
 
 }  // namespace
 

@@ -25,6 +25,23 @@ struct Block {
   std::int64_t stride;
 };
 
+/// Rows that lie `stride` apart.
+template <class T>
+struct Rows {
+  T* data;
+  std::int64_t stride;
+};
+
+/// Staged cells of a dense array. A step is a channel and tap, and its vector `v` is at `offsets[step] + starts[v]`.
+template <class T>
+struct Window {
+  const T* values;
+  const std::int32_t* offsets;
+  int steps;
+  const std::int32_t* starts;
+  int vectors;
+};
+
 template <class T>
 struct Microkernels {
   int lanes;        ///< Values per vector.
@@ -44,6 +61,15 @@ struct Microkernels {
 
   /// sums[channel] += source[channel] * tile[slot, channel], over all pairs.
   void (*correlate_channels)(const Batch<T>& batch, T* sums, const T* tile, std::int64_t stride);
+
+  // In these two, vectors run across cells, so they serve any number of `rows`, which are output channels.
+
+  /// sums[row, v] += weights[row, step] * window[step, v], over all steps. With `initial`, that replaces a row's sums.
+  void (*slide)(const Window<T>& window, int rows, Rows<const T> weights, const T* initial, Rows<T> sums);
+
+  /// sums[row, step] += grads[row, v] * window[step, v], over all vectors and lanes. Where the bytes of `mask`, which
+  /// is laid out like a row of `grads`, are clear rather than set, the window counts as zero.
+  void (*correlate_window)(const Window<T>& window, const std::uint8_t* mask, int rows, Rows<T> grads, Rows<T> sums);
 };
 
 /// Between a 16-bit format and float32. Narrowing rounds to nearest, ties to even.

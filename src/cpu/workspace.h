@@ -33,8 +33,8 @@ template <class T>
 class Workspace {
  public:
   Workspace(const Context& context, int workers, std::int64_t columns, std::int64_t depth)
-      : tile_stride_(stride_for(std::min(columns, kBlockColumns))),
-        stage_stride_(stride_for(std::min(depth, kBlockDepth))),
+      : tile_stride_(spread_stride(std::min(columns, kBlockColumns), sizeof(T))),
+        stage_stride_(spread_stride(std::min(depth, kBlockDepth), sizeof(T))),
         worker_stride_(kTileRows * tile_stride_ + kBatchPairs * stage_stride_),
         memory_(context, workers * worker_stride_) {}
 
@@ -58,12 +58,6 @@ class Workspace {
   }
 
  private:
-  /// An odd number of cache lines, so that a column does not crowd into a few cache sets.
-  static std::int64_t stride_for(std::int64_t columns) {
-    constexpr std::int64_t kLine = kCacheLine / sizeof(T);
-    return (ceil_div(columns, kLine) | 1) * kLine;
-  }
-
   std::int64_t tile_stride_;
   std::int64_t stage_stride_;
   std::int64_t worker_stride_;
