@@ -12,13 +12,22 @@ def require_tensor(value: object, name: str) -> None:
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
 
 
+def may_autocast(tensor: Tensor) -> bool:
+    """Rules autocast out much faster than `autocast_dtype`. PyTorch's test for all devices leaves MPS out."""
+    return torch._C._is_any_autocast_enabled() or tensor.is_mps
+
+
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """What autocast casts to on this device, if it is on."""
+    kind = device.type
+    enabled = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if enabled else None
+
+
 def autocast(tensor: Tensor) -> Tensor:
     """The tensor as autocast hands it to one of PyTorch's own convolutions or products."""
-    device_type = tensor.device.type
-    eligible = tensor.is_floating_point() and tensor.dtype is not torch.float64
-    if eligible and torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
-        return tensor.to(torch.get_autocast_dtype(device_type))
-    return tensor
+    dtype = autocast_dtype(tensor.device)
+    return tensor.to(dtype) if dtype and tensor.is_floating_point() and tensor.dtype is not torch.float64 else tensor
 
 
 def positive_ints(values: Iterable[int], name: str, allow_zero: bool = False) -> tuple[int, ...]:
@@ -40,11 +49,3 @@ def per_axis(value: int | Sequence[int], dimensions: int, name: str, allow_zero:
     if len(result) != dimensions:
         raise ValueError(f"{name} must be one integer or {dimensions}, not {result}")
     return result
-
-
-def autocast_dtype(device_type: str) -> torch.dtype | None:
-    """What autocast casts to on this type of device, if it is on."""
-    try:
-        return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
-    except RuntimeError:  # This type has no autocast.
-        return None

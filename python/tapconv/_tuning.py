@@ -11,6 +11,7 @@ from torch import Tensor
 
 from tapconv._dense_layer import Layer
 from tapconv.backends import dense, native
+from tapconv.backends.choice import for_device, is_capturing
 
 CAPACITY = 256
 _LAUNCHES = 5
@@ -24,12 +25,14 @@ _lock = threading.Lock()
 
 def tuned(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None) -> Layer:
     """The layer with its fastest kernel. During graph capture a new shape keeps the planner's, for that call."""
+    if for_device(input.device) is not native:
+        return layer
     key = layer, input.dtype, input.device, dense.conv_options(input)
     with _lock:
         if (winner := _winners.get(key)) is not None:
             _winners.move_to_end(key)
             return winner
-    if input.is_cuda and _is_capturing(input.device):
+    if is_capturing(input.device):
         return layer
     with torch.no_grad():
         winner = _fastest(layer, input, weight, bias)
@@ -38,11 +41,6 @@ def tuned(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None) -> L
         if len(_winners) > CAPACITY:
             _winners.popitem(last=False)
     return winner
-
-
-def _is_capturing(device: torch.device) -> bool:
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
 
 
 def _fastest(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None) -> Layer:

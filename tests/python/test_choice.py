@@ -184,7 +184,7 @@ def test_a_change_reaches_old_sites_but_not_a_pending_backward_pass(device):
     x = instance.tensor(features.requires_grad_())
     for first, second in ("native", "pytorch"), ("pytorch", "native"):
         tapconv.set_conv_backend(first)
-        assert choice.for_map(x.sites._submanifold_map((3, 3, 3), (1, 1, 1))).NAME == first
+        assert first == choice.for_map(x.sites._submanifold_map((3, 3, 3), (1, 1, 1))).NAME
         y, pooled = instance.apply(x, weight, bias), F.global_max_pool(x)
         tapconv.set_conv_backend(second)
         assert torch.equal(

@@ -108,6 +108,83 @@ def test_codes_are_the_native_ones(curve, device):
     assert torch.equal(codes, F.encode_sites(x, curve))
 
 
+def dense_operands(dimensions, device, dtype, batch=2):
+    """Small integers, so that every sum is exact."""
+    shapes = (batch, 4, *[7] * dimensions), (6, 2, *(2, 3, 4)[:dimensions]), (6,)
+    return [torch.randint(-2, 3, shape).to(device, dtype).requires_grad_() for shape in shapes]
+
+
+def tiles_of(matrix, heights, widths):
+    return [list(row.split(widths, dim=1)) for row in matrix.split(heights)]
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize("options", [{"padding": "same"}, {"stride": 2, "padding": 1, "dilation": 2}], ids=str)
+@pytest.mark.parametrize(("dtype", "batch"), [(torch.float16, 2), (torch.float32, 2), (torch.float32, 0)], ids=str)
+@pytest.mark.parametrize("dimensions", [1, 2, 3])
+def test_dense_convolution(dimensions, dtype, batch, options, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # Its transforms are not exact on integers.
+
+    def run(module, input, weight, bias):
+        last = input.movedim(1, -1).contiguous().movedim(-1, 1)
+        output = getattr(module, f"conv{dimensions}d")(last, weight, bias, groups=2, **options)
+        return output, *torch.autograd.grad(output, (input, weight, bias), output.detach() % 3)
+
+    operands = dense_operands(dimensions, device, dtype, batch)
+    results = run(F, *operands)
+    expected = run(torch.nn.functional, *(operand.cpu().double() for operand in operands))
+    torch.testing.assert_close(results, [tensor.to(device, dtype) for tensor in expected], rtol=0, atol=1e-2)
+    assert batch == 0 or results[0].stride(1) == 1
+
+
+def test_dense_second_derivatives_tuning_and_plan(device):
+    operands = dense_operands(1, device, torch.float64)
+    convolve = functools.partial(F.conv1d, padding="same", groups=2, tune=True)
+    assert torch.autograd.gradgradcheck(convolve, operands, nondet_tol=1e-10, fast_mode=True)
+    plan = F.conv_plan(*operands, groups=2)
+    tapconv.set_conv_backend("native")
+    assert plan == F.conv_plan(*(operand.cpu() for operand in operands), groups=2)._replace(kernel="pytorch")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_tiled_product(dtype, device):
+    a, b = (torch.randint(-9, 10, shape).to(device, dtype).requires_grad_() for shape in ((7, 90), (90, 5)))
+    grids = tiles_of(a, [3, 0, 4], [50, 40]), tiles_of(b, [50, 40], [1, 4])
+    product = torch.cat([torch.cat(row, dim=1) for row in F.tiled_matmul(*grids)])
+    expected = a.double() @ b.double()
+    assert torch.equal(product, expected.to(dtype))
+    torch.testing.assert_close(*(torch.autograd.grad(c.sum(), (a, b)) for c in (product, expected)), rtol=0, atol=0)
+    out = torch.empty_like(product)
+    with torch.no_grad():
+        F.tiled_matmul(*grids, out=tiles_of(out, [3, 0, 4], [1, 4]))
+    assert torch.equal(out, product)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda m: F.conv1d(m[None], m[:, :, None].half()),
+        lambda m: F.conv1d(m[None].int(), m[:, :, None].int()),
+        lambda m: F.conv1d(m[None], m[:, :, None], m[0, :2]),
+        lambda m: F.tiled_matmul([[m, m]], [[m]]),
+        lambda m: F.tiled_matmul([[m], []], [[m]]),
+        lambda m: F.tiled_matmul([[m, m[1:]]], [[m], [m]]),
+        lambda m: F.tiled_matmul([[m]], [[m[0]]]),
+        lambda m: F.tiled_matmul([[m]], [[m.double()]]),
+        lambda m: F.tiled_matmul([[m.int()]], [[m.int()]]),
+        lambda m: F.tiled_matmul([[m]], [[m]], out=[[m[1:].clone()]]),
+    ],
+)
+def test_dense_errors_are_the_native_ones(call, device):
+    messages = set()
+    for backend in "pytorch", "native":
+        tapconv.set_conv_backend(backend)
+        with pytest.raises(ValueError) as error:
+            call(torch.ones(3, 3, device=device))
+        messages.add(str(error.value))
+    assert len(messages) == 1
+
+
 class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -129,8 +206,8 @@ def record_every_operation():
     ]
     called = set()
 
-    def noting(name, function):
-        return lambda *arguments: called.add(name) or function(*arguments)
+    def noting(key, function):
+        return lambda *arguments: called.add(key) or function(*arguments)
 
     with pytest.MonkeyPatch.context() as patch, Recorder() as recorder, sdpa_kernel(SDPBackend.MATH):
         for function in set(portable.__all__) - {"NAME"}:
@@ -141,6 +218,9 @@ def record_every_operation():
             for operation in OPERATIONS:
                 features = torch.randn(14, 4, dtype=PRECISIONS[precision], requires_grad=True)
                 apply(operation, features).sum().backward()
+            input, weight, bias = dense_operands(2, "cpu", PRECISIONS[precision])
+            image = F.conv2d(input, weight, bias, padding="same", groups=2)[0, 0]
+            F.tiled_matmul([[image]], [[image]])[0][0].sum().backward()
 
         x, _ = tapconv.voxelize(torch.randn(200, 4), 0.2)
         x = tapconv.SparseTensor(x.features.requires_grad_(), x.coords.long(), x.spatial_shape)
@@ -163,7 +243,7 @@ def operators_on_mps():
             return "MPS" in keys or is_implemented(entries[delegate[1]])
         return not keys or any(key == "MPS" or key.startswith("Composite") for key in keys)
 
-    return {name for name, entry in entries.items() if is_implemented(entry)}
+    return {key for key, entry in entries.items() if is_implemented(entry)}
 
 
 def test_no_float64():

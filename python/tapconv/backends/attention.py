@@ -83,9 +83,11 @@ def _attend_by_pytorch(
     q_rows, q_real = zip(*(_padded([pair[0] for pair in batch]) for batch in batches.values()), strict=True)
     kv_rows, kv_real = zip(*(_padded([pair[1] for pair in batch]) for batch in batches.values()), strict=True)
     outputs = [v.new_zeros(1, *v.shape[1:])]  # For queries without keys.
-    for *operands, real in zip(_batched(q, q_rows), _batched(k, kv_rows), _batched(v, kv_rows), kv_real, strict=True):
+    for query, key, value, real in zip(
+        _batched(q, q_rows), _batched(k, kv_rows), _batched(v, kv_rows), kv_real, strict=True
+    ):
         mask = None if real.all() else real[:, None, None].to(q.device)
-        output = torch.nn.functional.scaled_dot_product_attention(*operands, attn_mask=mask, scale=scale)
+        output = torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scale)
         outputs.append(output.transpose(1, 2).flatten(0, 1))
 
     kept = _joined(q_real).nonzero().squeeze(1)

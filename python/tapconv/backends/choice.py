@@ -10,8 +10,9 @@ from collections.abc import Iterator
 import torch
 
 from tapconv import _settings
-from tapconv.backends import native, portable
-from tapconv.backends.interface import Backend, Layer, Map
+from tapconv.backends import dense, native, portable
+from tapconv.backends.interface import Backend, DenseBackend, Layer, Map
+from tapconv.backends.portable import dense as portable_dense
 
 _chosen: dict[torch.device, Backend] = {}
 # What the probe found on each device: why the native back end cannot serve it, or None.
@@ -41,6 +42,10 @@ def for_device(device: torch.device) -> Backend:
     return _chosen.get(device) or _choose(device)
 
 
+def for_dense(device: torch.device) -> DenseBackend:
+    return dense if (_chosen.get(device) or _choose(device)) is native else portable_dense
+
+
 def for_map(map: Map) -> Backend:
     """A map stays with the back end that built it, so a backward pass survives a change of choice."""
     return native if type(map) is native.Map else portable
@@ -56,7 +61,7 @@ def is_capturing(device: torch.device) -> bool:
 
 def _choose(device: torch.device) -> Backend:
     if device.type == "meta":
-        raise ValueError("tapconv cannot work on the meta device, whose tensors have no values")
+        raise ValueError("tensors must have values, so they cannot be on the meta device")
     wanted = _settings.conv_backend.get()
     if wanted != "pytorch" and device not in _faults:
         fault = _known_fault(device)

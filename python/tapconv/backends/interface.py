@@ -1,14 +1,30 @@
 """What a back end offers. Its functions allocate their results, and refuse bad arguments with `ValueError`."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import torch
 from torch import Tensor
 
 from tapconv._core import Algorithm, Curve, Reduction
 
-__all__ = ["Algorithm", "Backend", "Bounds", "Curve", "Geometry", "Layer", "Links", "Map", "Reduction", "RowTable"]
+if TYPE_CHECKING:
+    from tapconv._dense_layer import Layer as DenseLayer
+    from tapconv.backends.dense import ConvPlan, Gradients, Tiles
+
+__all__ = [
+    "Algorithm",
+    "Backend",
+    "Bounds",
+    "Curve",
+    "DenseBackend",
+    "Geometry",
+    "Layer",
+    "Links",
+    "Map",
+    "Reduction",
+    "RowTable",
+]
 
 # Each back end has a class of its own, with `input_rows`, `output_rows` and `transposed()`, and reads no other.
 Map: TypeAlias = Any
@@ -133,3 +149,24 @@ class Backend(Protocol):
         self, points: Tensor, voxel_size: Sequence[float], bounds: Bounds | None
     ) -> tuple[Tensor, Tensor, Tensor, list[int]]:
         """Returns the coordinates, the mean features, each point's row and the grid."""
+
+
+class DenseBackend(Protocol):
+    """The modules `dense` and `portable.dense`."""
+
+    def conv(self, layer: "DenseLayer", input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor: ...
+
+    def conv_grads(
+        self,
+        layer: "DenseLayer",
+        input: Tensor | None,
+        weight: Tensor | None,
+        output_grad: Tensor,
+        wanted: Sequence[bool],
+    ) -> "Gradients": ...
+
+    def conv_plan(self, layer: "DenseLayer", input: Tensor, weight: Tensor, bias: Tensor | None) -> "ConvPlan": ...
+
+    def tiled_matmul(self, a: "Tiles", b: "Tiles") -> list[list[Tensor]]: ...
+
+    def tiled_matmul_out(self, a: "Tiles", b: "Tiles", out: "Tiles") -> None: ...

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tapconv._arguments import autocast_dtype, positive_ints, require_tensor
+from tapconv._arguments import autocast, positive_ints, require_tensor
 from tapconv._tensor import SparseTensor, require_sparse
 from tapconv.backends.attention import attend
 
@@ -45,8 +45,7 @@ def packed_attention(
         raise ValueError(f"k must have the heads and channels of q, {list(q.shape[1:])}, not {list(k.shape[1:])}")
     if v.shape[:2] != k.shape[:2]:
         raise ValueError(f"v must have the rows and heads of k, {list(k.shape[:2])}, not {list(v.shape[:2])}")
-    if (dtype := autocast_dtype(q.device.type)) is not None:
-        q, k, v = (operand if operand.dtype is torch.float64 else operand.to(dtype) for operand in (q, k, v))
+    q, k, v = autocast(q), autocast(k), autocast(v)
     if not q.dtype == k.dtype == v.dtype:
         raise ValueError(f"q, k and v must have one dtype, not {q.dtype}, {k.dtype} and {v.dtype}")
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tapconv import _autograd
-from tapconv._arguments import autocast_dtype, per_axis, require_tensor
+from tapconv._arguments import autocast_dtype, may_autocast, per_axis, require_tensor
 from tapconv._sites import Geometry, Sites
 from tapconv._tensor import SparseTensor, require_sparse, sites_of
 from tapconv.backends.interface import Algorithm, Layer
@@ -159,7 +159,7 @@ def _cast_features(features: Tensor, weight: Tensor, bias: Tensor | None) -> Ten
     """The features in the dtype to compute in. The weight and bias must have it too, unless autocast may cast them."""
     dtype = features.dtype
     allowed: tuple[torch.dtype, ...] = (dtype,)
-    if (narrow := autocast_dtype(features.device.type)) is not None and dtype in _AUTOCAST_DTYPES:
+    if may_autocast(features) and (narrow := autocast_dtype(features.device)) and dtype in _AUTOCAST_DTYPES:
         allowed = _AUTOCAST_DTYPES
         features = features.to(narrow)
     if weight.dtype not in allowed:

@@ -1,13 +1,12 @@
 """Dense convolutions, with the arguments of `torch.nn.functional`."""
 
-import torch
 from torch import Tensor
 
 from tapconv import _dense_autograd
-from tapconv._arguments import autocast, require_tensor
+from tapconv._arguments import autocast, may_autocast, require_tensor
 from tapconv._dense_layer import Axes, Layer, layer_for
 from tapconv._tuning import tuned
-from tapconv.backends import dense
+from tapconv.backends.choice import for_dense
 from tapconv.backends.dense import ConvPlan
 
 
@@ -88,7 +87,7 @@ def conv_plan(
         raise ValueError(f"weight must be [C_out, C_in / groups, *kernel] with 1 to 3 axes, not {list(weight.shape)}")
     if not _is_batched(input, weight.dim() - 2):
         input = input.unsqueeze(0)
-    return dense.conv_plan(*_prepare(input, weight, bias, stride, padding, dilation, groups, tune))
+    return for_dense(input.device).conv_plan(*_prepare(input, weight, bias, stride, padding, dilation, groups, tune))
 
 
 def _conv(
@@ -131,7 +130,7 @@ def _prepare(
     require_tensor(weight, "weight")
     if bias is not None:
         require_tensor(bias, "bias")
-    if torch._C._is_any_autocast_enabled():
+    if may_autocast(input):
         input, weight, bias = autocast(input), autocast(weight), None if bias is None else autocast(bias)
     layer = layer_for(input, weight, stride, padding, dilation, groups)
     return tuned(layer, input, weight, bias) if tune else layer, input, weight, bias

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from tapconv import _dense_autograd
-from tapconv._arguments import autocast
+from tapconv._arguments import autocast, may_autocast
 from tapconv._autograd import _is_recorded
-from tapconv.backends import dense
+from tapconv.backends.choice import for_dense
 from tapconv.backends.dense import Tiles
 
 _LISTS = list, tuple
@@ -30,14 +30,14 @@ def tiled_matmul(a: Tiles, b: Tiles, out: Tiles | None = None) -> list[list[Tens
     _require_grid(a, "a")
     _require_grid(b, "b")
     if out is None:
-        if torch._C._is_any_autocast_enabled():
+        if may_autocast(a[0][0]):
             a, b = ([[autocast(tile) for tile in row] for row in grid] for grid in (a, b))
         return _dense_autograd.tiled_matmul(a, b)
 
     _require_grid(out, "out")
     if _is_recorded(*chain(*a, *b, *out)):
         raise ValueError("tiled_matmul has no gradients with out=, but a tile requires one")
-    dense.tiled_matmul_out(a, b, out)
+    for_dense(a[0][0].device).tiled_matmul_out(a, b, out)
     for tile in chain(*out):
         if not tile.is_inference():  # Autograd must notice if it had saved the old values.
             torch.autograd.graph.increment_version(tile)

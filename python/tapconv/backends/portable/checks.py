@@ -12,9 +12,9 @@ def without_rows(tensor: Tensor) -> Tensor:
     return torch.empty((0, *tensor.shape[1:]), dtype=tensor.dtype, device="cpu")
 
 
-def without_values(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def without_values(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """For an operand that has no rows to leave out."""
-    return torch.empty(tensor.shape, dtype=dtype, device="cpu")
+    return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="cpu")
 
 
 def require_device(tensor: Tensor, name: str, other: Tensor, other_name: str) -> None:

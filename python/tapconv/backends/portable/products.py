@@ -67,11 +67,11 @@ def _check(layer: Layer, features: Tensor, weight: Tensor, bias: Tensor | None) 
 
 def _by_tap(weight: Tensor, groups: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
     """`[group, output, input]` for each tap."""
-    return widened(weight, dtype).flatten(1, -2).unflatten(0, (groups, -1)).unbind(2)
+    return widened(weight, dtype).reshape(groups, weight.shape[0] // groups, -1, weight.shape[-1]).unbind(2)
 
 
 def _by_group(rows: Tensor, groups: int) -> Tensor:
-    return rows.unflatten(1, (groups, -1)).transpose(0, 1)
+    return rows.view(rows.shape[0], groups, -1).transpose(0, 1)
 
 
 def _gather(features: Tensor, rows: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ def widened(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Autocast would narrow the operands of a product again."""
-    return torch.autocast(device.type, enabled=False) if autocast_dtype(device.type) else contextlib.nullcontext()
+    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else contextlib.nullcontext()
 
 
 def add_rows(sums: Tensor, rows: Tensor, terms: Tensor) -> Tensor:

@@ -22,7 +22,7 @@ def voxelize(
     values = values[kept]
     positions = values[:, :3]
     if bounds is None and len(positions):
-        lower = positions.min(axis=0)
+        lower = positions.min(axis=0).tolist()
         corners = np.array([lower, positions.max(axis=0)], dtype=np.float32)
         *_, grid = _core.voxelize(torch.from_numpy(corners), voxel_size, None)  # The grid, held to the limits.
 
