@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from tapconv import functional, nn
+from tapconv import compat, functional, nn
 from tapconv._core import __version__
 from tapconv._settings import set_attn_backend, set_debug
 from tapconv._sites import Sites
@@ -14,6 +14,7 @@ __all__ = [
     "Sites",
     "SparseTensor",
     "__version__",
+    "compat",
     "conv_backend",
     "functional",
     "nn",

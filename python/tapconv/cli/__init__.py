@@ -6,8 +6,9 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from tapconv import compat
 from tapconv._measure import PRECISIONS
-from tapconv.cli import info, run
+from tapconv.cli import execute, info, run
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -15,6 +16,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if options.command == "info":
             info.show()
+        elif options.command == "exec":
+            execute.execute(options.program, options.module, options.only)
         else:
             run.run(options.scan, options.voxel_size, options.device, options.dtype, options.columns)
     except OSError as error:
@@ -38,6 +41,13 @@ def _make_parser() -> argparse.ArgumentParser:
     add("--device", help="cpu, cuda or cuda:N (default: the best one)")
     add("--dtype", choices=PRECISIONS, help="default: fp16 on a GPU, fp32 on the CPU")
     add("--columns", type=int, metavar="N", help="float32 values per point of a .bin file (default: 4; .pcd.bin: 5)")
+
+    summary = "run a Python program and its workers with tapconv in place of the libraries that they import"
+    usage = "%(prog)s [--only NAME]... (SCRIPT | -m MODULE) [ARGUMENT]..."
+    add = commands.add_parser("exec", help=summary, description=summary, usage=usage).add_argument
+    add("--only", action="append", default=[], choices=compat.NAMES, help="replace only this one; may be repeated")
+    add("-m", dest="module", action="store_true", help="run a module, as python -m does")
+    add("program", nargs=argparse.REMAINDER, help="the script or module, and its arguments")
     return parser
 
 

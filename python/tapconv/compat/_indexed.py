@@ -1,0 +1,205 @@
+"""What spconv and mx_driving share: a tensor whose `indices` are writable, and maps that travel under keys."""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, SupportsInt, TypeVar
+
+import torch
+from torch import Tensor
+
+from tapconv import SparseTensor, functional
+from tapconv.compat._tables import blank_at, blank_of
+
+_Self = TypeVar("_Self", bound="IndexedTensor")
+
+
+class Placement(NamedTuple):
+    """A client's `indices`, and the sites that they were at one version. The two never share memory."""
+
+    indices: Tensor
+    version: int
+    blank: SparseTensor
+
+    @staticmethod
+    def of(x: SparseTensor) -> "Placement":
+        if torch.is_inference_mode_enabled():  # Its tensors do not count their changes.
+            with torch.inference_mode(False):
+                indices = x.coords.clone()
+        else:
+            indices = x.coords.clone()
+        return Placement(indices, indices._version, blank_of(x))
+
+
+class IndiceData(NamedTuple):
+    """What a layer leaves under its `indice_key`."""
+
+    input: Placement
+    output: Placement
+    reached: SparseTensor  # The output's rows, in the grid that the geometry gives. See `cropped`.
+    ksize: list[int]
+    stride: list[int]
+    padding: list[int]
+    dilation: list[int]
+    is_subm: bool = False
+    transposed: bool = False
+
+    @property
+    def indices(self) -> Tensor:
+        return self.input.indices
+
+    @property
+    def out_indices(self) -> Tensor:
+        return self.output.indices
+
+    @property
+    def spatial_shape(self) -> list[int]:
+        return list(self.input.blank.spatial_shape)
+
+    @property
+    def out_spatial_shape(self) -> list[int]:
+        return list(self.output.blank.spatial_shape)
+
+    def require_fit(self, x: "IndexedTensor", key: Hashable, **geometry: list[int]) -> None:
+        """Raises unless `x` can be this layer's output. As in spconv, the coordinates are not compared."""
+        facts: dict[str, tuple[object, object]]
+        facts = {name: (getattr(self, name), value) for name, value in geometry.items()}
+        facts["spatial_shape"] = self.out_spatial_shape, list(x.spatial_shape)
+        facts["number of rows"] = len(self.output.blank.sites), x.indices.shape[0]
+        for name, (expected, actual) in facts.items():
+            if expected != actual:
+                raise ValueError(f"layers that share indice_key {key!r} differ in {name}: {expected} and {actual}")
+
+
+class IndiceDict(dict[Hashable, IndiceData]):
+    """Also remembers the latest sites, so that layers without a key share maps too.
+
+    A tensor that is constructed without one starts afresh, even if its `indices` were refilled out of PyTorch's sight.
+    """
+
+    placement: Placement | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IndiceDict, (dict(self),)  # A copy of the indices would count its versions anew.
+
+
+class IndexedTensor:
+    def __init__(
+        self,
+        features: Tensor,
+        indices: Tensor,
+        spatial_shape: Iterable[SupportsInt],
+        batch_size: SupportsInt,
+        grid: Tensor | None = None,
+        indice_dict: dict[Hashable, IndiceData] | None = None,
+    ) -> None:
+        self._features = features
+        self.indices = indices
+        self.spatial_shape = [int(extent) for extent in spatial_shape]
+        self.batch_size = int(batch_size)
+        self.grid = grid
+        self.indice_dict = IndiceDict() if indice_dict is None else indice_dict
+        if indices.ndim != 2 or indices.shape[1] != 1 + len(self.spatial_shape):
+            raise ValueError(
+                f"indices must be [N, {1 + len(self.spatial_shape)}], the sample's index and then a position in "
+                f"{self.spatial_shape}, not {list(indices.shape)}"
+            )
+
+    @property
+    def spatial_size(self) -> int:
+        return math.prod(self.spatial_shape)
+
+    def find_indice_pair(self, key: Hashable) -> IndiceData | None:
+        return None if key is None else self.indice_dict.get(key)
+
+    def replace_feature(self: _Self, feature: Tensor) -> _Self:
+        result = object.__new__(type(self))
+        result.__dict__ = self.__dict__ | {"_features": feature, "spatial_shape": list(self.spatial_shape)}
+        return result
+
+    def dense(self, channels_first: bool = True) -> Tensor:
+        dense = self._native().dense()
+        return dense if channels_first else dense.movedim(1, -1).contiguous()
+
+    def __repr__(self) -> str:
+        return f"SparseConvTensor[shape={self._features.shape}]"
+
+    def _native(self) -> SparseTensor:
+        return self._placement().blank.with_features(self._features)
+
+    def _placement(self) -> Placement:
+        """The sites of the present `indices`. New ones are checked, which waits for the GPU once."""
+        indices = self.indices
+        known: Placement | None = getattr(self.indice_dict, "placement", None)
+        if (
+            known is not None
+            and known.indices is indices
+            and known.version == indices._version
+            and known.blank.spatial_shape == tuple(self.spatial_shape)
+            and known.blank.batch_size == self.batch_size
+        ):
+            return known
+        check = not (indices.is_cuda and torch.cuda.is_current_stream_capturing())
+        blank = blank_at(indices, self.spatial_shape, self.batch_size, check)
+        known = Placement.of(blank) if indices.is_inference() else Placement(indices, indices._version, blank)
+        if isinstance(self.indice_dict, IndiceDict):
+            self.indice_dict.placement = known
+        return known
+
+    def _moved(self: _Self, features: Tensor, placement: Placement) -> _Self:
+        """A layer's output, with its own copy of the keys."""
+        result = self.replace_feature(features)
+        result.indices = placement.indices
+        result.spatial_shape = list(placement.blank.spatial_shape)
+        result.indice_dict = keys = IndiceDict(self.indice_dict)
+        keys.placement = placement
+        return result
+
+    def _created(self: _Self, features: Tensor, data: IndiceData, key: Hashable) -> _Self:
+        """The output of a layer that found its sites itself, and may leave them under a key."""
+        result = self._moved(features, data.output)
+        if key is not None:
+            result.indice_dict[key] = data
+        return result
+
+
+def submanifold_conv(
+    x: _Self, features: Tensor, weight: Tensor, bias: Tensor | None, dilation: list[int], key: Hashable
+) -> _Self:
+    kernel = list(weight.shape[1:-1])
+    if (data := x.find_indice_pair(key)) is None:
+        placement = x._placement()
+        padding = [k // 2 * d for k, d in zip(kernel, dilation, strict=True)]
+        data = IndiceData(placement, placement, placement.blank, kernel, [1] * len(kernel), padding, dilation, True)
+    elif not data.is_subm:
+        raise AssertionError(f"indice_key {key!r} belongs to a layer that is not submanifold")
+    else:
+        data.require_fit(x, key, ksize=kernel, dilation=dilation)
+    y = functional.submanifold_conv(data.reached.with_features(features), weight, bias, tuple(dilation))
+    return x._created(y.features, data, key)
+
+
+def inverse_conv(x: _Self, features: Tensor, weight: Tensor, bias: Tensor | None, key: Hashable) -> _Self:
+    data = x.find_indice_pair(key)
+    if data is None or data.is_subm:
+        raise AssertionError(f"an inverse layer needs an earlier strided or pooling layer with indice_key {key!r}")
+    data.require_fit(x, key, ksize=list(weight.shape[1:-1]))
+    convolve = functional.sparse_conv if data.transposed else functional.sparse_conv_transpose
+    y = convolve(
+        data.reached.with_features(features),
+        weight,
+        bias,
+        data.stride,
+        data.padding,
+        data.dilation,
+        1,
+        data.input.blank,
+    )
+    return x._moved(y.features, data.input)
+
+
+def cropped(y: SparseTensor, corner: Sequence[int], spatial_shape: Sequence[int]) -> tuple[SparseTensor, Placement]:
+    """For a layer whose grid is not what its geometry gives: the rows of `y` in a box, and their place in it."""
+    start = y.coords.new_tensor([0, *corner])
+    positions = (y.coords - start)[:, 1:]
+    kept = functional.prune(y, ((positions >= 0) & (positions < positions.new_tensor(spatial_shape))).all(dim=1))
+    return kept, Placement.of(blank_at(kept.coords - start, spatial_shape, y.batch_size, check=False))

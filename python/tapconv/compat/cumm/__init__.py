@@ -1,0 +1,1 @@
+"""The part of cumm that spconv's clients use."""

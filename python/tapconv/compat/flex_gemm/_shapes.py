@@ -1,0 +1,35 @@
+"""From FlexGEMM's `coords` and `shape` to sites."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tapconv import SparseTensor
+from tapconv.compat._tables import blank_at
+
+
+def blank_3d(coords: Tensor, shape: Sequence[int]) -> SparseTensor:
+    if len(shape) != 5:
+        raise ValueError(f"shape must be [batch, channels, W, H, D], not {list(shape)}")
+    return blank_in(coords, shape[2:], shape[0])
+
+
+def blank_in(coords: Tensor, spatial_shape: Sequence[int], batch_size: int | None) -> SparseTensor:
+    # FlexGEMM never waits for the GPU to check coordinates, so neither does this.
+    return blank_at(coords, spatial_shape, batch_size, check=coords.is_cpu)
+
+
+def blank_around(coords: Tensor, dimensions: int) -> SparseTensor:
+    """For coordinates of any sign, with any number of batch columns before the position. Waits for the GPU."""
+    if coords.ndim != 2 or coords.shape[1] < dimensions:
+        raise ValueError(f"coords must be [N, batch columns + {dimensions}], not {list(coords.shape)}")
+    if not len(coords):
+        return blank_at(coords.new_empty(0, 1 + dimensions), (1,) * dimensions, 1, check=False)
+    shifted = coords.long() - coords.amin(dim=0)
+    extents = (shifted.amax(dim=0) + 1).tolist()
+    samples, batch_size = shifted.new_zeros(len(coords)), 1
+    for column, extent in enumerate(extents[:-dimensions]):
+        samples, batch_size = samples * extent + shifted[:, column], batch_size * extent
+    coords = torch.cat([samples[:, None], shifted[:, -dimensions:]], dim=1)
+    return blank_at(coords, extents[-dimensions:], batch_size, check=False)

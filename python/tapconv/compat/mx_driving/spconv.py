@@ -1,0 +1,165 @@
+"""mx_driving's sparse tensor and layers, which descend from spconv 1.x."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from tapconv import functional
+from tapconv._arguments import per_axis
+from tapconv.compat._indexed import IndexedTensor, IndiceData, Placement, cropped, inverse_conv, submanifold_conv
+from tapconv.compat._sequential import Sequential
+from tapconv.compat._tables import blank_of, output_shape
+
+__all__ = [
+    "SparseConv3d",
+    "SparseConvTensor",
+    "SparseConvolution",
+    "SparseInverseConv3d",
+    "SparseModule",
+    "SparseSequential",
+    "SubMConv3d",
+]
+
+
+class SparseConvTensor(IndexedTensor):
+    @property
+    def features(self) -> Tensor:
+        return self._features
+
+    @features.setter
+    def features(self, features: Tensor) -> None:
+        self._features = features
+
+    @property
+    def sparity(self) -> float:
+        return len(self.indices) / self.spatial_size / self.batch_size
+
+
+class SparseModule(torch.nn.Module):
+    """The base of layers that `SparseSequential` gives the whole tensor."""
+
+
+class SparseSequential(Sequential, SparseModule):
+    _sparse_types = (SparseModule,)
+
+
+class SparseConvolution(SparseModule):
+    """`weight` is `[*kernel_size, in_channels, out_channels]`.
+
+    As in mx_driving, `dilation` shrinks the output grid but never spreads the taps, and `transposed` has no effect.
+    """
+
+    bias: torch.nn.Parameter | None
+
+    def __init__(
+        self,
+        ndim: int,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | Sequence[int] = 3,
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        bias: bool = True,
+        subm: bool = False,
+        output_padding: int | Sequence[int] = 0,
+        transposed: bool = False,
+        inverse: bool = False,
+        indice_key: Hashable = None,
+        fused_bn: bool = False,
+        mode: str = "mmcv",
+    ) -> None:
+        super().__init__()
+        self.ndim = ndim
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.kernel_size = list(per_axis(kernel_size, ndim, "kernel_size"))
+        self.stride = list(per_axis(stride, ndim, "stride"))
+        self.padding = list(per_axis(padding, ndim, "padding", allow_zero=True))
+        self.dilation = list(per_axis(dilation, ndim, "dilation"))
+        self.groups = groups
+        self.subm = subm
+        self.inverse = inverse
+        self.indice_key = indice_key
+        self.mode = mode
+        if groups != 1:
+            raise RuntimeError(f"groups must be 1 in mx_driving's layers, not {groups}: those of tapconv.nn take any")
+        if any(s > 1 and d > 1 for s, d in zip(self.stride, self.dilation, strict=True)):
+            raise RuntimeError(f"no axis may have both a stride and a dilation: {self.stride} and {self.dilation}")
+
+        self.weight = torch.nn.Parameter(torch.empty(*self.kernel_size, in_channels, out_channels))
+        self.register_parameter("bias", torch.nn.Parameter(torch.empty(out_channels)) if bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        fan_in = self.weight.numel() // self.out_channels
+        # mmcv lets PyTorch find the fan-in, which takes the first axis for the output channels.
+        weight_fan_in = self.weight[0].numel() if self.mode == "mmcv" else fan_in
+        for parameter, fan in (self.weight, weight_fan_in), (self.bias, fan_in):
+            if parameter is not None:
+                torch.nn.init.uniform_(parameter, -1 / math.sqrt(fan), 1 / math.sqrt(fan))
+
+    def forward(self, input_: SparseConvTensor) -> SparseConvTensor:
+        if not isinstance(input_, SparseConvTensor):
+            raise TypeError(f"input must be a SparseConvTensor, not {type(input_).__name__}")
+        features, weight = input_.features, self.weight.movedim(-1, 0)
+        bias: Tensor | None = self.bias
+        if weight.dtype is not features.dtype and not torch.is_autocast_enabled(features.device.type):
+            weight, bias = weight.to(features.dtype), None if bias is None else bias.to(features.dtype)
+        adjacent = [1] * self.ndim
+        if self.inverse:
+            return inverse_conv(input_, features, weight, bias, self.indice_key)
+        if self.subm:
+            return submanifold_conv(input_, features, weight, bias, adjacent, self.indice_key)
+
+        source = input_._placement()
+        y = functional.sparse_conv(source.blank.with_features(features), weight, bias, self.stride, self.padding)
+        if self.dilation == adjacent:
+            target = Placement.of(y)
+        else:
+            grid = output_shape(input_.spatial_shape, self.kernel_size, self.stride, self.padding, self.dilation)
+            y, target = cropped(y, [0] * self.ndim, grid)
+        data = IndiceData(source, target, blank_of(y), self.kernel_size, self.stride, self.padding, adjacent)
+        return input_._created(y.features, data, self.indice_key)
+
+
+class _Conv3d(SparseConvolution):
+    _subm: ClassVar[bool] = False
+    _inverse: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: int | Sequence[int],
+        stride: int | Sequence[int] = 1,
+        padding: int | Sequence[int] = 0,
+        dilation: int | Sequence[int] = 1,
+        groups: int = 1,
+        bias: bool = True,
+        indice_key: Hashable = None,
+        mode: str = "mmcv",
+    ) -> None:
+        super().__init__(
+            *(3, in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias),
+            subm=self._subm,
+            inverse=self._inverse,
+            indice_key=indice_key,
+            mode=mode,
+        )
+
+
+class SparseConv3d(_Conv3d):
+    pass
+
+
+class SubMConv3d(_Conv3d):
+    _subm = True
+
+
+class SparseInverseConv3d(_Conv3d):
+    _inverse = True

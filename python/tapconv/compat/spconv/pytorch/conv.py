@@ -1,0 +1,309 @@
+"""spconv's convolutions."""
+
+import math
+from collections.abc import Hashable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from tapconv import functional
+from tapconv._arguments import per_axis
+from tapconv.compat._checkpoints import convert_weight
+from tapconv.compat._indexed import IndiceData, Placement, cropped, inverse_conv, submanifold_conv
+from tapconv.compat._tables import blank_of
+from tapconv.compat.spconv import constants
+from tapconv.compat.spconv.core import ConvAlgo
+from tapconv.compat.spconv.pytorch._windowed import PerAxis, Windowed
+from tapconv.compat.spconv.pytorch.core import SparseConvTensor
+from tapconv.compat.spconv.pytorch.ops import get_deconv_output_size
+
+__all__ = [
+    "SparseConv1d",
+    "SparseConv2d",
+    "SparseConv3d",
+    "SparseConv4d",
+    "SparseConvTranspose1d",
+    "SparseConvTranspose2d",
+    "SparseConvTranspose3d",
+    "SparseConvTranspose4d",
+    "SparseInverseConv1d",
+    "SparseInverseConv2d",
+    "SparseInverseConv3d",
+    "SparseInverseConv4d",
+    "SubMConv1d",
+    "SubMConv2d",
+    "SubMConv3d",
+    "SubMConv4d",
+]
+
+_SAVED_LAYOUTS = {"KRSC": "spconv", "RSKC": "spconv2.1_native", "RSCK": "spconv1"}
+
+
+class SparseConvolution(Windowed):
+    """`weight` is `[out_channels, *kernel_size, in_channels]`. Options that tune spconv's kernels have no effect."""
+
+    bias: torch.nn.Parameter | None
+
+    def __init__(
+        self,
+        ndim: int,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis = 3,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        subm: bool = False,
+        output_padding: PerAxis = 0,
+        transposed: bool = False,
+        inverse: bool = False,
+        indice_key: Hashable = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        record_voxel_count: bool = False,
+        *,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        counts = record_voxel_count and not (subm or inverse)
+        super().__init__(ndim, kernel_size, stride, padding, dilation, indice_key, algo, counts, name)
+        self.in_channels = in_channels
+        self.out_channels = out_channels
+        self.groups = groups
+        self.subm = subm
+        self.output_padding = list(per_axis(output_padding, ndim, "output_padding", allow_zero=True))
+        self.transposed = transposed
+        self.inverse = inverse
+        self.fp32_accum = fp32_accum
+        self.conv1x1 = math.prod(self.kernel_size) == 1 and (subm or math.prod(self.stride) == 1)
+        if groups != 1:
+            raise AssertionError(f"groups must be 1 in spconv's layers, not {groups}: those of tapconv.nn take any")
+        if subm and any(extent % 2 == 0 for extent in self.kernel_size):
+            raise ValueError(f"a submanifold layer's kernel_size must be odd, not {self.kernel_size}")
+        if self.conv1x1 and not subm and any(self.padding):
+            raise AssertionError(f"padding must be zero where kernel_size and stride are 1, not {self.padding}")
+
+        weight = torch.empty(out_channels, *self.kernel_size, in_channels, device=device, dtype=dtype)
+        self.weight = torch.nn.Parameter(weight)
+        self.register_parameter("bias", torch.nn.Parameter(weight.new_empty(out_channels)) if bias else None)
+        self.reset_parameters()
+        self._register_load_state_dict_pre_hook(_convert_saved_layout, with_module=True)
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.in_channels * math.prod(self.kernel_size))
+        for parameter in self.weight, self.bias:
+            if parameter is not None:
+                torch.nn.init.uniform_(parameter, -bound, bound)
+
+    def is_inverseable(self) -> bool:
+        return self.indice_key is not None and not self.subm
+
+    def extra_repr(self) -> str:
+        return f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}, bias={self.bias is not None}"
+
+    def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
+        if not isinstance(input, SparseConvTensor):
+            raise TypeError(f"input must be a SparseConvTensor, not {type(input).__name__}")
+        features, weight, bias = input._features, self.weight, self.bias
+        if features.shape[1:] != (self.in_channels,):
+            raise AssertionError(f"channel size mismatch: features are {list(features.shape)} for {self}")
+        if features.dtype is not weight.dtype and not torch.is_autocast_enabled(features.device.type):
+            features = features.to(weight.dtype)
+
+        if self.conv1x1:
+            # spconv reads this weight's memory as [in, out] without transposing it, and checkpoints were trained so.
+            matrix = weight.reshape(self.in_channels, self.out_channels)
+            output = input.replace_feature(features @ matrix if bias is None else torch.addmm(bias, features, matrix))
+        elif self.subm:
+            output = submanifold_conv(input, features, weight, bias, self.dilation, self.indice_key)
+        elif self.inverse:
+            output = inverse_conv(input, features, weight, bias, self.indice_key)
+        else:
+            output = self._create_sites(input, features)
+        return output if add_input is None else output + add_input
+
+    def _create_sites(self, input: SparseConvTensor, features: Tensor) -> SparseConvTensor:
+        self._require_new_key(input)
+        source = input._placement()
+        x = source.blank.with_features(features)
+        convolve = functional.sparse_conv_transpose if self.transposed else functional.sparse_conv
+        if self.transposed and (any(self.output_padding) or max(self.dilation) > 1):
+            padding = [0] * self.ndim
+            grid = get_deconv_output_size(
+                x.spatial_shape, self.kernel_size, self.stride, self.padding, self.dilation, self.output_padding
+            )
+            y, target = cropped(convolve(x, self.weight, self.bias, self.stride, 0, self.dilation), self.padding, grid)
+        else:
+            padding = self.padding
+            y = convolve(x, self.weight, self.bias, self.stride, padding, self.dilation)
+            target = Placement.of(y)
+        geometry = self.kernel_size, self.stride, padding, self.dilation
+        data = IndiceData(source, target, blank_of(y), *geometry, transposed=self.transposed)
+        return self._output(input, y.features, data)
+
+
+def _convert_saved_layout(layer: SparseConvolution, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    layout, key = constants.SAVED_WEIGHT_LAYOUT, prefix + "weight"
+    if layout and key in state_dict:
+        if layout not in _SAVED_LAYOUTS:
+            raise ValueError(f"SPCONV_SAVED_WEIGHT_LAYOUT must be one of {', '.join(_SAVED_LAYOUTS)}, not {layout!r}")
+        state_dict[key] = convert_weight(state_dict[key], layer, _SAVED_LAYOUTS[layout], "spconv", key)
+
+
+class _SparseConv(SparseConvolution):
+    _transposed: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        indice_key: Hashable = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        record_voxel_count: bool = False,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(
+            *(self.ndim, in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias),
+            transposed=self._transposed,
+            indice_key=indice_key,
+            algo=algo,
+            fp32_accum=fp32_accum,
+            record_voxel_count=record_voxel_count,
+            name=name,
+        )
+
+
+class _SparseConvTranspose(_SparseConv):
+    _transposed = True
+
+
+class _SubMConv(SparseConvolution):
+    """Always centred: `stride` and `padding` have no effect."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        stride: PerAxis = 1,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        groups: int = 1,
+        bias: bool = True,
+        indice_key: Hashable = None,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(
+            *(self.ndim, in_channels, out_channels, kernel_size, stride, padding, dilation, groups, bias),
+            subm=True,
+            indice_key=indice_key,
+            algo=algo,
+            fp32_accum=fp32_accum,
+            name=name,
+        )
+
+
+class _SparseInverseConv(SparseConvolution):
+    """Returns to the input rows of the layer that left `indice_key`, whose geometry it takes."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: PerAxis,
+        indice_key: Hashable,
+        bias: bool = True,
+        algo: ConvAlgo | None = None,
+        fp32_accum: bool | None = None,
+        large_kernel_fast_algo: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(
+            *(self.ndim, in_channels, out_channels, kernel_size),
+            bias=bias,
+            inverse=True,
+            indice_key=indice_key,
+            algo=algo,
+            fp32_accum=fp32_accum,
+            name=name,
+        )
+
+
+class SparseConv1d(_SparseConv):
+    ndim = 1
+
+
+class SparseConv2d(_SparseConv):
+    ndim = 2
+
+
+class SparseConv3d(_SparseConv):
+    ndim = 3
+
+
+class SparseConv4d(_SparseConv):
+    ndim = 4
+
+
+class SparseConvTranspose1d(_SparseConvTranspose):
+    ndim = 1
+
+
+class SparseConvTranspose2d(_SparseConvTranspose):
+    ndim = 2
+
+
+class SparseConvTranspose3d(_SparseConvTranspose):
+    ndim = 3
+
+
+class SparseConvTranspose4d(_SparseConvTranspose):
+    ndim = 4
+
+
+class SparseInverseConv1d(_SparseInverseConv):
+    ndim = 1
+
+
+class SparseInverseConv2d(_SparseInverseConv):
+    ndim = 2
+
+
+class SparseInverseConv3d(_SparseInverseConv):
+    ndim = 3
+
+
+class SparseInverseConv4d(_SparseInverseConv):
+    ndim = 4
+
+
+class SubMConv1d(_SubMConv):
+    ndim = 1
+
+
+class SubMConv2d(_SubMConv):
+    ndim = 2
+
+
+class SubMConv3d(_SubMConv):
+    ndim = 3
+
+
+class SubMConv4d(_SubMConv):
+    ndim = 4

@@ -1,0 +1,157 @@
+"""spconv's pools."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tapconv import SparseTensor, functional
+from tapconv.compat._indexed import IndiceData, Placement
+from tapconv.compat._tables import neighbor_rows, tap_offsets
+from tapconv.compat.spconv.core import ConvAlgo
+from tapconv.compat.spconv.pytorch._windowed import PerAxis, Windowed
+from tapconv.compat.spconv.pytorch.core import SparseConvTensor
+from tapconv.compat.spconv.pytorch.modules import SparseModule
+
+__all__ = [
+    "SparseAvgPool1d",
+    "SparseAvgPool2d",
+    "SparseAvgPool3d",
+    "SparseGlobalAvgPool",
+    "SparseGlobalMaxPool",
+    "SparseMaxPool1d",
+    "SparseMaxPool2d",
+    "SparseMaxPool3d",
+    "SparseMaxPool4d",
+]
+
+
+class _Pool(Windowed):
+    def __init__(
+        self,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        indice_key: Hashable = None,
+        algo: ConvAlgo | None = None,
+        record_voxel_count: bool = False,
+        name: str | None = None,
+    ) -> None:
+        stride = kernel_size if stride is None else stride
+        super().__init__(self.ndim, kernel_size, stride, padding, dilation, indice_key, algo, record_voxel_count, name)
+
+    def forward(self, input: SparseConvTensor) -> SparseConvTensor:
+        self._require_new_key(input)
+        source = input._placement()
+        y = self._reduce(source.blank.with_features(input.features))
+        target = Placement.of(y)
+        data = IndiceData(source, target, target.blank, self.kernel_size, self.stride, self.padding, self.dilation)
+        return self._output(input, y.features, data)
+
+    def _reduce(self, x: SparseTensor) -> SparseTensor:
+        raise NotImplementedError
+
+    def _sum(self, x: SparseTensor) -> SparseTensor:
+        """Over each window, in float32 at least. Unlike tapconv's pools, a convolution can be dilated."""
+        features = x.features.to(torch.promote_types(x.features.dtype, torch.float32))
+        ones = features.new_ones(features.shape[1], *self.kernel_size, 1)
+        with torch.autocast(features.device.type, enabled=False):
+            return functional.sparse_conv(
+                x.with_features(features), ones, None, self.stride, self.padding, self.dilation, len(ones)
+            )
+
+
+class SparseAvgPool(_Pool):
+    """The mean over the sites that are present."""
+
+    def _reduce(self, x: SparseTensor) -> SparseTensor:
+        if max(self.dilation) == 1:
+            return functional.avg_pool(x, self.kernel_size, self.stride, self.padding)
+        sums = self._sum(x.with_features(torch.nn.functional.pad(x.features, (0, 1), value=1)))
+        return sums.with_features((sums.features[:, :-1] / sums.features[:, -1:]).to(x.features.dtype))
+
+
+class SparseMaxPool(_Pool):
+    """As in spconv, a maximum starts from zero, and every input that equals it gets its gradient."""
+
+    def _reduce(self, x: SparseTensor) -> SparseTensor:
+        features = x.features.detach()
+        windows = None
+        if max(self.dilation) == 1:
+            y = functional.max_pool(x.with_features(features), self.kernel_size, self.stride, self.padding)
+            maxima = y.features.clamp(min=0)
+        else:
+            y = self._sum(x.with_features(features[:, :1]))
+            windows = self._windows(x, y)
+            maxima = _with_zero_row(features)[windows].amax(dim=1).clamp(min=0)
+        if x.features.requires_grad and torch.is_grad_enabled():
+            maxima = _SharedAmongTies.apply(x.features, maxima, self._windows(x, y) if windows is None else windows)
+        return y.with_features(maxima)
+
+    def _windows(self, x: SparseTensor, y: SparseTensor) -> Tensor:
+        """`[M, V]`: each output's input rows, or one past the last."""
+        origins = y.coords * y.coords.new_tensor([1, *self.stride])
+        rows = neighbor_rows(x, origins, tap_offsets(self.kernel_size, self.dilation, self.padding))
+        return rows.long().masked_fill_(rows < 0, len(x.sites))
+
+
+class _SharedAmongTies(torch.autograd.Function):
+    """Connects maxima to the features that they were taken from."""
+
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, maxima: Tensor, windows: Tensor) -> Tensor:
+        ctx.save_for_backward(features, maxima, windows)
+        return maxima.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        features, maxima, windows = ctx.saved_tensors
+        padded = _with_zero_row(features)
+        total = torch.zeros_like(padded, dtype=torch.promote_types(grad.dtype, torch.float32))
+        for rows in windows.unbind(1):  # One tap reads no row twice, so the order of the sums is fixed.
+            total.index_add_(0, rows, torch.where(padded[rows] == maxima, grad, 0).to(total.dtype))
+        return total[:-1].to(grad.dtype), None, None
+
+
+def _with_zero_row(features: Tensor) -> Tensor:
+    return torch.nn.functional.pad(features, (0, 0, 0, 1))
+
+
+class SparseGlobalAvgPool(SparseModule):
+    def forward(self, input: SparseConvTensor) -> Tensor:
+        return functional.global_avg_pool(input._native())
+
+
+class SparseGlobalMaxPool(SparseModule):
+    def forward(self, input: SparseConvTensor) -> Tensor:
+        return functional.global_max_pool(input._native())
+
+
+class SparseAvgPool1d(SparseAvgPool):
+    ndim = 1
+
+
+class SparseAvgPool2d(SparseAvgPool):
+    ndim = 2
+
+
+class SparseAvgPool3d(SparseAvgPool):
+    ndim = 3
+
+
+class SparseMaxPool1d(SparseMaxPool):
+    ndim = 1
+
+
+class SparseMaxPool2d(SparseMaxPool):
+    ndim = 2
+
+
+class SparseMaxPool3d(SparseMaxPool):
+    ndim = 3
+
+
+class SparseMaxPool4d(SparseMaxPool):
+    ndim = 4

@@ -1,0 +1,1 @@
+"""The classes by which a TileOPs operator tells what it ran."""
