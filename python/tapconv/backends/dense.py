@@ -65,8 +65,8 @@ def conv_plan(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None) 
     output = input.new_empty_strided(*layer.output)
     bias = None if bias is None else bias.contiguous()
     options = conv_options(input, layer.kernel)
-    kind, *rest = _core.plan_dense_conv(_packed(input), _packed(weight), bias, output, layer.geometry, options)
-    return ConvPlan(kind.name, *rest)
+    plan = _core.plan_dense_conv(_packed(input), _packed(weight), bias, output, layer.geometry, options)
+    return ConvPlan(plan[0].name, *plan[1:])
 
 
 def conv_options(features: Tensor, kernel: str = "") -> "_core._KernelOptions":
