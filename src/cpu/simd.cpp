@@ -91,18 +91,12 @@ template <class T, int kRows, int kVectors, class Scalar, class Vectors, class R
   }
 #pragma GCC unroll 8
   for (int row = 0; row < kRows; ++row) {
-    T* values = result(row);
+    // Unlike a copy of bytes, a store of this type cannot change the callers' pointers, which stay in registers.
+    using Unaligned [[gnu::vector_size(kVectorBytes), gnu::aligned(sizeof(T))]] = T;
+    Unaligned* values = reinterpret_cast<Unaligned*>(result(row));  // NOLINT(modernize-use-auto): it drops alignment.
 #pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) {
-      Vector total;
-      if (initial != nullptr) {
-        total = initial[row] + sums[row][v];
-      } else {
-        __builtin_memcpy(&total, values + v * kLanes<T>, kVectorBytes);
-        total += sums[row][v];
-      }
-      __builtin_memcpy(values + v * kLanes<T>, &total, kVectorBytes);
-    }
+    for (int v = 0; v < kVectors; ++v)
+      values[v] = initial != nullptr ? initial[row] + sums[row][v] : values[v] + sums[row][v];
   }
 }
 
@@ -143,7 +137,7 @@ void correlate(const Batch<T>& batch, const Block<T>& tile, const Block<T>& sums
 }
 
 /// A patch of one or two rows is made longer than `usual`, so that it has enough sums to hide an addition's latency.
-constexpr int patch_length(int rows, int usual) { return rows * usual < 8 && rows <= 2 ? 8 / rows : usual; }
+constexpr int patch_length(int rows, int usual) { return rows <= 2 && rows * usual < 8 ? 8 / rows : usual; }
 
 template <class T, int kRows>
 [[gnu::noinline]] void slide_rows(const Window<T> window, const Rows<const T> weights, const T* initial,
@@ -179,7 +173,7 @@ template <class T, class Vector>
   }
 }
 
-/// The products of `kRows` rows with the window's first `kSteps`, whose lanes are added up only at the end.
+/// The products of `kRows` rows with `kSteps` of the window's `offsets`, whose lanes are added up only at the end.
 template <class T, int kRows, int kSteps>
 [[gnu::noinline]] void correlate_patch(const Window<T>& window, const std::int32_t* offsets, const std::uint8_t* mask,
                                        const Rows<T> grads, const Rows<T> sums) {

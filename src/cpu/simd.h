@@ -62,9 +62,10 @@ struct Microkernels {
   /// sums[channel] += source[channel] * tile[slot, channel], over all pairs.
   void (*correlate_channels)(const Batch<T>& batch, T* sums, const T* tile, std::int64_t stride);
 
-  // In these two, vectors run across cells, so they serve any number of `rows`, which are output channels.
+  // In these two, vectors run across cells, so they serve any number of `rows`, which are result channels.
 
-  /// sums[row, v] += weights[row, step] * window[step, v], over all steps. With `initial`, that replaces a row's sums.
+  /// sums[row, v] += weights[row, step] * window[step, v], over all steps. If given, `initial[row]` replaces the old
+  /// sums.
   void (*slide)(const Window<T>& window, int rows, Rows<const T> weights, const T* initial, Rows<T> sums);
 
   /// sums[row, step] += grads[row, v] * window[step, v], over all vectors and lanes. Where the bytes of `mask`, which

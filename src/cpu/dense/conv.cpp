@@ -25,13 +25,6 @@ void with_filters(const Context& context, const InstructionSet& simd, const deta
   body(copy.data());
 }
 
-/// Fewer rows to a task stage each window more often, which is worth it only to keep all threads busy.
-std::int64_t rows_per_task(const Context& context, const Windows& windows, std::int64_t rows, std::int64_t others) {
-  constexpr std::int64_t kTasksPerThread = 4, kRowMultiple = 24;
-  const std::int64_t blocks = context.threads > 1 ? ceil_div(kTasksPerThread * context.threads, others) : 1;
-  return std::min(windows.rows(), round_up(ceil_div(rows, blocks), kRowMultiple));
-}
-
 /// `filters` is [result channels, a group's source channels, the pass's taps], and `bias` [result channels].
 template <class T>
 void convolve(const Context& context, const InstructionSet& simd, const Microkernels<T>& kernels, DType dtype,
@@ -42,7 +35,7 @@ void convolve(const Context& context, const InstructionSet& simd, const Microker
   const std::int64_t taps = std::ssize(pass.taps);
   const std::int64_t boxes = windows.box_count();
   const std::int64_t bundles = ceil_div(pass.groups, windows.bundle());
-  const std::int64_t block_rows = rows_per_task(context, windows, pass.rows(), boxes * bundles);
+  const std::int64_t block_rows = rows_per_task(context, pass.rows(), windows.rows(), boxes * bundles);
   const std::int64_t blocks = ceil_div(pass.rows(), block_rows);
 
   const std::int64_t tasks = boxes * bundles * blocks;

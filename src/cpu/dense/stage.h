@@ -24,10 +24,10 @@ class Stage {
 
   void move_to(std::int64_t index) {
     if (index == index_) return;
-    index_ = index;
     windows_.locate(index, box_);
-    // Loads leave the padding alone.
-    std::fill_n(planes_.data(), window_size(), T{0});
+    // Loads leave the padding alone. Unused lanes may hold any earlier input, but not fresh memory's slow subnormals.
+    if (box_.padded || index_ < 0) std::fill_n(planes_.data(), window_size(), T{0});
+    index_ = index;
   }
 
   void load_window(const StridedMatrix<T>& source, Range channels) const {
@@ -67,6 +67,15 @@ std::vector<Stage<T>> make_stages(const Context& context, const Windows& windows
   stages.reserve(worker_count(context, tasks));
   while (std::ssize(stages) < worker_count(context, tasks)) stages.emplace_back(context, windows);
   return stages;
+}
+
+/// How many of a group's `rows` a task takes, when there are `others` tasks for each such block. Fewer than `most`
+/// stage each window more often, which is worth it only to keep all threads busy. Rows have separate sums, so no bit
+/// changes.
+inline std::int64_t rows_per_task(const Context& context, std::int64_t rows, std::int64_t most, std::int64_t others) {
+  constexpr std::int64_t kTasksPerThread = 4, kWholePatches = 24;
+  const std::int64_t wanted = context.threads > 1 ? ceil_div(kTasksPerThread * context.threads, others) : 1;
+  return std::min(most, round_up(ceil_div(rows, std::max(wanted, ceil_div(rows, most))), kWholePatches));
 }
 
 /// The channels of some groups that have `per_group` each: `part` of a single group, or all of several.

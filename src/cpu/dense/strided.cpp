@@ -51,11 +51,15 @@ template <class E>
 /// Moves one row between an array, where its elements lie `step` apart, and a contiguous copy.
 template <Way kWay, class E>
 [[gnu::always_inline]] inline void move_row(E* array, std::int64_t step, E* copy, std::int64_t count) {
-  if (step == 1 && count >= kQuad) {
-    // Rows are often too short to pay for a call.
-    in_quads(count, [&](std::int64_t i) {
-      std::memcpy((kWay == Way::kLoad ? copy : array) + i, (kWay == Way::kLoad ? array : copy) + i, kQuad * sizeof(E));
-    });
+  constexpr int kWorthACall = 48;
+  const auto copy_values = [&](std::int64_t first, std::int64_t length) {
+    std::memcpy((kWay == Way::kLoad ? copy : array) + first, (kWay == Way::kLoad ? array : copy) + first,
+                length * sizeof(E));
+  };
+  if (step == 1 && count >= kWorthACall) {
+    copy_values(0, count);
+  } else if (step == 1 && count >= kQuad) {
+    in_quads(count, [&](std::int64_t first) { copy_values(first, kQuad); });
   } else if (kWay == Way::kStore) {
     for (std::int64_t i = 0; i < count; ++i) array[i * step] = copy[i];
   } else if (step == 2) {  // The compiler vectorises a constant step, and this is the common one.

@@ -37,9 +37,10 @@ void correlate(const Context& context, const InstructionSet& simd, const Microke
   std::fill_n(copies.data(), splits * copy_size, T{0});
 
   const std::int64_t steps = ceil_div(pass.depth(), windows.depth());
-  const std::int64_t block_rows = even_piece(pass.rows(), std::min(windows.rows(), kBlockRows));
-  const std::int64_t blocks = ceil_div(pass.rows(), block_rows);
   const std::int64_t bundles = ceil_div(pass.groups, windows.bundle());
+  const std::int64_t block_rows =
+      rows_per_task(context, pass.rows(), std::min(windows.rows(), kBlockRows), splits * bundles * steps);
+  const std::int64_t blocks = ceil_div(pass.rows(), block_rows);
   const std::int64_t tasks = splits * bundles * blocks * steps;
   std::vector<Stage<T>> stages = make_stages<T>(context, windows, tasks);
   for_each_task(context, tasks, [&](std::int64_t task, int worker) {

@@ -1,8 +1,10 @@
 // Dense weights, and copies of them as [output channels, a group's inputs, taps] in the type that sums are kept in.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
+#include "core/dense_call.h"
 #include "cpu/dense/strided.h"
 #include "cpu/matrix.h"
 
@@ -47,7 +49,7 @@ class DenseWeights {
 template <class Body>
 void for_each_filter(const Context& context, std::int64_t count, std::int64_t size, const Body& body) {
   constexpr std::int64_t kPieceValues = 32768;
-  for_each_piece(context, count, ceil_div(kPieceValues, size + 1), [&](Range range) {
+  for_each_piece(context, count, ceil_div(kPieceValues, std::max<std::int64_t>(size, 1)), [&](Range range) {
     for (std::int64_t filter = range.begin; filter < range.end; ++filter) body(filter);
   });
 }

@@ -63,15 +63,17 @@ Windows::Windows(const Pass& pass, int lanes, int value_bytes) : pass_(pass), la
   }
 }
 
-/// Halves the box until it is small enough: across samples first, and then where it is longest. Lines count as shorter
-/// than they are, since long ones copy faster and fill their vectors.
+/// Halves the box until it has `most_cells`, no fewer than a vector: across samples first, and then where it is
+/// longest. Lines count as shorter than they are, since long ones copy faster and fill their vectors.
 void Windows::choose_box(std::int64_t most_cells) {
   constexpr std::int64_t kLineDiscount = 16;
   while (product(box_) > most_cells) {
-    int axis = box_[0] > 1 ? 0 : box_[1] >= box_[2] ? 1 : 2;
-    if (axis > 0 && box_[kLastAxis] > std::max<std::int64_t>(lanes_, box_[axis] > 1 ? box_[axis] * kLineDiscount : 0))
-      axis = kLastAxis;
-    box_[axis] = round_up<std::int64_t>(ceil_div<std::int64_t>(box_[axis], 2), axis == kLastAxis ? lanes_ : 1);
+    const int outer = box_[0] > 1 ? 0 : box_[1] >= box_[2] ? 1 : 2;
+    if (outer > 0 && (box_[outer] == 1 || box_[kLastAxis] > box_[outer] * kLineDiscount)) {
+      box_[kLastAxis] = round_up<std::int64_t>(ceil_div<std::int64_t>(box_[kLastAxis], 2), lanes_);
+    } else {
+      box_[outer] = ceil_div<std::int64_t>(box_[outer], 2);
+    }
   }
 }
 
@@ -113,6 +115,7 @@ void Windows::locate(std::int64_t index, Box& box) const {
     corners[axis] = Range::piece(index % count, box_[axis], pass_.result.extents[axis]);
     index /= count;
   }
+  box.padded = false;
   box.sources.clear();
   box.starts.clear();
   box.results.clear();
@@ -129,6 +132,7 @@ void Windows::list_sources(const Corners& corners, int axis, std::int64_t offset
     const std::int64_t first = corners[axis].begin * step + band.shift;
     const Range inside{steps_over(-first),
                        std::min(corners[axis].size() + band.halo, steps_over(pass_.source.extents[axis] - first))};
+    box.padded |= inside.size() < corners[axis].size() + band.halo;
     for (std::int64_t i = inside.begin; i < inside.end; ++i) {
       const std::int64_t from = offset + (first + i * step) * pass_.source.strides[axis];
       const std::int64_t to = place + (band.place + i) * strides_[axis];

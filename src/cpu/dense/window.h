@@ -20,6 +20,7 @@ struct alignas(kCacheLine) Box {
   std::vector<Run> sources;          ///< From the source to a plane.
   std::vector<std::int32_t> starts;  ///< The place in a plane of each vector of results.
   std::vector<Run> results;          ///< From the result to those vectors, laid end to end.
+  bool padded = false;               ///< Whether it reads any padding.
 };
 
 class Windows {
