@@ -1,9 +1,9 @@
-"""Times sparse convolution beside its peers, and checks every result against float64.
+"""Times tapconv beside its peers, and checks every result against float64.
 
 The submanifold and strided suites are tables of FOLDER/workloads.py, except that the CPU's submanifold cases are that
 file's lidar, room and object256 geometry at 16 to 128 channels. The depthwise suite compares each pass with a full
-convolution, and the networks suite runs three published networks. The exit status is 1 if tapconv fails a case or gets
-one wrong.
+convolution, and the networks suite runs three published networks. The dense and tiled suites are tables too, and their
+peer is PyTorch. The exit status is 1 if tapconv fails a case or gets one wrong.
 """
 
 import argparse
@@ -28,7 +28,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--suites", nargs="+", choices=SUITES, default=SUITES[:1], help="default: submanifold")
     add("--cases", nargs="+", default=["*"], metavar="NAME", help="names or patterns, such as 'lidar-*' (default: all)")
     add("--peers", nargs="+", choices=[*PEERS, "none"], help="default: the GPU libraries, or pytorch on the CPU")
-    add("--dtype", choices=PRECISIONS, help="default: fp16 on a GPU, fp32 on the CPU")
+    add("--dtype", choices=PRECISIONS, help="default: fp32 on the CPU; fp16 on a GPU, or bf16 where a table says so")
     add("--passes", choices=["forward", "all"], help="default: all on a GPU, forward on the CPU")
     add("--kernel", default="", help="force the kernels whose names start with this, such as sm80 or avx2")
     add("--splits", type=int, default=0, help="force this many parts of each sum on a GPU")

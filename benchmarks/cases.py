@@ -2,19 +2,24 @@
 
 import json
 import runpy
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from benchmarks import networks
+from benchmarks.dense import DenseCase, DenseLayer, TileSizes
 from benchmarks.problems import Conv, Sites
 
-SUITES = ("submanifold", "strided", "depthwise", "networks")
+SUITES = ("submanifold", "strided", "depthwise", "networks", "dense", "tiled")
 CPU_GEOMETRIES = ("lidar", "room", "object256")
 CPU_WIDTHS = (16, 32, 64, 128)
 DEPTHWISE_GEOMETRIES = ("object256", "object512", "object1024")
 DEPTHWISE_WIDTHS = (64, 256)
+DTYPE_NAMES = {"float16": "fp16", "bfloat16": "bf16"}
+LARGE_PRODUCT_FLOPS = 1e11
+CPU_SHRINKAGE = 4  # Of every side of a large product's tiles.
 
 
 class Case(NamedTuple):
@@ -31,7 +36,15 @@ class Workloads:
         self._definitions = runpy.run_path(str(folder / "workloads.py"))
         self._baselines = folder / "baselines" / "h100.json"
 
-    def cases(self, suite: str, device: torch.device) -> dict[str, Case]:
+    def cases(self, suite: str, device: torch.device) -> Mapping[str, Case | DenseCase]:
+        if suite == "dense":
+            return {
+                name: _dense_case(size, entry)
+                for size in ("small", "large")
+                for name, entry in self._definitions[f"DENSE_{size.upper()}"].items()
+            }
+        if suite == "tiled":
+            return {name: _tiled_case(TileSizes(*entry), device) for name, entry in self._definitions["TILED"].items()}
         if suite == "networks":
             return {name: Case(suite, *entry) for name, entry in networks.NETWORKS.items()}
         if suite == "depthwise":
@@ -59,3 +72,15 @@ class Workloads:
     def recorded(self) -> dict[str, Any] | None:
         """The peers' fp16 times from an earlier run, by suite and case, if the folder has them."""
         return json.loads(self._baselines.read_text()) if self._baselines.exists() else None
+
+
+def _dense_case(size: str, entry: Any) -> DenseCase:
+    layer = DenseLayer(*(getattr(entry, field) for field in DenseLayer._fields))
+    return DenseCase("dense", size, DTYPE_NAMES[entry.dtype], layer)
+
+
+def _tiled_case(sizes: TileSizes, device: torch.device) -> DenseCase:
+    large = sizes.flops >= LARGE_PRODUCT_FLOPS
+    if large and device.type == "cpu":
+        sizes = TileSizes(*([side // CPU_SHRINKAGE for side in sides] for sides in sizes))
+    return DenseCase("tiled", "large" if large else "small", "bf16", sizes)

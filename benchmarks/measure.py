@@ -80,7 +80,7 @@ def measure_passes(layer: Layer) -> Figures:
 
     def device_ms(work: Work) -> float:
         wall = wall_ms(work, device, batches=1)
-        return sum(_kernel_times(work, device).values()) or wall
+        return sum(kernel_times(work, device).values()) or wall
 
     def gradient_ms(wanted: Tensor) -> float:
         for operand in problem.operands:
@@ -125,18 +125,18 @@ def _step_figures(step: Work, device: torch.device) -> Figures:
     figures: Figures = {"step_ms": wall_ms(step, device)}
     if device.type == "cuda":
         figures["peak_mib"] = _peak_mib(step)
-    if kernels := _kernel_times(step, device):
+    if kernels := kernel_times(step, device):
         figures |= {"step_kernels_ms": sum(kernels.values()), "step_kernels": kernels}
     return figures
 
 
 def _pass_times(name: str, work: Work, device: torch.device) -> dict[str, float]:
     wall = wall_ms(work, device)
-    kernels = _kernel_times(work, device)
+    kernels = kernel_times(work, device)
     return {f"{name}_ms": min(wall, sum(kernels.values())) if kernels else wall, f"{name}_wall_ms": wall}
 
 
-def _kernel_times(work: Work, device: torch.device) -> dict[str, float]:
+def kernel_times(work: Work, device: torch.device) -> dict[str, float]:
     """Milliseconds per call in each GPU kernel, copy and fill. Empty where there is no GPU to profile."""
     if device.type != "cuda":
         return {}

@@ -5,9 +5,9 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.report import TIMES, Cases, Results, by_suite, comparison, rival
+from benchmarks.report import TIMES, Cases, Results, by_suite, comparison, rival, unit
 
-DRAWN = {"forward", "input gradient", "weight gradient", "inference", "step"}
+DRAWN = {"forward", "input gradient", "weight gradient", "inference", "step", "default layout", "gradients", "eager"}
 
 
 def plot(results: Results, path: Path) -> None:
@@ -52,4 +52,4 @@ def _series(suite: str, cases: Cases) -> tuple[dict[str, dict[str, float]], str]
         for key, title in TIMES.items()
         if title in DRAWN
     }
-    return {title: column for title, column in times.items() if column}, "Milliseconds"
+    return {title: column for title, column in times.items() if column}, f"Time in {unit(suite)}"

@@ -1,6 +1,7 @@
 """Speed-ups, and the results as Markdown.
 
-`results["cases"][case]["measured"][library]` holds this run's figures, as `measure.py` defines them, or a "failure".
+`results["cases"][case]["measured"][library]` holds this run's figures, as `measure.py` and `dense.py` define them, or a
+"failure".
 `results["cases"][case]["recorded"][peer]` holds those of the workloads folder.
 """
 
@@ -22,6 +23,22 @@ TIMES = {
     "inference_ms": "inference",
     "step_ms": "step",
     "step_kernels_ms": "step kernels",
+    "forward_us": "default layout",
+    "channels_last_us": "channels last",
+    "backward_us": "gradients",
+    "eager_us": "eager",
+}
+# The suites that are timed in microseconds, and the sizes of case and the figures that sum each up.
+SUMMARIES = {
+    "dense": [
+        ("small", "forward_us"),
+        ("small", "eager_us"),
+        ("large", "forward_us"),
+        ("all", "forward_us"),
+        ("all", "channels_last_us"),
+        ("all", "backward_us"),
+    ],
+    "tiled": [("large", "eager_us"), ("small", "eager_us"), ("all", "eager_us")],
 }
 
 
@@ -33,7 +50,13 @@ def by_suite(results: Results) -> dict[str, Cases]:
 
 
 def rival(suite: str) -> str:
+    if suite in SUMMARIES:
+        return "PyTorch"
     return "tapconv's full convolution" if suite == "depthwise" else "the faster peer"
+
+
+def unit(suite: str) -> str:
+    return "µs" if suite in SUMMARIES else "ms"
 
 
 def ratios(cases: Cases, source: str, figure: str, peer: str | None = None) -> dict[str, float]:
@@ -66,11 +89,11 @@ def comparison(cases: Cases, source: str) -> dict[str, dict[str, float]]:
 def markdown(results: Results) -> str:
     setup = results["setup"]
     sections = [
-        f"# Sparse convolution: {setup['device']}, {setup['dtype']}",
+        f"# tapconv: {setup['device']}, {setup['dtype']}",
         f"PyTorch {setup['torch']}, {setup['threads']} threads, kernel: {setup['kernel'] or 'automatic'}.",
     ]
     for suite, cases in by_suite(results).items():
-        sections += [f"## {suite.capitalize()}", "### Times in ms", _figures_table(cases)]
+        sections += [f"## {suite.capitalize()}", f"### Times in {unit(suite)}", _figures_table(cases)]
         titles = {
             "measured": f"Against {rival(suite)}, measured in this run",
             "recorded": f"Against times recorded earlier on {setup['recorded_device']}, not in this run",
@@ -78,7 +101,10 @@ def markdown(results: Results) -> str:
         for source, title in titles.items():
             if columns := comparison(cases, source):
                 sections += [f"### {title}", "Above 1, tapconv is the better.", _ratios_table(cases, columns)]
-    sections += ["## First calls", *_startup(results["startup"])]
+                if suite in SUMMARIES:
+                    sections.append(_summary_table(suite, cases, source))
+    if "startup" in results:
+        sections += ["## First calls", *_startup(results["startup"])]
     if results["notes"]:
         sections += ["## Notes", "\n".join(f"- {note}" for note in results["notes"])]
     return "\n\n".join(sections) + "\n"
@@ -92,9 +118,21 @@ def _ratios_table(cases: Cases, columns: dict[str, dict[str, float]]) -> str:
     return format_table(["case", *columns], rows)
 
 
+def _summary_table(suite: str, cases: Cases, source: str) -> str:
+    rows = []
+    for size, figure in SUMMARIES[suite]:
+        if found := ratios(
+            {name: case for name, case in cases.items() if size in ("all", case["size"])}, source, figure
+        ):
+            worst = min(found, key=found.__getitem__)
+            mean = statistics.geometric_mean(found.values())
+            rows.append([f"{size} ({len(found)})", TIMES[figure], f"{mean:.2f}x", f"{worst} {found[worst]:.2f}x"])
+    return format_table(["cases", "measure", "geometric mean", "worst case"], rows, labels=2)
+
+
 def _figures_table(cases: Cases) -> str:
     runs = [(name, library, run) for name, case in cases.items() for library, run in case["measured"].items()]
-    columns = {figure: (title, "{:.3f}") for figure, title in TIMES.items()} | {
+    columns = {figure: (title, "{:.1f}" if figure.endswith("_us") else "{:.3f}") for figure, title in TIMES.items()} | {
         "forward_tflops": ("forward TFLOP/s", "{:.3g}"),
         "peak_mib": ("peak MiB", "{:.0f}"),
         "first_call_ms": ("first call", "{:.1f}"),

@@ -15,13 +15,15 @@ import torch
 
 from benchmarks import report
 from benchmarks.cases import Case, Workloads
+from benchmarks.dense import DenseCase
 from benchmarks.libraries import PEERS, Library, PlainTorch, Tapconv
-from benchmarks.measure import Figures, Layer, infer, measure_layer, measure_network, measure_passes
+from benchmarks.measure import Figures, Layer, infer, kernel_times, measure_layer, measure_network, measure_passes
 from benchmarks.model import Model
 from benchmarks.networks import Network
 from benchmarks.problems import Conv, Problem, Sites
+from benchmarks.race import Runner, conditions, race
 from benchmarks.startup import measure_startup
-from tapconv._measure import PRECISIONS, device_name
+from tapconv._measure import PRECISIONS, Precision, device_name
 
 Libraries = dict[str, type[Library]]
 Trials = dict[str, Callable[[], Figures]]  # By library.
@@ -47,15 +49,24 @@ class Run:
         self._start = time.perf_counter()
         self.results: report.Results = {"setup": self._setup(), "cases": {}, "notes": []}
 
-    def measure(self, cases: dict[str, Case]) -> None:
-        self.results["startup"] = measure_startup(self._settings.device, self._precision.dtype)
-        libraries = self._importable_libraries()
-        for index, (name, case) in enumerate(cases.items(), 1):
-            self._say(f"{name} ({index} of {len(cases)})")
-            # Handing each backward call to autograd's thread costs more than a small layer does, and varies widely.
-            with torch.autograd.set_multithreading_enabled(False):
-                self.results["cases"][name] = self._measure_case(name, case, libraries)
-            self._save()
+    def measure(self, cases: dict[str, Case | DenseCase]) -> None:
+        libraries: Libraries = {}
+        if any(isinstance(case, Case) for case in cases.values()):
+            self.results["startup"] = measure_startup(self._settings.device, self._precision.dtype)
+            libraries = self._importable_libraries()
+        # Handing each backward call to autograd's thread costs more than a small layer does, and varies widely.
+        with torch.autograd.set_multithreading_enabled(False):
+            for index, (name, case) in enumerate(cases.items(), 1):
+                self._say(f"{name} ({index} of {len(cases)})")
+                self.results["cases"][name] = (
+                    self._measure_case(name, case, libraries) if isinstance(case, Case) else self._race(name, case)
+                )
+                self._save()
+            # Last, because launches stay slower once the profiler has run.
+            for name, case in cases.items():
+                if isinstance(case, DenseCase) and self._settings.device.type == "cuda":
+                    self._profile(case, self.results["cases"][name]["measured"]["tapconv"])
+        self._save()
         self._plot()
 
     def passed(self) -> bool:
@@ -93,11 +104,58 @@ class Run:
 
         measured = {}
         for library, trial in trials.items():
-            figures = measured[library] = self._attempt(f"{library} on {name}", trial)
+            figures = measured[library] = self._attempt(f"{library} on {name}", trial, self._precision)
             if times := [f"{title} {figures[key]:.3f}" for key, title in report.TIMES.items() if key in figures]:
                 self._say(f"  {library}: {', '.join(times)} ms")
         recorded = self._recorded.get(case.suite, {}).get(name, {})
         return facts | {"measured": measured, "recorded": {peer: recorded[peer] for peer in PEERS if peer in recorded}}
+
+    def _race(self, name: str, case: DenseCase) -> dict[str, Any]:
+        device, precision = self._settings.device, self._precision_of(case)
+        runners: dict[str, dict[str, Runner]] = {}
+
+        def trial(library: str) -> Figures:
+            works = problem.works(library)
+            errors = problem.errors({figure: work() for figure, work in works.items()})
+            runners[library] = {
+                figure: Runner(work, device, replayed=device.type == "cuda" and figure != "eager_us")
+                for figure, work in works.items()
+            }
+            return {"errors": errors, **(problem.facts() if library == "tapconv" else {})}
+
+        with conditions(device, precision):
+            problem = case.problem(device, precision.dtype, self._settings.training)
+            measured = {
+                library: self._attempt(f"{library} on {name}", functools.partial(trial, library), precision)
+                for library in ("tapconv", *(problem.peers if self._settings.peers else ()))
+            }
+            for library, times in race(runners).items():
+                measured[library] |= times
+                self._say(f"  {library}: {', '.join(f'{report.TIMES[key]} {us:.1f}' for key, us in times.items())} us")
+
+        times = self._recorded.get(case.suite, {}).get(name, {})
+        if case.suite == "tiled":
+            recorded = {peer: {"eager_us": times[f"{peer}_us"]} for peer in problem.peers if times}
+        else:
+            recorded = {"pytorch": {figure: us for figure, us in times.items() if us is not None}}
+        facts = {"suite": case.suite, "size": case.size, "dtype": str(precision.dtype), **case.model._asdict()}
+        return facts | {"measured": measured, "recorded": recorded}
+
+    def _profile(self, case: DenseCase, figures: Figures) -> None:
+        """Adds the microseconds that each pass spends in each kernel."""
+        if "failure" in figures:
+            return
+        device, precision = self._settings.device, self._precision_of(case)
+        with conditions(device, precision):
+            works = case.problem(device, precision.dtype, self._settings.training).works("tapconv")
+            figures["kernels"] = {
+                figure: {kernel: 1e3 * ms for kernel, ms in kernel_times(work, device).items()}
+                for figure, work in works.items()
+                if figure != "eager_us"
+            }
+
+    def _precision_of(self, case: DenseCase) -> Precision:
+        return PRECISIONS[case.dtype] if self._settings.dtype == "fp16" else self._precision
 
     def _layer_trials(self, problem: Problem, libraries: Libraries) -> Trials:
         expected = problem.expected(self._settings.training)
@@ -124,13 +182,13 @@ class Run:
 
         return {name: functools.partial(trial, library) for name, library in libraries.items()}
 
-    def _attempt(self, label: str, trial: Callable[[], Figures]) -> Figures:
+    def _attempt(self, label: str, trial: Callable[[], Figures], precision: Precision) -> Figures:
         try:
             figures = trial()
         except Exception as error:  # One failure should not cost the rest of a long run.
             self._note(f"{label} failed: {error!r}")
             return {"failure": repr(error), "correct": False}
-        errors, tolerance = figures["errors"], self._precision.tolerance
+        errors, tolerance = figures["errors"], precision.tolerance
         wrong = [name for name in errors if not errors[name] <= tolerance]  # NaN too
         for name in wrong:
             self._note(f"{label}: the error of {name} is {errors[name]:.1e}, above {tolerance:.0e}")

@@ -8,6 +8,7 @@ from benchmarks.__main__ import main
 from benchmarks.measure import infer
 from benchmarks.model import Model
 from problems import make_sites
+from tapconv import functional
 
 WORKLOADS = """
 from types import SimpleNamespace
@@ -20,6 +21,10 @@ STRIDED = {
         geometry="room", batch=2, c_in=8, c_out=16, kernel=(3, 3, 2), stride=(2, 2, 2), padding=(1, 1, 0)
     )
 }
+GEOMETRY = {"kernel": 3, "stride": 2, "padding": 1, "dilation": 1, "dtype": "bfloat16"}
+DENSE_SMALL = {"line": SimpleNamespace(input=(2, 40, 9), c_out=8, groups=1, **GEOMETRY)}
+DENSE_LARGE = {"image": SimpleNamespace(input=(2, 8, 9, 6), c_out=8, groups=2, **GEOMETRY)}
+TILED = {"ragged": ([5, 7], [3], [4, 9])}
 
 
 def coordinates(geometry, batch):
@@ -72,14 +77,34 @@ def test_a_run_checks_times_and_saves_each_library(run_benchmark, tmp_path):
 
 
 def test_several_suites_share_the_output_files(run_benchmark, tmp_path):
-    options = "--suites", *cases.SUITES[1:], "--peers", "pytorch", "--passes", "all"
+    options = "--suites", *cases.SUITES[1:4], "--peers", "pytorch", "--passes", "all"
     status, results = run_benchmark(*options, cases=["down", "depthwise-object256-64", "lidar-encoder"])
     assert status == 0
     strided, depthwise, network = (suite["measured"].keys() for suite in results["speedups"].values())
     assert strided >= {"map", "backward", "step"}
     assert depthwise == {"forward", "input gradient", "weight gradient"}
     assert network >= {"inference", "step"}
-    assert all(f"## {suite.capitalize()}" in (tmp_path / "results.md").read_text() for suite in cases.SUITES[1:])
+    assert all(f"## {suite.capitalize()}" in (tmp_path / "results.md").read_text() for suite in cases.SUITES[1:4])
+
+
+def test_dense_and_tiled_suites_race_pytorch(run_benchmark, tmp_path, device):
+    options = "--suites", "dense", "tiled", "--passes", "all", "--device", device
+    status, results = run_benchmark(*options, cases=["*"])
+    assert (status, results["notes"]) == (0, [])
+    ours, theirs = results["cases"]["image"]["measured"].values()
+    assert list(ours["errors"]) == ["output", "input_grad", "weight_grad", "bias_grad", "channels-last output"]
+    assert ours["plan"]["kind"] == "grouped"
+    assert ("kernels" in ours) == (device == "cuda")
+    assert f"image {theirs['forward_us'] / ours['forward_us']:.2f}x" in (tmp_path / "results.md").read_text()
+    ours, *peers = (figures["eager_us"] for figures in results["cases"]["ragged"]["measured"].values())
+    assert results["speedups"]["tiled"]["measured"]["eager"]["ragged"] == pytest.approx(min(peers) / ours)
+
+
+def test_a_wrong_dense_result_fails_the_run(run_benchmark, monkeypatch):
+    monkeypatch.setattr(functional, "conv1d", lambda *arguments: torch.conv1d(*arguments).flip(0))
+    status, results = run_benchmark("--peers", "none", "--suites", "dense", cases=["line"])
+    assert status == 1
+    assert "WRONG" in report.markdown(results)
 
 
 def test_a_peer_may_create_sites_in_any_order(run_benchmark, monkeypatch):
