@@ -62,6 +62,11 @@ def test_depthwise_geometry(case, channels, precision, device):
     check_case(dataclasses.replace(case, inputs=channels, outputs=channels, groups=channels), device, precision)
 
 
+@cases(depthwise(4000, 72), depthwise(4000, 64, dilation=3), depthwise(4000, 16, stride=2, padding=1))
+def test_depthwise_rows_that_share_many_inputs_or_few(case, device):
+    check_case(case, device, "fp16")
+
+
 @forcing([("cpu", ""), *on_gpu(FAMILIES)])
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
