@@ -34,6 +34,13 @@ double stage_cycles(const Variant& variant, Math math) {
   return std::sqrt(multiplying * multiplying + loading * loading);
 }
 
+/// How many tiles of `size` cover the extents, or without them the whole.
+double tiles_over(std::span<const int> extents, double whole, double size) {
+  double tiles = extents.empty() ? std::ceil(whole / size) : 0;
+  for (const int extent : extents) tiles += std::ceil(extent / size);
+  return tiles;
+}
+
 /// A product, cut into one variant's tiles.
 class Tiling {
  public:
@@ -44,7 +51,8 @@ class Tiling {
     const auto rows = static_cast<double>(std::max<std::int64_t>(shape.rows, 1));
     const double height = features ? rows : fan_in;
     const auto width = static_cast<double>(shape.width);
-    tiles_ = std::ceil(height / variant.height) * std::ceil(width / variant.width) * shape.groups;
+    tiles_ = tiles_over(shape.heights, height, variant.height) * tiles_over(shape.widths, width, variant.width) *
+             shape.groups;
     stages_ = (features ? fan_in : rows) * size_of(shape.math) / kLineBytes;
     result_bytes_ = 4 * height * width * shape.groups;
   }
@@ -55,7 +63,9 @@ class Tiling {
     return std::max(static_cast<int>(splits), 1);
   }
 
-  [[nodiscard]] double job_stages(int splits) const { return kTypicalDensity * std::ceil(stages_ / splits); }
+  [[nodiscard]] double job_stages(int splits) const {
+    return (is_sparse() ? kTypicalDensity : 1) * std::ceil(stages_ / splits);
+  }
 
   [[nodiscard]] double cycles(int splits) const {
     const double jobs = tiles_ * splits / chip_.multiprocessors;
@@ -67,11 +77,18 @@ class Tiling {
     // Jobs of unequal length fill a second wave's gaps only in part.
     double waves = std::max(jobs / resident, 1.0);
     if (waves < 2) waves = (waves + std::ceil(waves)) / 2;
+    waves = is_sparse() ? waves + kTail : std::ceil(waves);
     const double adding = splits == 1 ? 0 : kAddingLatency + splits * result_bytes_ / kAddingBytesPerCycle;
-    return job * (waves + kTail) + adding;
+    return job * waves + adding;
+  }
+
+  [[nodiscard]] bool is_persistent(int splits) const {
+    return variant_.pipeline == Pipeline::kSm90 && (!is_sparse() || job_stages(splits) <= kShortJobStages);
   }
 
  private:
+  [[nodiscard]] bool is_sparse() const { return shape_.addressing == Addressing::kSparse; }
+
   /// The tiles of one split of a weight gradient read the same rows, each at its own pace.
   [[nodiscard]] double cache_slowdown(int splits) const {
     if (shape_.product == Product::kFeatures) return 1;
@@ -100,7 +117,8 @@ int allowed_splits(int wanted, Product product, const ConvOptions& options) {
 
 Plan plan_product(const Chip& chip, const ProductShape& shape, const ConvOptions& options) {
   const auto usable = [&](const Variant& variant) {
-    return variant.product == shape.product && variant.supports(shape.math) && runs_on(variant, chip);
+    return variant.addressing == shape.addressing && variant.product == shape.product && variant.supports(shape.math) &&
+           runs_on(variant, chip);
   };
   const auto named = [&](const Variant& variant) {
     return usable(variant) && variant.name.starts_with(options.kernel);
@@ -119,7 +137,7 @@ Plan plan_product(const Chip& chip, const ProductShape& shape, const ConvOptions
       if (std::exchange(tried, splits) == splits) continue;
       if (const double cycles = tiling.cycles(splits); cycles < least) {
         least = cycles;
-        best = {index, splits, variant.pipeline == Pipeline::kSm90 && tiling.job_stages(splits) <= kShortJobStages};
+        best = {index, splits, tiling.is_persistent(splits)};
       }
     }
   }

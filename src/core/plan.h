@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -17,6 +18,7 @@ struct Chip {
 };
 
 struct ProductShape {
+  Addressing addressing = Addressing::kSparse;
   Product product = Product::kFeatures;
   Math math = Math::kFloat16;
   std::int64_t rows = 0;
@@ -24,6 +26,8 @@ struct ProductShape {
   std::int64_t channels = 0;  ///< Of the gathered rows, with their padding.
   std::int64_t width = 0;     ///< Channels on the other side.
   int groups = 1;             ///< `channels` and `width` are those of one.
+  /// A tiled product has these in place of `rows` and `width`, since no tile spans two.
+  std::span<const int> heights{}, widths{};
 };
 
 struct Plan {

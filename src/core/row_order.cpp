@@ -19,8 +19,8 @@ int distance_from_centre(const Stencil& stencil, int tap) {
 
 }  // namespace
 
-RowOrder::RowOrder(const Stencil& stencil, std::int64_t rows, int granule, bool channelwise)
-    : taps_per_bit(ceil_div(stencil.taps(), kMaxMaskBits)), by_brick(channelwise) {
+RowOrder::RowOrder(const Stencil& stencil, const Grid& grid, std::int64_t rows, int granule, bool channelwise)
+    : taps_per_bit(ceil_div(stencil.taps(), kMaxMaskBits)), by_place(channelwise), dimensions(grid.dimensions) {
   // The farthest taps are the rarest and gain most from being gathered in few tiles, so they get the highest bits.
   const int runs = ceil_div(stencil.taps(), taps_per_bit);
   std::array<std::pair<int, int>, kMaxMaskBits> by_distance{};
@@ -30,11 +30,11 @@ RowOrder::RowOrder(const Stencil& stencil, std::int64_t rows, int granule, bool 
   }
   std::sort(by_distance.begin(), by_distance.begin() + runs);
   for (int rank = 0; rank < runs; ++rank) bits[by_distance[rank].second] = 1U << rank;
-  rank_bits = by_brick ? kMaxMaskBits : runs;
+  rank_bits = by_place ? kCurveBits : runs;
 
   constexpr std::int64_t kWindowRows = 1 << 18;
   constexpr std::int64_t kMaxWindows = 1 << (31 - kMaxMaskBits);
-  const auto windows = std::clamp<std::int64_t>((rows + kWindowRows / 2) / kWindowRows, 1, kMaxWindows);
+  const auto windows = std::clamp<std::int64_t>((rows + kWindowRows / 2) / kWindowRows, 1, by_place ? 1 : kMaxWindows);
   window_rows = static_cast<int>(round_up<std::int64_t>(std::max<std::int64_t>(ceil_div(rows, windows), 1), granule));
   const auto bits_for = [](std::int64_t value) {
     return static_cast<int>(std::bit_width(static_cast<std::uint64_t>(value)));

@@ -13,6 +13,13 @@ enum class Pipeline : std::uint8_t {
   kSm80,  ///< mma.sync, within 99 KB of shared memory. Every chip from Ampere on.
 };
 
+/// How a kernel finds its operands.
+enum class Addressing : std::uint8_t {
+  kSparse,  ///< By a table of rows.
+  kDense,   ///< By arithmetic.
+  kTiled,   ///< By a grid of pointers. It has only the product for features.
+};
+
 /// The two products of a convolution. With G the matrix of gathered rows, [rows, taps * channels]:
 enum class Product : std::uint8_t {
   kFeatures,  ///< G times the weights: the output, and the input's gradient.
@@ -34,6 +41,7 @@ inline constexpr int kLineBytes = 128;
 
 struct Variant {
   std::string_view name;
+  Addressing addressing;
   Pipeline pipeline;
   Product product;
   int height, width;  ///< Of the tile of results.
@@ -42,38 +50,66 @@ struct Variant {
   int groups = 1;  ///< Warpgroups that multiply.
 
   [[nodiscard]] constexpr bool supports(Math math) const {
-    if (pipeline == Pipeline::kSm90)
-      return size_of(math) == 2 || (math == Math::kTf32 && product == Product::kFeatures);
+    const bool may_transpose = product == Product::kWeights || addressing == Addressing::kTiled;
+    if (pipeline == Pipeline::kSm90) return size_of(math) == 2 || (math == Math::kTf32 && !may_transpose);
     return (math == Math::kFloat64) == (height == kSlabRows);  // Doubles take twice the registers.
   }
 };
 
 // clang-format off
-inline constexpr std::array kVariants{
-    //      name            pipeline         product             height width stages blocks groups
-    Variant{"sm90/128x256", Pipeline::kSm90, Product::kFeatures, 128,   256,  4,     1,     2},
-    Variant{"sm90/256x128", Pipeline::kSm90, Product::kFeatures, 256,   128,  4,     1,     2},
-    Variant{"sm90/128x128", Pipeline::kSm90, Product::kFeatures, 128,   128,  3,     2,     1},
-    Variant{"sm90/128x96",  Pipeline::kSm90, Product::kFeatures, 128,   96,   4,     2,     1},
-    Variant{"sm90/128x64",  Pipeline::kSm90, Product::kFeatures, 128,   64,   4,     2,     1},
-    Variant{"sm90/128x32",  Pipeline::kSm90, Product::kFeatures, 128,   32,   3,     3,     1},
-    Variant{"sm90/128x16",  Pipeline::kSm90, Product::kFeatures, 128,   16,   3,     4,     1},
-    Variant{"sm90/128x256", Pipeline::kSm90, Product::kWeights,  128,   256,  4,     1,     2},
-    Variant{"sm90/256x128", Pipeline::kSm90, Product::kWeights,  256,   128,  4,     1,     2},
-    Variant{"sm90/128x128", Pipeline::kSm90, Product::kWeights,  128,   128,  3,     2,     1},
-    Variant{"sm90/256x96",  Pipeline::kSm90, Product::kWeights,  256,   96,   4,     1,     2},
-    Variant{"sm90/128x64",  Pipeline::kSm90, Product::kWeights,  128,   64,   4,     2,     1},
-    Variant{"sm90/128x32",  Pipeline::kSm90, Product::kWeights,  128,   32,   3,     3,     1},
-    Variant{"sm80/128x128", Pipeline::kSm80, Product::kFeatures, 128,   128,  3,     2},
-    Variant{"sm80/128x64",  Pipeline::kSm80, Product::kFeatures, 128,   64,   3,     3},
-    Variant{"sm80/128x32",  Pipeline::kSm80, Product::kFeatures, 128,   32,   3,     3},
-    Variant{"sm80/128x16",  Pipeline::kSm80, Product::kFeatures, 128,   16,   3,     4},
-    Variant{"sm80/64x32",   Pipeline::kSm80, Product::kFeatures, 64,    32,   3,     4},
-    Variant{"sm80/128x128", Pipeline::kSm80, Product::kWeights,  128,   128,  3,     2},
-    Variant{"sm80/128x64",  Pipeline::kSm80, Product::kWeights,  128,   64,   3,     3},
-    Variant{"sm80/128x32",  Pipeline::kSm80, Product::kWeights,  128,   32,   3,     3},
-    Variant{"sm80/64x32",   Pipeline::kSm80, Product::kWeights,  64,    32,   3,     4},
-};
+inline constexpr auto kVariants = [] {
+  using enum Addressing;
+  using enum Pipeline;
+  using enum Product;
+  return std::to_array<Variant>({
+    //                                        height width stages blocks groups
+    {"sm90/128x256", kSparse, kSm90, kFeatures, 128,   256,  4,     1,     2},
+    {"sm90/256x128", kSparse, kSm90, kFeatures, 256,   128,  4,     1,     2},
+    {"sm90/128x128", kSparse, kSm90, kFeatures, 128,   128,  3,     2,     1},
+    {"sm90/128x96",  kSparse, kSm90, kFeatures, 128,   96,   4,     2,     1},
+    {"sm90/128x64",  kSparse, kSm90, kFeatures, 128,   64,   4,     2,     1},
+    {"sm90/128x32",  kSparse, kSm90, kFeatures, 128,   32,   3,     3,     1},
+    {"sm90/128x16",  kSparse, kSm90, kFeatures, 128,   16,   3,     4,     1},
+    {"sm90/128x256", kSparse, kSm90, kWeights,  128,   256,  4,     1,     2},
+    {"sm90/256x128", kSparse, kSm90, kWeights,  256,   128,  4,     1,     2},
+    {"sm90/128x128", kSparse, kSm90, kWeights,  128,   128,  3,     2,     1},
+    {"sm90/256x96",  kSparse, kSm90, kWeights,  256,   96,   4,     1,     2},
+    {"sm90/128x64",  kSparse, kSm90, kWeights,  128,   64,   4,     2,     1},
+    {"sm90/128x32",  kSparse, kSm90, kWeights,  128,   32,   3,     3,     1},
+    {"sm80/128x128", kSparse, kSm80, kFeatures, 128,   128,  3,     2},
+    {"sm80/128x64",  kSparse, kSm80, kFeatures, 128,   64,   3,     3},
+    {"sm80/128x32",  kSparse, kSm80, kFeatures, 128,   32,   3,     3},
+    {"sm80/128x16",  kSparse, kSm80, kFeatures, 128,   16,   3,     4},
+    {"sm80/64x32",   kSparse, kSm80, kFeatures, 64,    32,   3,     4},
+    {"sm80/128x128", kSparse, kSm80, kWeights,  128,   128,  3,     2},
+    {"sm80/128x64",  kSparse, kSm80, kWeights,  128,   64,   3,     3},
+    {"sm80/128x32",  kSparse, kSm80, kWeights,  128,   32,   3,     3},
+    {"sm80/64x32",   kSparse, kSm80, kWeights,  64,    32,   3,     4},
+    {"sm90/128x256", kDense,  kSm90, kFeatures, 128,   256,  4,     1,     2},
+    {"sm90/256x128", kDense,  kSm90, kFeatures, 256,   128,  4,     1,     2},
+    {"sm90/128x128", kDense,  kSm90, kFeatures, 128,   128,  3,     2,     1},
+    {"sm90/128x64",  kDense,  kSm90, kFeatures, 128,   64,   4,     2,     1},
+    {"sm90/128x32",  kDense,  kSm90, kFeatures, 128,   32,   3,     3,     1},
+    {"sm90/64x64",   kDense,  kSm90, kFeatures, 64,    64,   6,     2,     1},
+    {"sm90/64x32",   kDense,  kSm90, kFeatures, 64,    32,   6,     3,     1},
+    {"sm90/128x256", kDense,  kSm90, kWeights,  128,   256,  4,     1,     2},
+    {"sm90/256x128", kDense,  kSm90, kWeights,  256,   128,  4,     1,     2},
+    {"sm90/128x128", kDense,  kSm90, kWeights,  128,   128,  3,     2,     1},
+    {"sm90/128x64",  kDense,  kSm90, kWeights,  128,   64,   4,     2,     1},
+    {"sm90/64x64",   kDense,  kSm90, kWeights,  64,    64,   4,     3,     1},
+    {"sm80/128x128", kDense,  kSm80, kFeatures, 128,   128,  3,     2},
+    {"sm80/128x32",  kDense,  kSm80, kFeatures, 128,   32,   3,     3},
+    {"sm80/64x32",   kDense,  kSm80, kFeatures, 64,    32,   3,     4},
+    {"sm80/128x64",  kDense,  kSm80, kWeights,  128,   64,   3,     3},
+    {"sm80/64x32",   kDense,  kSm80, kWeights,  64,    32,   3,     4},
+    {"sm90/128x256", kTiled,  kSm90, kFeatures, 128,   256,  4,     1,     2},
+    {"sm90/256x128", kTiled,  kSm90, kFeatures, 256,   128,  4,     1,     2},
+    {"sm90/128x128", kTiled,  kSm90, kFeatures, 128,   128,  3,     2,     1},
+    {"sm90/64x64",   kTiled,  kSm90, kFeatures, 64,    64,   6,     2,     1},
+    {"sm80/128x64",  kTiled,  kSm80, kFeatures, 128,   64,   3,     2},
+    {"sm80/64x32",   kTiled,  kSm80, kFeatures, 64,    32,   3,     3},
+  });
+}();
 // clang-format on
 
 }  // namespace tapconv::detail

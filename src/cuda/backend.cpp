@@ -2,16 +2,19 @@
 
 #include "core/backend.h"
 
-#include "cuda/conv.h"
+#include "cuda/dense_conv.h"
 #include "cuda/direct/sums.h"
 #include "cuda/direct/voxelize.h"
 #include "cuda/maps/map.h"
+#include "cuda/sparse_conv.h"
+#include "cuda/tiled_matmul.h"
 #include "tapconv/runtime.h"
 
 namespace tapconv {
 namespace cuda {
 namespace {
 
+using detail::DenseCall;
 using detail::Grid;
 using detail::MapData;
 using detail::SiteSet;
@@ -20,7 +23,9 @@ using detail::Stencil;
 class CudaBackend final : public detail::Backend {
  public:
   [[nodiscard]] std::vector<std::string> kernel_names(Device device) const override {
-    return variant_names(chip_of(device));
+    std::vector<std::string> names = variant_names(chip_of(device));
+    names.emplace_back(kDirectKernel);
+    return names;
   }
 
   [[nodiscard]] detail::SiteSurvey survey(const Context& context, const View& coords, const Grid& grid) const override {
@@ -79,6 +84,25 @@ class CudaBackend final : public detail::Backend {
     Queue queue(context, bias_grad.device);
     if (output_grad.shape[0] == 0) return queue.fill(bias_grad.data, 0, bias_grad.bytes());
     add_rows(queue, output_grad, bias_grad);
+  }
+
+  void dense_conv(const Context& context, const DenseCall& call) const override {
+    Queue queue(context, call.method.device, true);
+    cuda::dense_conv(queue, call);
+  }
+
+  void dense_conv_grads(const Context& context, const DenseCall& call, const detail::DenseGrads& grads) const override {
+    Queue queue(context, call.method.device, true);
+    cuda::dense_conv_grads(queue, call, grads);
+  }
+
+  [[nodiscard]] std::string dense_kernel(const DenseCall& call) const override {
+    return cuda::dense_kernel(chip_of(call.method.device), call);
+  }
+
+  void tiled_matmul(const Context& context, const detail::TiledCall& call) const override {
+    Queue queue(context, call.method.device, true);
+    cuda::tiled_matmul(queue, call);
   }
 
   [[nodiscard]] Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_size,

@@ -1,7 +1,9 @@
 #include "cuda/runtime.h"
 
+#include <set>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 namespace tapconv::cuda {
 
@@ -26,7 +28,11 @@ detail::Chip chip_of(Device device) {
   return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount), .hopper = major == 9};
 }
 
-Queue::Queue(const Context& context, Device device) : context_(context), device_(device), chip_(chip_of(device)) {
+Queue::Queue(const Context& context, Device device, bool overlap)
+    : context_(context),
+      device_(device),
+      chip_(chip_of(device)),
+      overlap_(overlap && chip_.hopper && !getenv("TUNE_NOPDL")) {
   check(cudaGetDevice(&previous_device_));
   // Also binds the device's context to a thread that has not used CUDA yet, which calls into the driver rely on.
   check(cudaSetDevice(device.index));
@@ -43,6 +49,29 @@ Buffer Queue::allocate(std::size_t bytes) const {
   void* data = nullptr;
   check(cudaMallocAsync(&data, bytes, stream()));
   return {data, [stream = stream()](void* memory) { cudaFreeAsync(memory, stream); }};
+}
+
+void Queue::allow_shared_memory(const void* kernel) const {
+  // Asking the driver again would take a microsecond of every launch.
+  thread_local std::set<std::pair<const void*, int>> allowed;
+  if (allowed.contains({kernel, device_.index})) return;
+  int most = 0;
+  cudaFuncAttributes attributes{};
+  check(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, device_.index));
+  check(cudaFuncGetAttributes(&attributes, kernel));
+  most -= static_cast<int>(attributes.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most));
+  allowed.emplace(kernel, device_.index);
+}
+
+void Queue::launch_blocks(const void* kernel, int blocks, int threads, int shared_bytes, void** arguments) const {
+  if (shared_bytes > 0) allow_shared_memory(kernel);
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), static_cast<std::size_t>(shared_bytes),
+                                  stream(),     &early,        overlap_ ? 1U : 0U};
+  check(cudaLaunchKernelExC(&config, kernel, arguments));
 }
 
 void Queue::fill(void* data, int byte, std::size_t bytes) const {

@@ -7,6 +7,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 #include <vector>
 
 #include "core/geometry.h"
@@ -46,7 +47,9 @@ class Arena {
 /// Makes the device current while it lives, and holds the call's scratch memory.
 class Queue {
  public:
-  Queue(const Context& context, Device device);
+  /// With `overlap`, a kernel may start before the one ahead of it has ended, which saves a microsecond or two. All
+  /// that such a queue launches must call `ptx::follow_earlier_kernels`.
+  Queue(const Context& context, Device device, bool overlap = false);
   ~Queue();
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
@@ -78,6 +81,10 @@ class Queue {
     scratch_.push_back(allocate_arrays(lay_out));
   }
 
+  /// Lets a kernel ask for all of the shared memory that a block may have.
+  void allow_shared_memory(const void* kernel) const;
+  void launch_blocks(const void* kernel, int blocks, int threads, int shared_bytes, void** arguments) const;
+
   void fill(void* data, int byte, std::size_t bytes) const;
   /// Copies a value to the host, which waits for the stream.
   template <class T>
@@ -94,9 +101,17 @@ class Queue {
   /// Runs `kernel` on at least `threads` threads, in whole blocks of `kThreads`.
   template <class... Parameters, class... Arguments>
   void launch(void (*kernel)(Parameters...), std::int64_t threads, const Arguments&... arguments) const {
+    launch_with(0, kernel, threads, arguments...);
+  }
+
+  /// The same, with dynamic shared memory.
+  template <class... Parameters>
+  void launch_with(int shared_bytes, void (*kernel)(Parameters...), std::int64_t threads,
+                   std::type_identity_t<Parameters>... arguments) const {
     if (threads == 0) return;
-    kernel<<<ceil_div<std::int64_t>(threads, kThreads), kThreads, 0, stream()>>>(arguments...);
-    check(cudaGetLastError());
+    std::array<void*, sizeof...(arguments)> addresses{&arguments...};
+    launch_blocks(reinterpret_cast<const void*>(kernel), static_cast<int>(ceil_div<std::int64_t>(threads, kThreads)),
+                  kThreads, shared_bytes, addresses.data());
   }
 
   /// Runs a kernel whose blocks wait for one another. Returns false if the GPU, being shared, cannot hold them all.
@@ -119,6 +134,7 @@ class Queue {
   const Context& context_;
   Device device_;
   detail::Chip chip_;
+  bool overlap_;
   int previous_device_ = 0;
   std::vector<Buffer> scratch_;
 };

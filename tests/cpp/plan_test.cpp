@@ -19,7 +19,7 @@ constexpr Chip kHopper{.multiprocessors = 132, .hopper = true};
 constexpr Chip kAmpere{.multiprocessors = 28, .hopper = false};
 
 bool is_usable(const Variant& variant, const Chip& chip, const ProductShape& shape) {
-  return variant.product == shape.product && variant.supports(shape.math) &&
+  return variant.addressing == shape.addressing && variant.product == shape.product && variant.supports(shape.math) &&
          (chip.hopper || variant.pipeline != Pipeline::kSm90);
 }
 
@@ -116,13 +116,14 @@ TEST(VariantNames, AreThoseThatTheChipRunsEachOnce) {
 constexpr std::array kKernels{Axes{1, 1, 1, 1}, Axes{1, 1, 1, 3}, Axes{1, 2, 2, 2}, Axes{1, 3, 3, 3},
                               Axes{1, 1, 4, 7}, Axes{1, 5, 5, 5}, Axes{3, 3, 3, 3}, Axes{1, 32, 32, 32}};
 constexpr int kGranule = 256;
+constexpr Grid kGrid{.dimensions = 3};
 
 std::uint32_t bit_of(const RowOrder& order, int tap) { return order.bits.at(tap / order.taps_per_bit); }
 
 TEST(RowOrder, GivesEachRunOfTapsItsOwnBit) {
   for (const Axes& size : kKernels) {
     const Stencil stencil{.size = size};
-    const RowOrder order(stencil, 1000, kGranule, false);
+    const RowOrder order(stencil, kGrid, 1000, kGranule, false);
     std::set<std::uint32_t> seen;
     for (int tap = 0; tap < stencil.taps(); tap += order.taps_per_bit) {
       EXPECT_TRUE(std::has_single_bit(bit_of(order, tap)));
@@ -132,7 +133,7 @@ TEST(RowOrder, GivesEachRunOfTapsItsOwnBit) {
 }
 
 TEST(RowOrder, TheCentreHasTheLowestBit) {
-  const RowOrder order({.size = {1, 3, 3, 3}}, 1000, kGranule, false);
+  const RowOrder order({.size = {1, 3, 3, 3}}, kGrid, 1000, kGranule, false);
   for (int tap = 0; tap < 27; ++tap) EXPECT_LE(bit_of(order, 13), bit_of(order, tap));
 }
 
@@ -142,7 +143,7 @@ TEST(RowOrder, KeysFitTheirBitsAndKeepWindowsAndMasks) {
     for (const std::int64_t rows : {std::int64_t{1}, std::int64_t{1000}, std::int64_t{3000001}, kMaxRows}) {
       for (const bool channelwise : {false, true}) {
         const Stencil stencil{.size = size};
-        const RowOrder order(stencil, rows, kGranule, channelwise);
+        const RowOrder order(stencil, kGrid, rows, kGranule, channelwise);
         EXPECT_LE(order.key_bits, 31);
         EXPECT_EQ(order.window_rows % kGranule, 0);
         for (int trial = 0; trial < 20; ++trial) {

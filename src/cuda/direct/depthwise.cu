@@ -1,38 +1,33 @@
 #include "cuda/direct/depthwise.h"
 
-#include <bit>
-
 #include "cuda/direct/elements.cuh"
 #include "cuda/direct/operands.h"
+#include "cuda/direct/run_readers.cuh"
 #include "cuda/direct/sums.h"
-#include "cuda/gemm/tile.cuh"
-#include "cuda/ptx/copy.cuh"
 
 namespace tapconv::cuda {
 namespace {
 
-/// Channels are cut into bands of up to one cache line. A team has a thread for each chunk of a band.
-struct Bands {
-  int team_size, count;
-
-  explicit Bands(int chunks)
-      : team_size(std::min<int>(std::bit_ceil<unsigned>(chunks), kLineChunks)), count(ceil_div(chunks, team_size)) {}
-
-  [[nodiscard]] constexpr int teams() const { return Queue::kThreads / team_size; }
-  [[nodiscard]] __device__ int team() const { return static_cast<int>(threadIdx.x) >> (__ffs(team_size) - 1); }
-  [[nodiscard]] __device__ int chunk(int band) const { return band * team_size + (threadIdx.x & (team_size - 1)); }
-};
+/// While one block waits for its patch, the other computes.
+constexpr int kResidentBlocks = 2;
 
 /// One chunk's channels, as sums.
 template <class Element>
-struct alignas(kChunkBytes) Sums {
+struct Sums {
   static constexpr int kSize = Vector<Element>::kSize;
   SumOf<Element> values[kSize];
 
   __device__ static Sums from(const uint4& chunk) {
     Sums sums;
+    if constexpr (std::is_same_v<Element, nv_bfloat16>) {
+      const std::uint32_t pairs[] = {chunk.x, chunk.y, chunk.z, chunk.w};
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) sums.values[i] = reinterpret_cast<const Element*>(&chunk)[i];
+      for (int i = 0; i < kSize; ++i)
+        sums.values[i] = __uint_as_float(i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & ~0xffffU);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) sums.values[i] = reinterpret_cast<const Element*>(&chunk)[i];
+    }
     return sums;
   }
 
@@ -40,200 +35,156 @@ struct alignas(kChunkBytes) Sums {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) values[i] += a.values[i] * b.values[i];
   }
-};
 
-/// One thread's chunk of each row of a matrix.
-struct Column {
-  const std::byte* data;
-  int row_bytes;
-
-  __device__ Column(const Matrix& matrix, int chunk)
-      : data(ptx::keep(matrix.data + chunk * kChunkBytes)), row_bytes(matrix.row_bytes) {}
-
-  /// An absent row reads row 0, which is cheaper than a branch.
-  __device__ uint4 operator[](int row) const {
-    return __ldg(reinterpret_cast<const uint4*>(displaced(data, max(row, 0), row_bytes)));
-  }
-  __device__ void prefetch(int row) const { ptx::prefetch_l1(displaced(data, max(row, 0), row_bytes)); }
-};
-
-/// Writes [1 + taps, pitch] sums: the bias, and then the weights of each tap of the table.
-template <class Element>
-__global__ void widen_weights(const Element* weight, const Element* bias, int channels, int taps, bool mirrored,
-                              int pitch, SumOf<Element>* to) {
-  const int tap = static_cast<int>(thread_index() / pitch) - 1;
-  const std::int64_t channel = thread_index() % pitch;
-  if (tap >= taps) return;
-  const Element* from = tap < 0 ? bias + channel : weight + channel * taps + (mirrored ? taps - 1 - tap : tap);
-  to[thread_index()] = channel < channels && (tap >= 0 || bias != nullptr) ? static_cast<SumOf<Element>>(*from) : 0;
-}
-
-constexpr int kTeamSlots = 4;
-/// How many taps' loads are in flight together.
-constexpr int kBatch = 3;
-
-/// A thread sums one chunk for `kTeamSlots` slots, which share its weights.
-template <class Element>
-__global__ void __launch_bounds__(Queue::kThreads, 3)
-    convolve_channels(const __grid_constant__ Gathered gathered, Bands bands, const Sums<Element>* weights,
-                      int channels, Element* to) {
-  const auto& [table, repeats, source] = gathered;
-  const std::int64_t first_slot = (std::int64_t{blockIdx.x / bands.count} * bands.teams() + bands.team()) * kTeamSlots;
-  const int chunk = bands.chunk(blockIdx.x % bands.count);
-  if (first_slot >= table.slots || chunk >= source.chunks()) return;
-  const int slot = static_cast<int>(first_slot);
-  const int slab = slot / kSlabRows;
-  const Column from(source, chunk);
-  const int* slots = table.inputs + slot;
-  weights += chunk;
-
-  Sums<Element> sums[kTeamSlots];
-#pragma unroll
-  for (auto& sum : sums) sum = *weights;
-  const int depth = repeats.depths != nullptr ? repeats.depths[slab] : 0;
-  for (int repeat = 0; repeat <= max(depth, 0); ++repeat) {
-    for (int word = 0; word < table.words(); ++word) {
-      unsigned taps = table.mask(word, slab) & repeats.taps(word, depth, repeat);
-      if (const unsigned lane = threadIdx.x % 32; taps >> lane & 1) ptx::prefetch_l1(table.at(32 * word + lane, slot));
-      // All of the rows are asked for at once, or each tap in turn would wait for memory.
-      for (unsigned ahead = taps; ahead != 0;) {
-        Pack<int, kTeamSlots> batch[kBatch];
-#pragma unroll
-        for (auto& rows : batch) {
-          rows = rows.load(displaced(slots, 4 * (32 * word + __ffs(ahead != 0 ? ahead : taps) - 1), table.slots));
-          ahead &= ahead - 1;
-        }
-#pragma unroll
-        for (const auto& rows : batch) {
-#pragma unroll
-          for (const int row : rows.at) from.prefetch(row);
-        }
-      }
-      for (; taps != 0; taps &= taps - 1) {
-        const int tap = 32 * word + __ffs(taps) - 1;
-        auto rows = Pack<int, kTeamSlots>::load(displaced(slots, 4 * tap, table.slots));
-        if (repeat > 0) {
-#pragma unroll
-          for (int& row : rows.at) row = repeats.of(row, repeat - 1);
-        }
-        uint4 chunks[kTeamSlots];
-#pragma unroll
-        for (int i = 0; i < kTeamSlots; ++i) chunks[i] = from[rows.at[i]];
-        const Sums<Element> weight = weights[(tap + 1) * source.chunks()];
-#pragma unroll
-        for (int i = 0; i < kTeamSlots; ++i) {
-          if (rows.at[i] >= 0) sums[i].add_product(weight, Sums<Element>::from(chunks[i]));
-        }
-      }
-    }
-  }
-
-  constexpr int kSize = Sums<Element>::kSize;
-  const auto outputs = Pack<int, kTeamSlots>::load(table.outputs + slot);
-  const bool aligned = channels % kSize == 0 && reinterpret_cast<std::uintptr_t>(to) % kChunkBytes == 0;
-#pragma unroll
-  for (int i = 0; i < kTeamSlots; ++i) {
-    if (outputs.at[i] < 0) continue;
+  /// Writes the first `count`, or all.
+  __device__ void store(Element* to, int count) const {
     Vector<Element> rounded;
 #pragma unroll
-    for (int j = 0; j < kSize; ++j) rounded.values[j] = sums[i].values[j];
-    Element* row = to + std::int64_t{outputs.at[i]} * channels + chunk * kSize;
-    if (aligned) {
-      *reinterpret_cast<Vector<Element>*>(row) = rounded;
-      continue;
+    for (int i = 0; i < kSize; ++i) rounded.values[i] = values[i];
+    if (count >= kSize && reinterpret_cast<std::uintptr_t>(to) % kChunkBytes == 0) {
+      *reinterpret_cast<Vector<Element>*>(to) = rounded;
+      return;
     }
 #pragma unroll
-    for (int j = 0; j < kSize; ++j) {
-      if (chunk * kSize + j < channels) row[j] = rounded.values[j];
+    for (int i = 0; i < kSize; ++i) {
+      if (i < count) to[i] = rounded.values[i];
     }
   }
-}
+};
 
-constexpr int kBlockTaps = 9;
-
-/// A block sums one band of `kBlockTaps` taps over every `parts`-th run of slots, into its part's [channels, taps].
+/// A block sums one band of one run. A thread's slots share its weights, [taps, channels].
 template <class Element>
-__global__ void __launch_bounds__(Queue::kThreads, 2)
-    correlate_channels(const __grid_constant__ Gathered gathered, Matrix grad, Bands bands, int channels, int parts,
-                       int part_pitch, SumOf<Element>* to) {
-  const auto& [table, repeats, source] = gathered;
-  const int tap_groups = ceil_div(table.taps, kBlockTaps);
-  const int first_tap = blockIdx.x % tap_groups * kBlockTaps;
-  const int taps = min(table.taps - first_tap, kBlockTaps);
-  const int band = blockIdx.x / tap_groups % bands.count;
-  const int part = blockIdx.x / tap_groups / bands.count;
-  const Column inputs(source, min(bands.chunk(band), source.chunks() - 1));
-  const Column grads(grad, min(bands.chunk(band), source.chunks() - 1));
+__global__ void __launch_bounds__(Queue::kThreads, kResidentBlocks)
+    convolve_channels(const __grid_constant__ Gathered gathered, Bands bands, int capacity, Matrix weight, Matrix bias,
+                      int channels, Element* to) {
+  using Sum = Sums<Element>;
+  const int run = static_cast<int>(blockIdx.x / bands.count);
+  const int chunk = static_cast<int>(blockIdx.x % bands.count) * bands.team_size + bands.lane();
+  const Column inputs(gathered.source, chunk);
+  const Column weights(weight, chunk);
+  const uint4 start = bias.data != nullptr ? __ldg(Column(bias, chunk).at(0)) : uint4{};
 
-  Sums<Element> sums[kBlockTaps] = {};
-  for (int run = part; run < table.slots / kRunSlots; run += parts) {
-    if (const int line = threadIdx.x / 8; line <= taps && run + parts < table.slots / kRunSlots) {
-      const int* next = line < taps ? table.at(first_tap + line, 0) : table.outputs;
-      ptx::prefetch_l1(next + (run + parts) * kRunSlots + threadIdx.x % 8 * 32);
-    }
-    for (int slot = run * kRunSlots + bands.team() * kTeamSlots; slot < (run + 1) * kRunSlots;
-         slot += bands.teams() * kTeamSlots) {
-      for (const int row : Pack<int, kTeamSlots>::load(table.outputs + slot).at) grads.prefetch(row);
-#pragma unroll kBatch
-      for (int i = 0; i < taps; ++i) {
-        for (const int row : Pack<int, kTeamSlots>::load(table.at(first_tap + i, slot)).at) inputs.prefetch(row);
+  const auto convolve = [&](const auto& reader) {
+    for (int slot = bands.teams(threadIdx.x) * kTeamSlots; slot < kRunSlots;
+         slot += bands.teams(Queue::kThreads) * kTeamSlots) {
+      Sum sums[kTeamSlots];
+#pragma unroll
+      for (Sum& sum : sums) sum = Sum::from(start);
+      reader.for_each_tap(slot, [&](int tap, const Quad& quad) {
+        const Sum factor = Sum::from(__ldg(weights.at(tap)));
+#pragma unroll
+        for (int i = 0; i < kTeamSlots; ++i) sums[i].add_product(factor, Sum::from(quad[i]));
+      });
+      const SlotRows outputs = reader.outputs(slot);
+      const int first = chunk * Sum::kSize;
+#pragma unroll
+      for (int i = 0; i < kTeamSlots; ++i) {
+        if (outputs.at[i] >= 0) sums[i].store(to + std::int64_t{outputs.at[i]} * channels + first, channels - first);
       }
     }
-    for (int slot = run * kRunSlots + bands.team(); slot < (run + 1) * kRunSlots; slot += bands.teams()) {
-      const int output = __ldg(table.outputs + slot);
-      const int* slots = table.at(first_tap, slot);
-      const auto factor = Sums<Element>::from(grads[output]);
-#pragma unroll
-      for (int first = 0; first < kBlockTaps; first += kBatch) {
-        int rows[kBatch];
-        uint4 chunks[kBatch];
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i)
-          rows[i] = first + i < taps ? __ldg(displaced(slots, 4 * (first + i), table.slots)) : -1;
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) chunks[i] = inputs[rows[i]];
-#pragma unroll
-        for (int i = 0; i < kBatch; ++i) {
-          if (rows[i] >= 0) sums[first + i].add_product(factor, Sums<Element>::from(chunks[i]));
-        }
-      }
-    }
-  }
-
-  // A thread for each channel of the band adds up the teams.
-  constexpr int kSize = Sums<Element>::kSize;
-  __shared__ Sums<Element> shared[Queue::kThreads];
-  const int channel = band * bands.team_size * kSize + static_cast<int>(threadIdx.x);
-#pragma unroll
-  for (int i = 0; i < kBlockTaps; ++i) {
-    shared[threadIdx.x] = sums[i];
-    __syncthreads();
-    if (i < taps && threadIdx.x < bands.team_size * kSize && channel < channels) {
-      SumOf<Element> total = 0;
-      for (int j = threadIdx.x / kSize; j < Queue::kThreads; j += bands.team_size)
-        total += shared[j].values[threadIdx.x % kSize];
-      to[std::int64_t{part} * part_pitch + channel * table.taps + first_tap + i] = total;
-    }
-    __syncthreads();
+  };
+  extern __shared__ __align__(16) std::byte shared[];
+  if (const PatchReader patch(shared, bands, capacity); patch.try_load(gathered, run, inputs)) {
+    convolve(patch);
+  } else {
+    convolve(TableReader(gathered, run, inputs));
   }
 }
+
+/// In a weight gradient the warps of a crew read the same slots, and each takes every `kCrewWarps`-th tap.
+constexpr int kCrewWarps = 4;
+constexpr int kCrews = Queue::kThreads / 32 / kCrewWarps;
+constexpr int kWarpTaps = ceil_div(Patch::kMostTaps, kCrewWarps);
+constexpr int kBlockTaps = kWarpTaps * kCrewWarps;
+
+/// A block sums one band of `kBlockTaps` taps over every `shares`-th run. Each crew writes a part, [channels, taps].
+template <class Element>
+__global__ void __launch_bounds__(Queue::kThreads, kResidentBlocks)
+    correlate_channels(const __grid_constant__ Gathered gathered, Bands bands, int capacity, Matrix grad, int channels,
+                       int shares, int part_pitch, SumOf<Element>* to) {
+  using Sum = Sums<Element>;
+  const int taps = gathered.table.taps;
+  const int tap_groups = ceil_div(taps, kBlockTaps);
+  const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
+  const int crew = warp / kCrewWarps;
+  const int first_tap = static_cast<int>(blockIdx.x % tap_groups) * kBlockTaps + warp % kCrewWarps;
+  const int chunk = static_cast<int>(blockIdx.x / tap_groups % bands.count) * bands.team_size + bands.lane();
+  const int share = static_cast<int>(blockIdx.x / tap_groups / bands.count);
+  const Column inputs(gathered.source, chunk);
+  const Column grads(grad, chunk);
+
+  Sum sums[kWarpTaps] = {};
+  const auto correlate = [&](const auto& reader) {
+    for (int slot = bands.teams(crew * 32 + threadIdx.x % 32) * kTeamSlots; slot < kRunSlots;
+         slot += bands.teams(kCrews * 32) * kTeamSlots) {
+      const unsigned present = first_tap < taps ? reader.taps(first_tap, slot) : 0;
+      const Quad packed = reader.grads(grads, slot);
+      Sum factors[kTeamSlots];
+#pragma unroll
+      for (int i = 0; i < kTeamSlots; ++i) factors[i] = Sum::from(packed[i]);
+#pragma unroll
+      for (int own = 0; own < kWarpTaps; ++own) {
+        if ((present >> own * kCrewWarps & 1) == 0) continue;
+        const Quad quad = reader.inputs(first_tap + own * kCrewWarps, slot);
+#pragma unroll
+        for (int i = 0; i < kTeamSlots; ++i) sums[own].add_product(factors[i], Sum::from(quad[i]));
+      }
+    }
+  };
+  extern __shared__ __align__(16) std::byte shared[];
+  for (int run = share; run < gathered.table.slots / kRunSlots; run += shares) {
+    if (const PatchReader patch(shared, bands, capacity); patch.try_load(gathered, run, inputs, &grads)) {
+      correlate(patch);
+    } else {
+      correlate(TableReader(gathered, run, inputs));
+    }
+  }
+
+  to += std::int64_t{share * kCrews + crew} * part_pitch;
+  for (int distance = bands.team_size; distance < 32; distance *= 2) {
+#pragma unroll
+    for (Sum& sum : sums) {
+#pragma unroll
+      for (auto& value : sum.values) value += __shfl_xor_sync(kWholeWarp, value, distance);
+    }
+  }
+  if (threadIdx.x % 32 >= bands.team_size) return;
+#pragma unroll
+  for (int own = 0; own < kWarpTaps; ++own) {
+    const int tap = first_tap + own * kCrewWarps;
+#pragma unroll
+    for (int i = 0; i < Sum::kSize; ++i) {
+      const int channel = chunk * Sum::kSize + i;
+      if (tap < taps && channel < channels) to[channel * taps + tap] = sums[own].values[i];
+    }
+  }
+}
+
+/// The shared memory of a block that keeps `others` rows beside its patch.
+struct Room {
+  int capacity = 0;  ///< In rows of a patch.
+  int bytes = 0;
+
+  Room(const detail::Chip& chip, const Table& table, const Bands& bands, int others) {
+    if (table.patches == nullptr) return;
+    const int limit = chip.hopper ? 113 * 1024 : 99 * 1024;
+    capacity = std::min((limit - PatchReader::bytes_for(others, bands)) / bands.bytes(), Patch::kMostRows);
+    bytes = PatchReader::bytes_for(capacity + others, bands);
+  }
+};
 
 }  // namespace
 
 void depthwise(Queue& queue, const Gathered& gathered, const View& weight, bool mirrored,
                const std::optional<View>& bias, const View& result) {
-  const Table& table = gathered.table;
-  const int channels = static_cast<int>(result.shape[1]);
   const Bands bands(gathered.source.chunks());
+  const Room room(queue.chip(), gathered.table, bands, 0);
+  const Matrix by_tap = adjoint_weights(queue, weight, 1, mirrored);
+  const Matrix start = bias ? as_matrix(queue, *bias) : Matrix{};
   with_element(result.dtype, [&]<class Element>(Element) {
-    const int pitch = gathered.source.chunks() * Sums<Element>::kSize;
-    const std::int64_t count = std::int64_t{1 + table.taps} * pitch;
-    auto* weights = queue.scratch<SumOf<Element>>(count);
-    queue.launch(widen_weights<Element>, count, weight.as<Element>(), bias ? bias->as<Element>() : nullptr, channels,
-                 table.taps, mirrored, pitch, weights);
-    const std::int64_t blocks = std::int64_t{ceil_div(table.slots, bands.teams() * kTeamSlots)} * bands.count;
-    queue.launch(convolve_channels<Element>, blocks * Queue::kThreads, gathered, bands,
-                 reinterpret_cast<const Sums<Element>*>(weights), channels, result.as<Element>());
+    queue.launch_with(room.bytes, convolve_channels<Element>, std::int64_t{gathered.table.slots} * bands.count,
+                      gathered, bands, room.capacity, by_tap, start, static_cast<int>(result.shape[1]),
+                      result.as<Element>());
   });
 }
 
@@ -242,14 +193,17 @@ void depthwise_weight_grad(Queue& queue, const Gathered& gathered, const View& o
   const int channels = static_cast<int>(output_grad.shape[1]);
   const Matrix grad = as_matrix(queue, output_grad);
   const Bands bands(grad.chunks());
-  const int blocks_per_part = bands.count * ceil_div(table.taps, kBlockTaps);
-  const int parts = std::clamp(2 * queue.chip().multiprocessors / blocks_per_part, 1, table.slots / kRunSlots);
+  const Room room(queue.chip(), table, bands, kRunSlots);
+  const int blocks_per_share = bands.count * ceil_div(table.taps, kBlockTaps);
+  const int shares =
+      std::clamp(kResidentBlocks * queue.chip().multiprocessors / blocks_per_share, 1, table.slots / kRunSlots);
   const int pitch = round_up(channels * table.taps, 4);
   with_element(output_grad.dtype, [&]<class Element>(Element) {
-    auto* sums = queue.scratch<SumOf<Element>>(std::int64_t{parts} * pitch);
-    queue.launch(correlate_channels<Element>, std::int64_t{parts} * blocks_per_part * Queue::kThreads, gathered, grad,
-                 bands, channels, parts, pitch, sums);
-    add_parts(queue, sums, parts, pitch,
+    auto* parts = queue.scratch<SumOf<Element>>(std::int64_t{shares} * kCrews * pitch);
+    queue.launch_with(room.bytes, correlate_channels<Element>,
+                      std::int64_t{shares} * blocks_per_share * Queue::kThreads, gathered, bands, room.capacity, grad,
+                      channels, shares, pitch, parts);
+    add_parts(queue, parts, shares * kCrews, pitch,
               {weight_grad.data, weight_grad.dtype, weight_grad.device, {weight_grad.shape.volume()}});
   });
 }

@@ -1,92 +1,150 @@
 #include "cuda/direct/operands.h"
 
 #include "cuda/direct/elements.cuh"
+#include "cuda/ptx/launch.cuh"
 
 namespace tapconv::cuda {
 namespace {
 
-using Halves = Vector<std::uint16_t>;
+using Turns = std::array<Turn, Preparation::kMostTurns>;
 
-/// Every element is some number of 16-bit halves, so one kernel pads them all. A thread writes one chunk.
-__global__ void pad_rows(const std::uint16_t* from, int halves, int chunks, std::int64_t count, Halves* to) {
-  if (thread_index() >= count) return;
-  const std::int64_t row = thread_index() / chunks;
-  const int first = static_cast<int>(thread_index() - row * chunks) * Halves::kSize;
-  Halves chunk;
+/// A thread writes one chunk of one cell, or of as many cells as a chunk has elements: it then turns that square in its
+/// registers. A warp covers a few chunks by a few cells, so that it moves whole sectors on both sides.
+template <class Bits>
+__global__ void turn_arrays(const __grid_constant__ Turns turns) {
+  using Chunk = Vector<Bits>;
+  int block = static_cast<int>(blockIdx.x);
+  int which = 0;
+  for (; block >= turns[which].blocks; ++which) block -= turns[which].blocks;
+  const Turn& turn = turns[which];
+  std::int64_t outer = std::int64_t{block} * Queue::kThreads + threadIdx.x;
+  const int near = turn.near_chunks.take(outer);
+  const int cell = turn.spans.take(outer) * (turn.in_squares ? Chunk::kSize : 1);
+  const int chunk = turn.far_chunks.take(outer) * turn.near_chunks.value + near;
+  int part = chunk;
+  const int channel = turn.part_chunks.take(part) * Chunk::kSize;
+  const int row_chunks = turn.parts * turn.part_chunks.value;
+  const Bits* from = reinterpret_cast<const Bits*>(turn.from) + outer * turn.from_outer + part * turn.from_part +
+                     channel * turn.from_channel + cell * turn.from_cell;
+  Chunk* to = reinterpret_cast<Chunk*>(turn.to) + (outer * turn.cells + cell) * row_chunks + chunk;
+  const int channels = turn.channels - channel;
+  ptx::follow_earlier_kernels();
+  if (outer >= turn.outers || part >= turn.parts) return;
+
+  Chunk turned;
+  if (!turn.in_squares) {
 #pragma unroll
-  for (int i = 0; i < Halves::kSize; ++i) chunk.values[i] = first + i < halves ? from[row * halves + first + i] : 0;
-  to[thread_index()] = chunk;
-}
-
-constexpr int kSquare = 64;
-
-/// A block turns one square of one tap, reading `kRead` elements at a time and writing whole chunks.
-template <class Element, int kRead>
-__global__ void turn_weights(const Element* from, int outputs, int taps, int inputs, bool mirrored, int padded_outputs,
-                             Element* to) {
-  using Chunk = Vector<Element>;
-  __shared__ Element square[kSquare][kSquare + 1];
-  const int squares_across = ceil_div(inputs, kSquare);
-  const int left = blockIdx.x % squares_across * kSquare;
-  const int tap = blockIdx.x / squares_across % taps;
-  const int top = blockIdx.x / squares_across / taps % ceil_div(outputs, kSquare) * kSquare;
-  const std::int64_t group = blockIdx.x / squares_across / taps / ceil_div(outputs, kSquare);
-  from += (group * outputs * taps + tap) * inputs;
-  to += (group * inputs * taps + (mirrored ? taps - 1 - tap : tap)) * padded_outputs;
-#pragma unroll 4
-  for (int i = threadIdx.x * kRead; i < kSquare * kSquare; i += Queue::kThreads * kRead) {
-    const int output = i / kSquare;
-    const int input = i % kSquare;
-    Vector<Element, kRead> vector{};
-    if (top + output < outputs && left + input < inputs) {
-      vector = *reinterpret_cast<const Vector<Element, kRead>*>(from + std::int64_t{top + output} * taps * inputs +
-                                                                left + input);
-    }
-#pragma unroll
-    for (int j = 0; j < kRead; ++j) square[output][input + j] = vector.values[j];
+    for (int i = 0; i < Chunk::kSize; ++i) turned.values[i] = i < channels ? from[i * turn.from_channel] : 0;
+    *to = turned;
+    return;
   }
-  __syncthreads();
-  for (int i = threadIdx.x * Chunk::kSize; i < kSquare * kSquare; i += Queue::kThreads * Chunk::kSize) {
-    const int input = i / kSquare;
-    const int output = i % kSquare;
-    if (left + input >= inputs || top + output >= padded_outputs) continue;
-    Chunk chunk;
+  uint4 square[Chunk::kSize];
 #pragma unroll
-    for (int j = 0; j < Chunk::kSize; ++j) chunk.values[j] = square[output + j][input];
-    *reinterpret_cast<Chunk*>(to + std::int64_t{left + input} * taps * padded_outputs + top + output) = chunk;
+  for (int i = 0; i < Chunk::kSize; ++i) {
+    square[i] = i < channels ? *reinterpret_cast<const uint4*>(from + i * turn.from_channel) : uint4{};
+  }
+#pragma unroll
+  for (int j = 0; j < Chunk::kSize; ++j) {
+#pragma unroll
+    for (int i = 0; i < Chunk::kSize; ++i) turned.values[i] = reinterpret_cast<const Bits*>(square + i)[j];
+    to[std::int64_t{j} * row_chunks] = turned;
   }
 }
 
-bool lies_in_chunks(const View& array, int groups = 1) {
-  return array.shape.back() / groups * size_of(array.dtype) % kChunkBytes == 0 &&
-         reinterpret_cast<std::uintptr_t>(array.data) % kChunkBytes == 0;
+Operand rows_of(const View& array) {
+  const auto channels = static_cast<int>(array.shape.back());
+  const auto rows = static_cast<int>(array.shape.volume() / channels);
+  const int samples = array.shape.rank() > 2 ? static_cast<int>(array.shape[0]) : 1;
+  return {{array.data, true}, samples, channels, rows / samples};
 }
 
 }  // namespace
 
+void Preparation::add_rows(Matrix& matrix, const Operand& operand, int groups) {
+  const auto& [array, samples, channels, cells] = operand;
+  const int bytes = round_up(channels / groups * size_, kChunkBytes);
+  matrix = {static_cast<const std::byte*>(array.data), bytes, groups * bytes};
+  if (cells == 0 || (array.channels_last && matrix.row_bytes == channels * size_ && lies_on_chunk(array.data))) return;
+  const std::int64_t channel_pitch = array.channels_last ? 1 : cells;
+  add(matrix, {.from = matrix.data,
+               .from_outer = std::int64_t{channels} * cells,
+               .from_part = channels / groups * channel_pitch,
+               .from_channel = channel_pitch,
+               .from_cell = array.channels_last ? channels : 1,
+               .outers = samples,
+               .parts = groups,
+               .channels = channels / groups,
+               .cells = cells});
+}
+
+void Preparation::add_adjoint(Matrix& matrix, const Operand& weights, int groups, bool mirrored) {
+  const auto& [array, outputs, inputs, taps] = weights;
+  const int bytes = round_up(outputs / groups * size_, kChunkBytes);
+  matrix = {nullptr, bytes, bytes};
+  const std::int64_t fan_in = std::int64_t{inputs} * taps;
+  // Where inputs and then taps are already in order, they go as one axis.
+  const int parts = array.channels_last ? taps : 1;
+  add(matrix, {.from = static_cast<const std::byte*>(array.data) + (mirrored ? (fan_in - inputs) * size_ : 0),
+               .from_outer = outputs / groups * fan_in,
+               .from_part = parts == 1 ? 0
+                            : mirrored ? -inputs
+                                       : inputs,
+               .from_channel = fan_in,
+               .from_cell = 1,
+               .outers = groups,
+               .parts = parts,
+               .channels = outputs / groups,
+               .cells = static_cast<int>(fan_in / parts)});
+}
+
+void Preparation::add(Matrix& matrix, const Turn& turn) {
+  const int side = kChunkBytes / size_;
+  matrices_.at(count_) = &matrix;
+  Turn& added = turns_[count_++] = turn;
+  added.in_squares = turn.from_cell == 1 && turn.cells % side == 0 && lies_on_chunk(turn.from) &&
+                     (turn.from_outer | turn.from_part | turn.from_channel) % side == 0;
+  added.part_chunks = Divisor(ceil_div(turn.channels, side));
+  const int row_chunks = turn.parts * added.part_chunks.value;
+  added.far_chunks = Divisor(ceil_div(row_chunks, turn.from_channel == 1 ? 32 : 4));
+  added.near_chunks = Divisor(ceil_div(row_chunks, added.far_chunks.value));
+  added.spans = Divisor(added.in_squares ? turn.cells / side : turn.cells);
+  const std::int64_t threads =
+      std::int64_t{turn.outers} * added.far_chunks.value * added.spans.value * added.near_chunks.value;
+  added.blocks = static_cast<int>(ceil_div<std::int64_t>(threads, Queue::kThreads));
+}
+
+void Preparation::run(Queue& queue) {
+  if (count_ == 0) return;
+  queue.scratch_arrays([&](Arena& arena) {
+    for (Turn& turn : std::span(turns_).first(count_)) {
+      turn.to = arena.take<uint4>(std::int64_t{turn.outers} * turn.cells * turn.parts * turn.part_chunks.value);
+    }
+  });
+  std::int64_t blocks = 0;
+  for (int i = 0; i < count_; ++i) {
+    matrices_[i]->data = reinterpret_cast<const std::byte*>(turns_[i].to);
+    blocks += turns_[i].blocks;
+  }
+  const auto kernel = size_ == 2   ? turn_arrays<std::uint16_t>
+                      : size_ == 4 ? turn_arrays<std::uint32_t>
+                                   : turn_arrays<std::uint64_t>;
+  queue.launch(kernel, blocks * Queue::kThreads, turns_);
+}
+
 Matrix as_matrix(Queue& queue, const View& array, int groups) {
-  const int bytes = static_cast<int>(array.shape.back()) / groups * size_of(array.dtype);
-  if (lies_in_chunks(array, groups)) return {array.as<std::byte>(), bytes, groups * bytes};
-  const int chunks = ceil_div(bytes, kChunkBytes);
-  const std::int64_t count = array.shape.volume() / array.shape.back() * groups * chunks;
-  auto* padded = queue.scratch<Halves>(count);
-  queue.launch(pad_rows, count, array.as<std::uint16_t>(), bytes / 2, chunks, count, padded);
-  return {reinterpret_cast<std::byte*>(padded), chunks * kChunkBytes, groups * chunks * kChunkBytes};
+  Matrix matrix;
+  Preparation preparation(array.dtype);
+  preparation.add_rows(matrix, rows_of(array), groups);
+  preparation.run(queue);
+  return matrix;
 }
 
 Matrix adjoint_weights(Queue& queue, const View& weight, int groups, bool mirrored) {
-  const int outputs = static_cast<int>(weight.shape[0]) / groups;
-  const int inputs = static_cast<int>(weight.shape.back());
-  const int taps = static_cast<int>(weight.shape.volume() / weight.shape[0] / inputs);
-  const int row_bytes = round_up(outputs * size_of(weight.dtype), kChunkBytes);
-  std::byte* turned = queue.scratch(std::int64_t{groups} * inputs * taps * row_bytes);
-  const std::int64_t squares = std::int64_t{groups} * ceil_div(outputs, kSquare) * taps * ceil_div(inputs, kSquare);
-  with_element(weight.dtype, [&]<class Element>(Element) {
-    queue.launch(lies_in_chunks(weight) ? turn_weights<Element, Vector<Element>::kSize> : turn_weights<Element, 1>,
-                 squares * Queue::kThreads, weight.as<Element>(), outputs, taps, inputs, mirrored,
-                 row_bytes / size_of(weight.dtype), reinterpret_cast<Element*>(turned));
-  });
-  return {turned, row_bytes, row_bytes};
+  Matrix matrix;
+  Preparation preparation(weight.dtype);
+  preparation.add_adjoint(matrix, rows_of(weight), groups, mirrored);
+  preparation.run(queue);
+  return matrix;
 }
 
 }  // namespace tapconv::cuda

@@ -2,14 +2,16 @@
 
 #include "cuda/direct/elements.cuh"
 #include "cuda/direct/operands.h"
+#include "cuda/ptx/launch.cuh"
 
 namespace tapconv::cuda {
 namespace {
 
 /// `lanes` neighbouring threads, a power of two, share the parts of one chunk.
 template <class Element, class Chunk = Vector<SumOf<Element>>>
-__global__ void add_chunks(const Chunk* from, int parts, int lanes, std::int64_t count, int chunks, int width,
-                           Element* to) {
+__global__ void add_chunks(const Chunk* from, int parts, int lanes, std::int64_t count, Divisor chunks, int width,
+                           Divisor cells, Element* to) {
+  ptx::follow_earlier_kernels();
   const std::int64_t index = thread_index() >> (__ffs(lanes) - 1);
   const int lane = static_cast<int>(threadIdx.x) & (lanes - 1);
   Chunk sums{};
@@ -28,21 +30,24 @@ __global__ void add_chunks(const Chunk* from, int parts, int lanes, std::int64_t
   Vector<Element, Chunk::kSize> rounded;
 #pragma unroll
   for (int i = 0; i < Chunk::kSize; ++i) rounded.values[i] = sums.values[i];
-  if (width == chunks * Chunk::kSize && reinterpret_cast<std::uintptr_t>(to) % sizeof(rounded) == 0) {
+  if (cells.value == 1 && width == chunks.value * Chunk::kSize &&
+      reinterpret_cast<std::uintptr_t>(to) % sizeof(rounded) == 0) {
     reinterpret_cast<decltype(rounded)*>(to)[index] = rounded;
     return;
   }
-  const std::int64_t row = index / chunks;
-  const int column = static_cast<int>(index % chunks) * Chunk::kSize;
+  std::int64_t sample = index;
+  const int column = chunks.take(sample) * Chunk::kSize;
+  const int cell = cells.take(sample);
 #pragma unroll
   for (int i = 0; i < Chunk::kSize; ++i) {
-    if (column + i < width) to[row * width + column + i] = rounded.values[i];
+    if (column + i < width) to[(sample * width + column + i) * cells.value + cell] = rounded.values[i];
   }
 }
 
 /// A block sums a band `across` chunks wide, over every `parts`-th group of rows, into one part.
 template <class Element, class Chunk = Vector<Element>>
 __global__ void add_bands(const Chunk* from, std::int64_t rows, int chunks, int across, int parts, SumOf<Element>* to) {
+  ptx::follow_earlier_kernels();
   const int down = Queue::kThreads / across;
   const int part = blockIdx.x % parts;
   const int column = blockIdx.x / parts * across + threadIdx.x % across;
@@ -69,17 +74,47 @@ __global__ void add_bands(const Chunk* from, std::int64_t rows, int chunks, int 
   }
 }
 
+/// A block sums every `parts`-th batch of one channel's vectors into [parts, pitch], or alone into the result.
+template <class Element, int kCount, class Cells = Vector<Element, kCount>>
+__global__ void add_cells(const Cells* from, int samples, int channels, Divisor vectors, int parts, int pitch,
+                          SumOf<Element>* sums, Element* result) {
+  ptx::follow_earlier_kernels();
+  const int channel = static_cast<int>(blockIdx.x / parts);
+  const int part = static_cast<int>(blockIdx.x % parts);
+  SumOf<Element> sum = 0;
+#pragma unroll 4
+  for (unsigned index = part * Queue::kThreads + threadIdx.x; index < samples * vectors.value;
+       index += parts * Queue::kThreads) {
+    int sample = static_cast<int>(index);
+    const int vector = vectors.take(sample);
+    const Cells cells = from[(std::int64_t{sample} * channels + channel) * vectors.value + vector];
+#pragma unroll
+    for (const Element& value : cells.values) sum += static_cast<SumOf<Element>>(value);
+  }
+  __shared__ SumOf<Element> by_warp[Queue::kThreads / 32];
+  for (int distance = 1; distance < 32; distance *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+  if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = sum;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  for (int warp = 1; warp < Queue::kThreads / 32; ++warp) sum += by_warp[warp];
+  if (parts == 1) {
+    result[channel] = sum;
+  } else {
+    sums[part * pitch + channel] = sum;
+  }
+}
+
 }  // namespace
 
-void add_parts(const Queue& queue, const void* data, int parts, int pitch, const View& result) {
+void add_parts(const Queue& queue, const void* data, int parts, int pitch, const View& result, int cells) {
   with_element(result.dtype, [&]<class Element>(Element) {
     using Chunk = Vector<SumOf<Element>>;
     const int chunks = pitch / Chunk::kSize;
     const std::int64_t count = result.shape.volume() / result.shape.back() * chunks;
     int lanes = 1;
     while (lanes < 32 && lanes * 4 < parts && count * lanes < queue.chip().multiprocessors * 1024) lanes *= 2;
-    queue.launch(add_chunks<Element>, count * lanes, static_cast<const Chunk*>(data), parts, lanes, count, chunks,
-                 static_cast<int>(result.shape.back()), result.as<Element>());
+    queue.launch(add_chunks<Element>, count * lanes, static_cast<const Chunk*>(data), parts, lanes, count,
+                 Divisor(chunks), static_cast<int>(result.shape.back()), Divisor(cells), result.as<Element>());
   });
 }
 
@@ -98,6 +133,27 @@ void add_rows(Queue& queue, const View& matrix, const View& result) {
     queue.launch(add_bands<Element>, std::int64_t{bands} * parts * Queue::kThreads,
                  reinterpret_cast<const Vector<Element>*>(source.data), rows, source.chunks(), across, parts, sums);
     add_parts(queue, sums, parts, pitch, result);
+  });
+}
+
+void add_planes(Queue& queue, const View& planes, const View& result) {
+  constexpr int kVectorsPerThread = 16;
+  const auto samples = static_cast<int>(planes.shape[0]);
+  const auto channels = static_cast<int>(planes.shape[1]);
+  const auto cells = static_cast<int>(planes.shape[2]);
+  with_element(planes.dtype, [&]<class Element>(Element) {
+    const auto add = [&]<int kCount>(const Vector<Element, kCount>* from) {
+      const int vectors = cells / kCount;
+      const int parts = std::min((samples * vectors - 1) / (Queue::kThreads * kVectorsPerThread) + 1,
+                                 ceil_div(8 * queue.chip().multiprocessors, channels));
+      const int pitch = round_up(channels, 4);
+      auto* sums = parts > 1 ? queue.scratch<SumOf<Element>>(std::int64_t{parts} * pitch) : nullptr;
+      queue.launch(add_cells<Element, kCount>, std::int64_t{channels} * parts * Queue::kThreads, from, samples,
+                   channels, Divisor(vectors), parts, pitch, sums, result.as<Element>());
+      if (parts > 1) add_parts(queue, sums, parts, pitch, result);
+    };
+    const bool in_chunks = cells % Vector<Element>::kSize == 0 && lies_on_chunk(planes.data);
+    in_chunks ? add(planes.as<Vector<Element>>()) : add(planes.as<Vector<Element, 1>>());
   });
 }
 

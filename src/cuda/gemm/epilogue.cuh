@@ -25,20 +25,16 @@ __device__ inline std::uint32_t round_pair(float first, float second) {
   }
 }
 
-/// A strip of the output: sums start from the bias, and each row goes to the one that its slot stands for.
+/// A strip of the output, and the ways to store it. Only its first `columns` exist, and no row that is negative or
+/// null. Each kind of addressing adds `start` and `store`, whose `top` and `left` place the strip in its tile.
 template <class Tile, int kColumns>
 struct FeatureStrip {
   using Element = typename Tile::Element;
   using Sum = typename Tile::Sum;
 
   Sum sums[kColumns / 2];
-  int rows[2];
 
-  /// `top` and `left` place the strip in its tile.
-  __device__ void start(const Problem& problem, const Job<Tile>& job, int top, int left) {
-    const int* outputs = problem.gathered.table.outputs + job.down * Tile::kHeight;
-    rows[0] = __ldg(outputs + slot_of_line(top + threadIdx.x % 32 / 4));
-    rows[1] = __ldg(outputs + slot_of_line(top + threadIdx.x % 32 / 4 + 8));
+  __device__ void start_from_bias(const Problem& problem, const ConvJob<Tile>& job, int left) {
     const int column = job.left + left + threadIdx.x % 4 * 2;
     const int biased = problem.bias.data != nullptr && job.split == 0 ? problem.width - column : 0;
     const Element* bias = reinterpret_cast<const Element*>(problem.bias.group(job.group)) + column;
@@ -51,22 +47,55 @@ struct FeatureStrip {
     }
   }
 
-  __device__ void store(const Problem& problem, const Job<Tile>& job, int /*top*/, int left) const {
-    const int column = job.left + left;
+  /// For contiguous rows. `first` is where the strip's first column lies in row 0.
+  __device__ void store_rows(const Results& results, std::int64_t first, const int (&rows)[2], int columns) const {
     if constexpr (sizeof(Element) == 2) {
-      if (!problem.results.wide) return store_rounded(problem, job.group, column);
+      if (!results.wide)
+        return store_rounded(static_cast<std::uint16_t*>(results.data) + first, results.pitch, rows, columns);
     }
-    store_wide(problem, job, column + threadIdx.x % 4 * 2);
+    const int column = threadIdx.x % 4 * 2;
+    store_wide(static_cast<Sum*>(results.data) + first + column, results.pitch, rows, columns - column);
+  }
+
+  /// For 16-bit columns that lie in whole chunks. `first` is where the first column has the rows from `8 * (lane % 2)`
+  /// on.
+  __device__ void store_columns(Element* first, std::int64_t pitch, int columns) const {
+    const int column = threadIdx.x % 32 / 4 + threadIdx.x % 4 / 2 * 8;
+    columns = first != nullptr ? columns - column : 0;
+    first += column * pitch;
+#pragma unroll
+    for (int n = 0; n < kColumns; n += 16, first += 16 * pitch) {
+      std::uint32_t pairs[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        pairs[i] = ptx::transpose_matrix(round_pair<Element>(sums[n / 2 + 2 * i], sums[n / 2 + 2 * i + 1]));
+      }
+      transpose_among_four(pairs);
+      if (n < columns) *reinterpret_cast<uint4*>(first) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+    }
+  }
+
+  /// For any layout, an element at a time. `rows` are where this lane's two have the first column.
+  __device__ void store_apart(Element* const (&rows)[2], std::int64_t pitch, int columns) const {
+    const int column = threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int own = rows[half] != nullptr ? columns - column : 0;
+      Element* to = rows[half] + column * pitch;
+#pragma unroll
+      for (int n = 0; n < kColumns; n += 8, to += 8 * pitch) {
+        if (n < own) to[0] = sums[n / 2 + 2 * half];
+        if (n + 1 < own) to[pitch] = sums[n / 2 + 2 * half + 1];
+      }
+    }
   }
 
  private:
-  __device__ void store_wide(const Problem& problem, const Job<Tile>& job, int column) const {
-    const Results& results = problem.results;
+  __device__ void store_wide(Sum* first, std::int64_t pitch, const int (&rows)[2], int own) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      Sum* to = static_cast<Sum*>(results.data) + job.split * results.split_pitch + rows[half] * results.pitch +
-                job.group * problem.width + column;
-      const int columns = rows[half] >= 0 ? problem.width - column : 0;
+      Sum* to = first + rows[half] * pitch;
+      const int columns = rows[half] >= 0 ? own : 0;
       const bool aligned = reinterpret_cast<std::uintptr_t>(to) % sizeof(Pair<Sum>) == 0;
 #pragma unroll
       for (int n = 0; n < kColumns; n += 8) {
@@ -83,17 +112,16 @@ struct FeatureStrip {
 
   /// The four lanes of a row trade pairs until each holds a whole chunk. Wide strips deal out 32 columns of one row
   /// at a time; the narrowest deals out 16 columns of both.
-  __device__ void store_rounded(const Problem& problem, int group, int left) const {
+  __device__ void store_rounded(std::uint16_t* first, std::int64_t pitch, const int (&rows)[2], int width) const {
     constexpr int kRun = kColumns % 32 == 0 ? 4 : 2;  // Chunks side by side.
     const int lane = threadIdx.x % 4;
-    const int column = left + lane % kRun * 8;
+    const int column = lane % kRun * 8;
 #pragma unroll
     for (int pass = 0; pass < kRun / 2; ++pass) {
       const int row = pass + lane / kRun == 0 ? rows[0] : rows[1];
-      auto* to = static_cast<std::uint16_t*>(problem.results.data) + row * problem.results.pitch +
-                 group * problem.width + column;
-      const int columns = row >= 0 ? problem.width - column : 0;
-      const bool aligned = reinterpret_cast<std::uintptr_t>(to) % kChunkBytes == 0;
+      std::uint16_t* to = first + row * pitch + column;
+      const int columns = row >= 0 ? width - column : 0;
+      const bool aligned = lies_on_chunk(to);
 #pragma unroll
       for (int n = 0; n < kColumns; n += 8 * kRun) {
         std::uint32_t pairs[4];
@@ -145,12 +173,12 @@ struct WeightStrip {
 
   Sum sums[kColumns / 2];
 
-  __device__ void start(const Problem& /*problem*/, const Job<Tile>& /*job*/, int /*top*/, int /*left*/) {
+  __device__ void start(const Problem& /*problem*/, const ConvJob<Tile>& /*job*/, int /*top*/, int /*left*/) {
 #pragma unroll
     for (Sum& sum : sums) sum = 0;
   }
 
-  __device__ void store(const Problem& problem, const Job<Tile>& job, int top, int left) const {
+  __device__ void store(const Problem& problem, const ConvJob<Tile>& job, int top, int left) const {
     top += job.down * Tile::kHeight;
     left += job.left;
     if constexpr (sizeof(Element) == 2) {
@@ -160,7 +188,7 @@ struct WeightStrip {
   }
 
  private:
-  __device__ void store_wide(const Problem& problem, const Job<Tile>& job, int row, int column) const {
+  __device__ void store_wide(const Problem& problem, const ConvJob<Tile>& job, int row, int column) const {
     const Results& results = problem.results;
     Sum* to = static_cast<Sum*>(results.data) + job.split * results.split_pitch +
               (job.group * problem.width + column) * results.pitch + row;

@@ -3,6 +3,7 @@
 #include <cudaTypedefs.h>
 
 #include <array>
+#include <cstdlib>
 #include <stdexcept>
 #include <string>
 
@@ -11,8 +12,72 @@
 namespace tapconv::cuda {
 namespace {
 
-/// Describes the weights to the copy engine, in boxes of one line by the tile's width.
-CUtensorMap weight_boxes(const Problem& problem, Math math, int tile_width) {
+using detail::Pipeline;
+using detail::Product;
+
+/// Cuts a product into jobs. If it makes features, their rows take this many tiles.
+void run(const Queue& queue, const detail::Plan& plan, Math math, Problem& problem, int row_tiles) {
+  const detail::Variant& variant = detail::kVariants[plan.variant];
+  const bool features = variant.product == Product::kFeatures;
+  const auto fan_in_bytes = static_cast<cuuint64_t>(problem.taps) * problem.source.group_bytes;
+  const cuuint64_t fan_in = fan_in_bytes / size_of(math);
+
+  problem.tiles_across = Divisor(ceil_div(problem.width, variant.width));
+  problem.group_count = Divisor(problem.groups);
+  problem.tiles_down = Divisor(features ? row_tiles : static_cast<int>(ceil_div<cuuint64_t>(fan_in, variant.height)));
+  problem.splits = Divisor(plan.splits);
+  problem.chunks = Divisor(problem.source.chunks());
+  // Every job has hundreds of bytes of results to itself, so no GPU's memory holds enough to overflow this.
+  problem.jobs = problem.tiles_across.value * problem.groups * problem.tiles_down.value * plan.splits;
+  // A box cannot leap over the taps that a tile skips, so it must lie within one.
+  problem.boxed = variant.pipeline == Pipeline::kSm90 && features && problem.source.group_bytes % kLineBytes == 0;
+  if (getenv("TUNE_NOBOX") && variant.height == 64) problem.boxed = false;
+  if (problem.boxed) {
+    const cuuint64_t rows = static_cast<cuuint64_t>(problem.groups) * problem.width;
+    problem.boxes =
+        make_boxes(problem.dense.data, size_of(math), {fan_in, rows, 1}, {fan_in_bytes, fan_in_bytes}, variant.width);
+  }
+  launch(queue, plan, math, problem.jobs, &problem);
+}
+
+Kernel find_kernel(int index, Math math) {
+  const detail::Variant& variant = detail::kVariants[index];
+  const bool sm90 = variant.pipeline == Pipeline::kSm90;
+  if (variant.addressing == Addressing::kSparse) return (sm90 ? sparse_sm90_kernel : sparse_sm80_kernel)(index, math);
+  if (variant.addressing == Addressing::kDense) return (sm90 ? dense_sm90_kernel : dense_sm80_kernel)(index, math);
+  return (sm90 ? tiled_sm90_kernel : tiled_sm80_kernel)(index, math);
+}
+
+}  // namespace
+
+Math math_for(DType dtype, bool allow_tf32) {
+  if (dtype == DType::kFloat16) return Math::kFloat16;
+  if (dtype == DType::kBFloat16) return Math::kBFloat16;
+  if (dtype == DType::kFloat64) return Math::kFloat64;
+  return allow_tf32 ? Math::kTf32 : Math::kFloat32;
+}
+
+void multiply(const Queue& queue, const detail::Plan& plan, Math math, SparseProblem& problem) {
+  run(queue, plan, math, problem, problem.table.slots / detail::kVariants[plan.variant].height);
+}
+
+void multiply(const Queue& queue, const detail::Plan& plan, Math math, DenseProblem& problem) {
+  const int tiles = (problem.window.rows - 1) / detail::kVariants[plan.variant].height + 1;
+  run(queue, plan, math, problem, tiles * problem.window.phase_count.value);
+}
+
+void launch(const Queue& queue, const detail::Plan& plan, Math math, int jobs, void* problem) {
+  const Kernel kernel = find_kernel(plan.variant, math);
+  const int resident = queue.chip().multiprocessors * detail::kVariants[plan.variant].blocks;
+  bool persistent = plan.persistent;
+  if (const char* forced = getenv("TUNE_PERSIST"))
+    persistent = *forced == '1' && detail::kVariants[plan.variant].pipeline == Pipeline::kSm90;
+  queue.launch_blocks(kernel.function, persistent ? std::min(jobs, resident) : jobs, kernel.threads,
+                      kernel.shared_bytes, &problem);
+}
+
+CUtensorMap make_boxes(const void* data, int element_bytes, const std::array<cuuint64_t, 3>& extent,
+                       const std::array<cuuint64_t, 2>& pitch, int lines) {
   // Looked up at run time, so that the library loads on a machine without a driver.
   static const auto encode = [] {
     void* function = nullptr;
@@ -24,48 +89,16 @@ CUtensorMap weight_boxes(const Problem& problem, Math math, int tile_width) {
     if (function == nullptr) throw std::runtime_error("tapconv needs a driver for CUDA 12 or later");
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
-  const int size = size_of(math);
-  const cuuint64_t pitch = static_cast<cuuint64_t>(problem.gathered.source.group_bytes) * problem.gathered.table.taps;
-  const std::array<cuuint64_t, 2> extent{pitch / size, static_cast<cuuint64_t>(problem.groups * problem.width)};
-  const std::array<cuuint32_t, 2> box{static_cast<cuuint32_t>(kLineBytes / size), static_cast<cuuint32_t>(tile_width)};
-  const std::array<cuuint32_t, 2> step{1, 1};
+  const std::array<cuuint32_t, 3> box{static_cast<cuuint32_t>(kLineBytes / element_bytes),
+                                      static_cast<cuuint32_t>(lines), 1};
+  const std::array<cuuint32_t, 3> step{1, 1, 1};
+  const auto type = element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   CUtensorMap boxes{};
-  const CUresult status = encode(&boxes, size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32, 2,
-                                 const_cast<std::byte*>(problem.dense.data), extent.data(), &pitch, box.data(),
+  const CUresult status = encode(&boxes, type, 3, const_cast<void*>(data), extent.data(), pitch.data(), box.data(),
                                  step.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled failed with " + std::to_string(status));
   return boxes;
-}
-
-}  // namespace
-
-void multiply(const Queue& queue, const detail::Plan& plan, Math math, Problem& problem) {
-  const detail::Variant& variant = detail::kVariants[plan.variant];
-  const bool sm90 = variant.pipeline == detail::Pipeline::kSm90;
-  const bool features = variant.product == detail::Product::kFeatures;
-  const Gathered& gathered = problem.gathered;
-  const std::int64_t height =
-      features ? gathered.table.slots : std::int64_t{gathered.table.taps} * gathered.source.group_bytes / size_of(math);
-
-  problem.tiles_across = Divisor(ceil_div(problem.width, variant.width));
-  problem.group_count = Divisor(problem.groups);
-  problem.tiles_down = Divisor(static_cast<int>(ceil_div<std::int64_t>(height, variant.height)));
-  problem.splits = Divisor(plan.splits);
-  problem.chunks = Divisor(gathered.source.chunks());
-  // Every job has hundreds of bytes of results to itself, so no GPU's memory holds enough to overflow this.
-  problem.jobs = problem.tiles_across.value * problem.groups * problem.tiles_down.value * plan.splits;
-  // A box cannot leap over the taps that a tile skips, so it must lie within one.
-  problem.boxed = sm90 && features && gathered.source.group_bytes % kLineBytes == 0;
-  if (problem.boxed) problem.boxes = weight_boxes(problem, math, variant.width);
-
-  const Kernel kernel = sm90 ? sm90_kernel(plan.variant, math) : sm80_kernel(plan.variant, math);
-  const int blocks =
-      plan.persistent ? std::min(problem.jobs, queue.chip().multiprocessors * variant.blocks) : problem.jobs;
-  std::array<void*, 1> arguments{&problem};
-  check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes));
-  check(
-      cudaLaunchKernel(kernel.function, blocks, kernel.threads, arguments.data(), kernel.shared_bytes, queue.stream()));
 }
 
 }  // namespace tapconv::cuda

@@ -1,23 +1,32 @@
-// The arguments of the two matrix products, and the one way to launch them.
+// The arguments of the matrix products, and the one way to launch each kind.
 #pragma once
 
 #include <cuda.h>
 
-#include <bit>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
+#include "core/divisor.h"
 #include "core/plan.h"
+#include "core/window.h"
 #include "cuda/maps/map.h"
 #include "cuda/runtime.h"
 
 namespace tapconv::cuda {
 
+using detail::Addressing;
+using detail::Divisor;
 using detail::kLineBytes;
 using detail::Math;
+using detail::Window;
 
 /// The unit of every copy.
 inline constexpr int kChunkBytes = 16;
+
+__host__ __device__ inline bool lies_on_chunk(const void* address) {
+  return reinterpret_cast<std::uintptr_t>(address) % kChunkBytes == 0;
+}
 
 /// A row-major matrix. Each row has a part for each group, which starts on a chunk and is padded with zeros to whole
 /// chunks.
@@ -37,34 +46,19 @@ struct Gathered {
   Matrix source;
 };
 
-/// Divides numbers below 2^31 with a multiplication.
-struct Divisor {
-  int value = 1;
-  std::uint32_t shift = 0, magic = 1;
-
-  Divisor() = default;
-  explicit Divisor(int divisor) : value(divisor), shift(std::bit_width(static_cast<std::uint32_t>(divisor) - 1)) {
-    magic = static_cast<std::uint32_t>((((std::uint64_t{1} << shift) - divisor) << 32) / divisor + 1);
-  }
-
-  /// Divides `number` in place, and returns the remainder.
-  constexpr int take(int& number) const {
-    const auto whole = static_cast<std::uint32_t>(number);
-    number = static_cast<int>((static_cast<std::uint32_t>(std::uint64_t{whole} * magic >> 32) + whole) >> shift);
-    return static_cast<int>(whole) - number * value;
-  }
-};
-
 /// Where a product's sums go: a matrix of the operands' type or, if `wide`, of the sums' type, one for each split.
 struct Results {
   void* data = nullptr;
   bool wide = false;
   std::int64_t pitch = 0;        ///< Elements from one row to the next.
   std::int64_t split_pitch = 0;  ///< Elements from one split's matrix to the next.
+  bool channels_first = false;   ///< Whether a dense layer's features go to [samples, pitch, cells] instead.
 };
 
+/// One of the two products of a convolution, without its map.
 struct Problem {
-  Gathered gathered;
+  Matrix source;  ///< The rows that the map names.
+  int taps = 0;
   /// For features, the weights [groups * width, taps * channels], in which a "row" is one tap's channels.
   /// For weights, the output's gradient [rows, groups * width].
   Matrix dense;
@@ -81,7 +75,26 @@ struct Problem {
   CUtensorMap boxes{};
 };
 
-void multiply(const Queue& queue, const detail::Plan& plan, Math math, Problem& problem);
+struct SparseProblem : Problem {
+  Table table;
+  Repeats repeats;
+};
+
+struct DenseProblem : Problem {
+  Window window;
+};
+
+Math math_for(DType dtype, bool allow_tf32);
+
+void multiply(const Queue& queue, const detail::Plan& plan, Math math, SparseProblem& problem);
+void multiply(const Queue& queue, const detail::Plan& plan, Math math, DenseProblem& problem);
+/// Runs the plan's kernel on a problem of its kind, which has this many jobs.
+void launch(const Queue& queue, const detail::Plan& plan, Math math, int jobs, void* problem);
+
+/// Describes an array to the copy engine, in swizzled boxes of `lines` lines. `extent` starts with the contiguous axis,
+/// and `pitch` has the other two axes' bytes.
+CUtensorMap make_boxes(const void* data, int element_bytes, const std::array<cuuint64_t, 3>& extent,
+                       const std::array<cuuint64_t, 2>& pitch, int lines);
 
 /// One instantiation of a pipeline.
 struct Kernel {
@@ -90,8 +103,13 @@ struct Kernel {
   int shared_bytes = 0;
 };
 
-/// Each is defined by the file that is compiled for its chips. `variant` indexes `kVariants`.
-Kernel sm90_kernel(int variant, Math math);
-Kernel sm80_kernel(int variant, Math math);
+/// Each is defined in the folder of its kind, by the file that is compiled for its chips. `variant` indexes
+/// `kVariants`.
+Kernel sparse_sm90_kernel(int variant, Math math);
+Kernel sparse_sm80_kernel(int variant, Math math);
+Kernel dense_sm90_kernel(int variant, Math math);
+Kernel dense_sm80_kernel(int variant, Math math);
+Kernel tiled_sm90_kernel(int variant, Math math);
+Kernel tiled_sm80_kernel(int variant, Math math);
 
 }  // namespace tapconv::cuda

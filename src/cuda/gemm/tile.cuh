@@ -4,6 +4,7 @@
 //   Features: a line is one row's next 128 bytes of (tap, channel). A has `kHeight` lines and B `kWidth`.
 //   Weights:  the sum runs over rows, so both operands arrive transposed. Each is cut into panels one line wide and
 //             `kDepth` rows deep.
+//   Tiled:    each operand is in one form or the other, which may change from stage to stage.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -25,8 +26,12 @@ inline constexpr int kTeamsBytes = kTeams * kLineBytes;
 /// A matrix instruction consumes a quarter of a stage.
 inline constexpr int kSlices = 4;
 
+/// A stage's flags: a bit for each slab that is live, and above those these.
+inline constexpr unsigned kLastStage = 1 << 4, kATransposed = 1 << 5, kBTransposed = 1 << 6;
+
 template <int kVariant, Math kTileMath>
 struct Tile {
+  static constexpr int kIndex = kVariant;
   static constexpr Math kMath = kTileMath;
   using Element = std::tuple_element_t<static_cast<int>(kMath), std::tuple<half, nv_bfloat16, float, float, double>>;
   using Sum = std::conditional_t<kMath == Math::kFloat64, double, float>;
@@ -37,9 +42,13 @@ struct Tile {
   static constexpr int kBlocks = detail::kVariants[kVariant].blocks;
   static constexpr int kGroups = detail::kVariants[kVariant].groups;
   static constexpr bool kTransposed = detail::kVariants[kVariant].product == detail::Product::kWeights;
+  /// Whether the flags of each stage say what is transposed, instead.
+  static constexpr bool kMixed = detail::kVariants[kVariant].addressing == Addressing::kTiled;
 
   static constexpr int kSlabs = kHeight / kSlabRows;
+  static constexpr unsigned kAllSlabs = (1 << kSlabs) - 1;
   static constexpr int kDepth = kLineBytes / sizeof(Element);
+  static constexpr int kChunkElements = kChunkBytes / sizeof(Element);
   static constexpr int kSlabBytes = kSlabRows * kLineBytes;
   static constexpr int kPanelBytes = kDepth * kLineBytes;
   static constexpr int kABytes = kHeight * kLineBytes;
@@ -59,13 +68,24 @@ __device__ inline const T* displaced(const T* base, int index, int bytes) {
   return reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(base) + std::int64_t{index} * bytes);
 }
 
-/// One tile of results, or one split's share of its sum.
+/// Calls `body(a, b)` with constants that say whether each operand of a stage is transposed.
+template <class Tile, class Body>
+__device__ void with_layouts(unsigned flags, Body body) {
+  if constexpr (Tile::kMixed) {
+    const auto with_b = [&](auto a) { flags& kBTransposed ? body(a, std::true_type{}) : body(a, std::false_type{}); };
+    flags& kATransposed ? with_b(std::true_type{}) : with_b(std::false_type{});
+  } else {
+    body(std::bool_constant<Tile::kTransposed>{}, std::bool_constant<Tile::kTransposed>{});
+  }
+}
+
+/// One tile of a convolution's results, or one split's share of its sum.
 template <class Tile>
-struct Job {
+struct ConvJob {
   int down, group, split;
   int left;  ///< The tile's first column, within its group.
 
-  __device__ Job(const Problem& problem, int index) {
+  __device__ ConvJob(const Problem& problem, int index) {
     left = problem.tiles_across.take(index) * Tile::kWidth;
     group = problem.group_count.take(index);
     // Jobs that read the same rows run together: those of one tile for features, those of one split for weights.
@@ -92,12 +112,5 @@ struct alignas(kCount * sizeof(T)) Pack {
     return reinterpret_cast<const Pack&>(vector);
   }
 };
-
-/// A team reads consecutive slots, with one load, into lines `kTeams` apart, which are all swizzled alike.
-/// This is the slot that a line of a tile of features therefore holds.
-__device__ inline int slot_of_line(unsigned line) {
-  return static_cast<int>(line / kSlabRows * kSlabRows + line % kTeams * (kSlabRows / kTeams) +
-                          line % kSlabRows / kTeams);
-}
 
 }  // namespace tapconv::cuda

@@ -7,6 +7,7 @@
 
 #include "core/row_order.h"
 #include "cuda/maps/map.h"
+#include "cuda/maps/patches.h"
 #include "cuda/maps/short_sort.h"
 #include "cuda/maps/site_index.cuh"
 #include "cuda/maps/sort.h"
@@ -32,6 +33,7 @@ struct Side {
   // The table.
   int *inputs = nullptr, *outputs = nullptr, *depths = nullptr;
   std::uint32_t* masks = nullptr;
+  Patch* patches = nullptr;
 
   // The sorted rows. A repeat's key is `repeat_flag` plus the lowest row at its site, so repeats come last, by site.
   int* rows = nullptr;
@@ -79,7 +81,7 @@ class KeyBits {
   int run_ = 0, run_end_;
 };
 
-__global__ void __launch_bounds__(kRunSlots, 6) make_keys(const __grid_constant__ Sides sides) {
+__global__ void __launch_bounds__(kRunSlots, 4) make_keys(const __grid_constant__ Sides sides) {
   const Side& side = sides.mine();
   const int row = sides.index();
   if (row >= side.count()) return;
@@ -87,12 +89,10 @@ __global__ void __launch_bounds__(kRunSlots, 6) make_keys(const __grid_constant_
   const int lowest = side.repeat_count() > 0 && site.cell >= 0 ? static_cast<int>(*side.own.lowest(site)) : row;
   std::uint32_t mask = 0;
   KeyBits bits(side.order);
-  side.other.for_each_tap(
-      side.stencil, site, [](int /*tap*/) { return true; },
-      [&](int tap, const unsigned* found) {
-        const std::uint32_t bit = bits.of(tap);
-        if (found != nullptr) mask |= bit;
-      });
+  const auto note = [&](int tap, bool found, int /*row*/) { mask |= bits.of(tap) & (found ? ~0U : 0); };
+  if (!side.order.by_place)
+    side.other.for_each_tap(
+        side.stencil, site, [](int /*tap*/) { return true; }, note);
   side.unsorted_keys()[row] = lowest == row ? side.order.key(row, site, mask) : side.repeat_flag() | lowest;
   side.outputs[row] = row;
 }
@@ -117,7 +117,7 @@ __device__ std::uint32_t slab_union(std::uint32_t mask) {
 __global__ void read_keys(const __grid_constant__ Sides sides) {
   const Side& side = sides.mine();
   const int index = sides.index();
-  const bool costed = index < side.count() && !side.order.by_brick;
+  const bool costed = index < side.count() && !side.order.by_place;
   const std::uint32_t taps = slab_union(costed ? side.order.mask_of(side.keys[index]) : 0);
   const int cost = __syncthreads_count(static_cast<int>(threadIdx.x % kSlabRows) < __popc(taps));
   if (threadIdx.x == 0) side.run_costs[index / kRunSlots] = cost;
@@ -142,7 +142,7 @@ __device__ int rank_run(const Side& side, int run) {
   return rank;
 }
 
-__global__ void __launch_bounds__(kRunSlots, 5) write_table(const __grid_constant__ Sides sides) {
+__global__ void __launch_bounds__(kRunSlots, 3) write_table(const __grid_constant__ Sides sides) {
   const Side& side = sides.mine();
   // The repeats start on a slab of their own.
   const int place = sides.index();
@@ -151,7 +151,7 @@ __global__ void __launch_bounds__(kRunSlots, 5) write_table(const __grid_constan
   int row = place < firsts ? side.rows[place] : -1;
   if (repeat >= 0 && repeat < side.repeat_count()) row = side.rows[firsts + repeat];
   const detail::Site site = side.own.sites[row];
-  const std::uint32_t key_mask = place < firsts && !side.order.by_brick ? side.order.mask_of(side.keys[place]) : ~0U;
+  const std::uint32_t key_mask = place < firsts && !side.order.by_place ? side.order.mask_of(side.keys[place]) : ~0U;
 
   const int slot = rank_run(side, place / kRunSlots) * kRunSlots + place % kRunSlots;
   const bool leads_slab = slot % kSlabRows == 0;
@@ -164,8 +164,7 @@ __global__ void __launch_bounds__(kRunSlots, 5) write_table(const __grid_constan
   int depth = 0;
   KeyBits bits(side.order);
   const auto possible = [&](int tap) { return (key_mask & bits.of(tap)) != 0; };
-  side.other.for_each_tap(side.stencil, site, possible, [&](int tap, const unsigned* found) {
-    int input = found != nullptr ? static_cast<int>(*found) : -1;
+  side.other.for_each_tap(side.stencil, site, possible, [&](int tap, bool /*found*/, int input) {
     if (tap == side.own_tap) {
       input = row;
     } else if (others_repeat && input >= 0) {
@@ -185,11 +184,13 @@ __global__ void __launch_bounds__(kRunSlots, 5) write_table(const __grid_constan
 
 Side make_side(const SiteIndex& own, const SiteIndex& other, const Stencil& stencil, const MapOptions& options) {
   const int count = own.sites.count;
-  return {own, other, stencil, RowOrder(stencil, count, kRunSlots, options.channelwise),
+  return {own, other, stencil, RowOrder(stencil, own.sites.grid, count, kRunSlots, options.channelwise),
           count == 0 ? 0 : round_up(count + kSlabRows - 1, kRunSlots)};
 }
 
-Table table_of(const Side& side) { return {side.inputs, side.outputs, side.masks, side.stencil.taps(), side.slots}; }
+Table table_of(const Side& side) {
+  return {side.inputs, side.outputs, side.masks, side.patches, side.stencil.taps(), side.slots};
+}
 
 Repeats repeats_of(const Side& side, const Side& other) { return {side.depths, other.spans, other.rows, side.own_tap}; }
 
@@ -213,6 +214,8 @@ Buffer build(Queue& queue, Sides& sides) {
       side.inputs = arena.take<int>(std::int64_t{table.taps} * table.slots);
       side.outputs = arena.take<int>(table.slots);
       side.masks = arena.take<std::uint32_t>(std::int64_t{table.words()} * table.slabs());
+      if (side.order.by_place && table.taps <= Patch::kMostTaps)
+        side.patches = arena.take<Patch>(table.slots / kRunSlots);
       side.depths = arena.take<int>(table.slabs());
       side.rows = arena.take<int>(side.count());
       side.spans = arena.take<Repeats::Span>(side.own.entries != nullptr ? side.count() : 0);
@@ -228,6 +231,9 @@ Buffer build(Queue& queue, Sides& sides) {
   sort_rows(queue, list);
   queue.launch(read_keys, sides.threads(), sides);
   queue.launch(write_table, sides.threads(), sides);
+  for (const Side& side : list) {
+    if (side.patches != nullptr) make_patches(queue, table_of(side), side.patches);
+  }
   return memory;
 }
 

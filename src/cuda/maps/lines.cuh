@@ -48,8 +48,8 @@ __device__ int lower_bound(const T* values, int first, int end, T wanted) {
   return first;
 }
 
-/// A stencil's taps come in lines along the last axis. Calls `visit(cell)` for each in turn, with the first cell of
-/// the line of `grid` that it reads from `site`, or with -1.
+/// A stencil's taps come in lines along the last axis. Calls `visit(cell, x, y)` for each in turn, with the first cell
+/// of the line of `grid` that it reads from `site`, or with -1, and with its position on the two axes before.
 template <class Visit>
 __device__ void for_each_line(const detail::Stencil& stencil, const detail::Grid& grid, const detail::Site& site,
                               Visit visit) {
@@ -66,7 +66,9 @@ __device__ void for_each_line(const detail::Stencil& stencil, const detail::Grid
     for (int j = 0; j < stencil.size[1]; ++j) {
       const std::int64_t plane = step(volume, 1, j);
 #pragma unroll 1
-      for (int k = 0; k < stencil.size[2]; ++k) visit(step(plane, 2, k));
+      for (int k = 0; k < stencil.size[2]; ++k) {
+        visit(step(plane, 2, k), stencil.source(1, site.position[1], j), stencil.source(2, site.position[2], k));
+      }
     }
   }
 }

@@ -21,10 +21,13 @@ using detail::kSlabRows;
 /// Slots come in runs of this many, which every tile height divides.
 inline constexpr int kRunSlots = 256;
 
+struct Patch;
+
 struct Table {
   const int* inputs = nullptr;           ///< [taps, slots]: the row to read, or -1.
   const int* outputs = nullptr;          ///< [slots]: the slot's own row, or -1.
   const std::uint32_t* masks = nullptr;  ///< [words, slabs]: one bit a tap. If null, every slab has every tap.
+  const Patch* patches = nullptr;        ///< [runs], in a channelwise map of few taps.
   int taps = 0;
   int slots = 0;  ///< A whole number of runs; zero without rows.
 
@@ -34,6 +37,12 @@ struct Table {
   [[nodiscard]] constexpr std::uint32_t mask(int word, int slab) const {
     if (masks != nullptr) return masks[std::int64_t{word} * slabs() + slab];
     return taps - 32 * word >= 32 ? ~0U : (1U << (taps - 32 * word)) - 1;
+  }
+  /// The slab's mask, shifted to start at a tap.
+  [[nodiscard]] constexpr std::uint32_t mask_from(int tap, int slab) const {
+    const int word = tap >> 5;
+    const std::uint64_t high = word + 1 < words() ? mask(word + 1, slab) : 0;
+    return static_cast<std::uint32_t>((high << 32 | mask(word, slab)) >> (tap & 31));
   }
 };
 

@@ -33,7 +33,7 @@ struct Reach {
   template <class Visit>
   __device__ void for_each_cell(std::int64_t row, Visit visit) const {
     const detail::Site site = input[row];
-    for_each_line(stencil, grid, site, [&](std::int64_t line) {
+    for_each_line(stencil, grid, site, [&](std::int64_t line, int /*x*/, int /*y*/) {
       if (line < 0) return;
       for (int index = 0; index < stencil.size[3]; ++index) {
         const int position = stencil.source(3, site.position[3], index);

@@ -14,7 +14,9 @@ constexpr int kThreads = 1024;
 constexpr int kWarps = kThreads / 32;
 constexpr int kDigitBits = 10;
 constexpr int kBins = 1 << kDigitBits;
-constexpr int kMostItems = 8;  // For each thread.
+constexpr int kMostItems = 6;  // For each thread.
+constexpr int kReaders = 8;    // Teams that read the blocks' counts, eight to a thread.
+constexpr int kLongestList = 400000;
 static_assert(kBins == kThreads, "a thread looks after one bin");
 
 struct Share {
@@ -31,7 +33,7 @@ struct Sort {
 
 struct Shared {
   std::uint16_t by_warp[kWarps][kBins];
-  int starts[kBins];
+  alignas(16) int sums[kReaders][kBins];
   int warp_sums[kWarps];
 };
 
@@ -66,6 +68,35 @@ __device__ int rank_in_warp(unsigned digit, bool present, std::uint16_t (&bins)[
   if (present && earlier == 0) bins[digit] = before + __popc(peers);
   __syncwarp();
   return before + earlier;
+}
+
+/// How many keys of this thread's bin there are in all blocks, and in those before `own`.
+__device__ int2 add_counts(const std::uint16_t* counts, int blocks, int own, Shared& shared) {
+  const int reader = static_cast<int>(threadIdx.x / (kThreads / kReaders));
+  const int first = static_cast<int>(threadIdx.x % (kThreads / kReaders) * 8);
+  int sums[2][8] = {};
+#pragma unroll 4
+  for (int block = reader; block < blocks; block += kReaders) {
+    const uint4 packed = __ldcg(reinterpret_cast<const uint4*>(counts + block * kBins + first));
+    const unsigned pairs[] = {packed.x, packed.y, packed.z, packed.w};
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const int count = static_cast<int>(pairs[i / 2] >> i % 2 * 16 & 0xffff);
+      sums[0][i] += count;
+      sums[1][i] += block < own ? count : 0;
+    }
+  }
+  int totals[2] = {};
+#pragma unroll
+  for (int kind = 0; kind < 2; ++kind) {
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) shared.sums[reader][first + i] = sums[kind][i];
+    __syncthreads();
+#pragma unroll
+    for (const auto& bins : shared.sums) totals[kind] += bins[threadIdx.x];
+  }
+  return {totals[0], totals[1]};
 }
 
 __global__ void __launch_bounds__(kThreads, 1) sort_lists(const __grid_constant__ Sort sort) {
@@ -110,22 +141,17 @@ __global__ void __launch_bounds__(kThreads, 1) sort_lists(const __grid_constant_
     sort.counts[blockIdx.x * kBins + bin] = count;
     cooperative_groups::this_grid().sync();
 
-    int total = 0;
-    int in_earlier_blocks = 0;
-#pragma unroll 16
-    for (int other = 0; other < share.blocks; ++other) {
-      const int theirs = __ldcg(sort.counts + (share.first_block + other) * kBins + bin);
-      total += theirs;
-      in_earlier_blocks += other < block ? theirs : 0;
-    }
-    shared.starts[bin] = block_exclusive_sum(total, shared.warp_sums) + in_earlier_blocks;
+    const auto [total, in_earlier_blocks] =
+        add_counts(sort.counts + share.first_block * kBins, share.blocks, block, shared);
+    auto& starts = shared.sums[0];
+    starts[bin] = block_exclusive_sum(total, shared.warp_sums) + in_earlier_blocks;
     __syncthreads();
 
     const bool last = pass + 1 == sort.passes;
 #pragma unroll
     for (int item = 0; item < kMostItems; ++item) {
       if (!present(item)) continue;
-      const int place = shared.starts[digit(pairs[item])] + shared.by_warp[warp][digit(pairs[item])] + ranks[item];
+      const int place = starts[digit(pairs[item])] + shared.by_warp[warp][digit(pairs[item])] + ranks[item];
       if (last) {
         list.sorted_keys[place] = pairs[item].x;
         list.sorted_indices[place] = static_cast<int>(pairs[item].y);
@@ -143,6 +169,7 @@ bool try_short_sort(Queue& queue, std::span<const SortList> lists) {
   Sort sort;
   std::int64_t keys = 0;
   for (const SortList& list : lists) {
+    if (list.count > kLongestList) return false;
     keys += list.count;
     sort.passes = std::max(sort.passes, ceil_div(list.bits, kDigitBits));
   }
@@ -165,7 +192,7 @@ bool try_short_sort(Queue& queue, std::span<const SortList> lists) {
       for (uint2*& buffer : share.buffers) buffer = arena.take<uint2>(share.list.count);
     }
   });
-  check(cudaFuncSetAttribute(sort_lists, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Shared)));
+  queue.allow_shared_memory(reinterpret_cast<const void*>(sort_lists));
   return queue.try_launch_together(sort_lists, blocks, kThreads, sizeof(Shared), sort);
 }
 

@@ -1,4 +1,4 @@
-// A stable radix sort in a single launch. Up to a million keys, the dozen launches of CUB's cost more than the sorting.
+// A stable radix sort in a single launch. For a short list, the dozen launches of CUB's cost more than the sorting.
 #pragma once
 
 #include <cstdint>

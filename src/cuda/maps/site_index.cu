@@ -38,13 +38,14 @@ __device__ void mark_cells(const Draft& draft) {
   spread(index.sites.count, [&](std::int64_t row) {
     if (row >= index.sites.count) return;
     const detail::Site site = index.sites[row];
-    const unsigned long long strip = SiteIndex::strip_of(site);
+    const int bit = SiteIndex::bit_of(site.position);
+    const unsigned long long brick = index.brick_of(site.cell, bit);
     unsigned claim = kNone;
-    for (unsigned at = index.home(strip); site.cell >= 0; at = index.after(at)) {
-      const unsigned long long found = atomicCAS(&index.entries[at].strip, IndexEntry::kFree, strip);
-      if (found != IndexEntry::kFree && found != strip) continue;
+    for (unsigned at = index.home(brick); site.cell >= 0; at = index.after(at)) {
+      const unsigned long long found = atomicCAS(&index.entries[at].brick, IndexEntry::kFree, brick);
+      if (found != IndexEntry::kFree && found != brick) continue;
       if (found == IndexEntry::kFree) claim = at;
-      atomicAnd(&index.entries[at].vacant, ~(1U << (site.position[3] & 31)));
+      atomicAnd(&index.entries[at].cells.vacant, ~(1U << bit));
       break;
     }
     draft.claims[row] = claim;
@@ -59,11 +60,11 @@ __device__ void allot_places(const Draft& draft) {
     const unsigned at = row < index.sites.count ? draft.claims[row] : kNone;
     if (threadIdx.x == 0) places = 0;
     __syncthreads();
-    const unsigned offset = at != kNone ? atomicAdd(&places, __popc(~index.entries[at].vacant)) : 0;
+    const unsigned offset = at != kNone ? atomicAdd(&places, __popc(~index.entries[at].cells.vacant)) : 0;
     __syncthreads();
     if (threadIdx.x == 0) first_place = atomicAdd(draft.places, places);
     __syncthreads();
-    if (at != kNone) index.entries[at].first = first_place + offset;
+    if (at != kNone) index.entries[at].cells.first = first_place + offset;
   });
 }
 

@@ -21,9 +21,15 @@ __device__ inline void barrier_arrive(std::uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-/// Arrives once this thread's earlier `copy16` calls have landed.
+/// Arrives once this thread's earlier `copy16` calls have landed and, if `kStored`, its ordinary stores too.
+template <bool kStored>
 __device__ inline void barrier_arrive_after_copies(std::uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+  if constexpr (kStored) {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
+    barrier_arrive(barrier);
+  } else {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+  }
 }
 
 /// Orders ordinary shared-memory writes before reads by the tensor cores and writes by the copy engine.

@@ -16,11 +16,22 @@ __device__ inline const T* keep(const T* pointer) {
   return pointer;
 }
 
+/// The compiler would find this with three more instructions.
+__device__ inline int highest_bit(unsigned bits) {
+  int place = 0;
+  asm("bfind.u32 %0, %1;" : "=r"(place) : "r"(bits));
+  return place;
+}
+
 /// Starts copying 16 bytes to shared memory. If not `present`, it writes zeros and never reads `from`.
 __device__ inline void copy16(std::uint32_t to, const void* from, bool present) {
   asm volatile("{ .reg .pred absent; setp.eq.b32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent; }"
                :
                : "r"(to), "l"(from), "r"(static_cast<int>(present)));
+}
+/// The same for the first `bytes` alone. The rest become zeros.
+__device__ inline void copy_bytes(std::uint32_t to, const void* from, unsigned bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
 }
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 /// Waits until at most `kPending` of this thread's committed groups are in flight.
@@ -29,14 +40,15 @@ __device__ inline void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-/// Has Hopper's copy engine fetch the box of `bytes` at (x, y). `barrier` stays open until it has landed.
-__device__ inline void copy_box(std::uint32_t to, const CUtensorMap& from, int x, int y, int bytes,
+/// Has Hopper's copy engine fetch the box of `bytes` at `corner`. `barrier` stays open until it has landed.
+__device__ inline void copy_box(std::uint32_t to, const CUtensorMap& from, int3 corner, int bytes,
                                 std::uint32_t barrier) {
   asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
-               :
-               : "r"(to), "l"(&from), "r"(x), "r"(y), "r"(barrier)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
+      :
+      : "r"(to), "l"(&from), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(barrier)
+      : "memory");
 }
 
 __device__ inline void prefetch_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
@@ -44,6 +56,11 @@ __device__ inline void prefetch_l2(const void* address) { asm volatile("prefetch
 
 __device__ inline void store_shared(std::uint32_t address, std::uint32_t value) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
+}
+__device__ inline void store_shared(std::uint32_t address, const uint4& value) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(value.x), "r"(value.y), "r"(value.z),
+               "r"(value.w)
+               : "memory");
 }
 __device__ inline void load_shared(std::uint32_t& value, std::uint32_t address) {
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");

@@ -67,21 +67,23 @@ __device__ inline void grow_registers() {
                " {" TAPCONV_NAMES_##width "}, %0, %1, 1, 1, 1" layout ";"   \
                : "+l"(a), "+l"(b), TAPCONV_COLUMNS_##width(0))
 
-#define TAPCONV_DEFINE_WGMMA(width)                                                                         \
-  template <detail::Math kMath, bool kTransposed>                                                           \
-  __device__ inline void wgmma(float(&sums)[(width) / 2], std::uint64_t a, std::uint64_t b) {               \
-    if constexpr (kMath == detail::Math::kFloat16 && kTransposed) {                                         \
-      TAPCONV_WGMMA(width, "k16.f32.f16.f16", ", 1, 1");                                                    \
-    } else if constexpr (kMath == detail::Math::kFloat16) {                                                 \
-      TAPCONV_WGMMA(width, "k16.f32.f16.f16", ", 0, 0");                                                    \
-    } else if constexpr (kMath == detail::Math::kBFloat16 && kTransposed) {                                 \
-      TAPCONV_WGMMA(width, "k16.f32.bf16.bf16", ", 1, 1");                                                  \
-    } else if constexpr (kMath == detail::Math::kBFloat16) {                                                \
-      TAPCONV_WGMMA(width, "k16.f32.bf16.bf16", ", 0, 0");                                                  \
-    } else {                                                                                                \
-      static_assert(kMath == detail::Math::kTf32 && !kTransposed, "wgmma transposes 16-bit operands only"); \
-      TAPCONV_WGMMA(width, "k8.f32.tf32.tf32", "");                                                         \
-    }                                                                                                       \
+#define TAPCONV_WGMMA_16(width, types)                                     \
+  if constexpr (kTurnA && kTurnB) TAPCONV_WGMMA(width, types, ", 1, 1");   \
+  if constexpr (kTurnA && !kTurnB) TAPCONV_WGMMA(width, types, ", 1, 0");  \
+  if constexpr (!kTurnA && kTurnB) TAPCONV_WGMMA(width, types, ", 0, 1");  \
+  if constexpr (!kTurnA && !kTurnB) TAPCONV_WGMMA(width, types, ", 0, 0")
+
+#define TAPCONV_DEFINE_WGMMA(width)                                                                               \
+  template <detail::Math kMath, bool kTurnA, bool kTurnB>                                                         \
+  __device__ inline void wgmma(float(&sums)[(width) / 2], std::uint64_t a, std::uint64_t b) {                     \
+    if constexpr (kMath == detail::Math::kFloat16) {                                                              \
+      TAPCONV_WGMMA_16(width, "k16.f32.f16.f16");                                                                 \
+    } else if constexpr (kMath == detail::Math::kBFloat16) {                                                      \
+      TAPCONV_WGMMA_16(width, "k16.f32.bf16.bf16");                                                               \
+    } else {                                                                                                      \
+      static_assert(kMath == detail::Math::kTf32 && !kTurnA && !kTurnB, "wgmma transposes 16-bit operands only"); \
+      TAPCONV_WGMMA(width, "k8.f32.tf32.tf32", "");                                                               \
+    }                                                                                                             \
   }
 
 // sums[64 x width] += a[64 x 32 bytes] * b[width x 32 bytes], asynchronously.

@@ -1,10 +1,13 @@
 // The pipeline for every other chip, and for true float32 and float64 on Hopper too.
 // A block of four warps runs one job. All of them load, a few stages ahead, and all multiply with mma.sync.
+#pragma once
 
-#include "cuda/gemm/parts.cuh"
+#include "cuda/gemm/registry.cuh"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/launch.cuh"
+#include "cuda/ptx/mma.cuh"
 
-namespace tapconv::cuda {
-namespace {
+namespace tapconv::cuda::sm80 {
 
 /// 16 rows of an operand by one slice of a stage. Register `i` holds rows from `8 * (i % 2)` on, and half `i / 2` of
 /// the slice: an A operand as it is, or two B operands of 8 rows.
@@ -15,29 +18,35 @@ struct Fragment {
 
   std::conditional_t<kSize == 8, double[2], std::uint32_t[4]> values;
 
-  __device__ void load(std::uint32_t operand, int top, int slice) {
+  /// `flag` is the one that says whether this operand is transposed, where that varies.
+  __device__ void load(std::uint32_t operand, int top, int slice, bool flag) {
+    const bool turned = Tile::kMixed ? flag : Tile::kTransposed;
     const int lane = threadIdx.x % 32;
-    const auto at = [&](int row, int depth) { return operand + offset(top + row, slice * kSliceDepth + depth); };
+    const auto at = [&](int row, int depth) {
+      return operand + offset(top + row, slice * kSliceDepth + depth, turned);
+    };
     if constexpr (kSize == 8) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) ptx::load_shared(values[i], at(8 * i + lane / 4, lane % 4));
-    } else if constexpr (!Tile::kTransposed) {
+    } else if (!turned) {
       ptx::load_matrices<false>(values, at(lane % 16, lane / 16 * kSliceDepth / 2));
     } else if constexpr (kSize == 2) {
       ptx::load_matrices<true>(values, at(lane & 8, lane % 8 + lane / 16 * 8));
     } else {
-      // Both operands may walk the slice in any one order, and this one meets no bank twice.
+      // If both operands come this way they may walk the slice in any one order, and the second meets no bank twice.
 #pragma unroll
-      for (int i = 0; i < 4; ++i) ptx::load_shared(values[i], at(i % 2 * 8 + lane / 4, lane % 4 * 2 + i / 2));
+      for (int i = 0; i < 4; ++i) {
+        ptx::load_shared(values[i],
+                         at(i % 2 * 8 + lane / 4, Tile::kMixed ? lane % 4 + i / 2 * 4 : lane % 4 * 2 + i / 2));
+      }
     }
   }
 
  private:
-  __device__ static std::uint32_t offset(unsigned row, unsigned depth) {
-    const unsigned panel = Tile::kTransposed ? row / Tile::kDepth : 0;
-    const unsigned byte = (Tile::kTransposed ? row % Tile::kDepth : depth) * kSize;
-    return panel * Tile::kPanelBytes + swizzled(Tile::kTransposed ? depth : row, byte / kChunkBytes) +
-           byte % kChunkBytes;
+  __device__ static std::uint32_t offset(unsigned row, unsigned depth, bool turned) {
+    const unsigned panel = turned ? row / Tile::kDepth : 0;
+    const unsigned byte = (turned ? row % Tile::kDepth : depth) * kSize;
+    return panel * Tile::kPanelBytes + swizzled(turned ? depth : row, byte / kChunkBytes) + byte % kChunkBytes;
   }
 };
 
@@ -78,6 +87,8 @@ __device__ inline void multiply_fragments(typename Tile::Sum* sums, const Fragme
 /// A warp's share of the tile, which lies within one slab.
 template <class Tile>
 class WarpTile {
+  using Problem = typename Tile::Problem;
+  using Job = typename Tile::Job;
   static constexpr int kWarpsAcross = Tile::kWidth >= 128 ? 2 : 1;
   static constexpr int kColumns = Tile::kWidth / kWarpsAcross;
   static constexpr int kStrips = Tile::kHeight * kWarpsAcross / 4 / 16;
@@ -85,50 +96,52 @@ class WarpTile {
   static constexpr int kUnroll = Tile::kMath == Math::kFloat32 ? 1 : kSlices;
 
  public:
-  __device__ WarpTile(const Problem& problem, const Job<Tile>& job)
+  __device__ WarpTile(const Problem& problem, const Job& job)
       : top_(threadIdx.x / 32 / kWarpsAcross * kStrips * 16), left_(threadIdx.x / 32 % kWarpsAcross * kColumns) {
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) strips_[i].start(problem, job, top_ + 16 * i, left_);
   }
 
-  __device__ void multiply(std::uint32_t stage, unsigned live) {
-    if ((live >> top_ / kSlabRows & 1) == 0) return;
+  __device__ void multiply(std::uint32_t stage, unsigned flags) {
+    if ((flags >> top_ / kSlabRows & 1) == 0) return;
 #pragma unroll kUnroll
     for (int slice = 0; slice < kSlices; ++slice) {
       Fragment<Tile> a[kStrips];
 #pragma unroll
-      for (int i = 0; i < kStrips; ++i) a[i].load(stage, top_ + 16 * i, slice);
+      for (int i = 0; i < kStrips; ++i) a[i].load(stage, top_ + 16 * i, slice, flags & kATransposed);
 #pragma unroll
       for (int n = 0; n < kColumns; n += 16) {
         Fragment<Tile> b;
-        b.load(stage + Tile::kABytes, left_ + n, slice);
+        b.load(stage + Tile::kABytes, left_ + n, slice, flags & kBTransposed);
 #pragma unroll
         for (int i = 0; i < kStrips; ++i) multiply_fragments(strips_[i].sums + n / 2, a[i], b);
       }
     }
   }
 
-  __device__ void store(const Problem& problem, const Job<Tile>& job) const {
+  __device__ void store(const Problem& problem, const Job& job) const {
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) strips_[i].store(problem, job, top_ + 16 * i, left_);
   }
 
  private:
   const int top_, left_;
-  Strip<Tile, kColumns> strips_[kStrips];
+  typename Tile::template Strip<kColumns> strips_[kStrips];
 };
 
 template <class Tile>
-__global__ void __launch_bounds__(kLoadThreads, Tile::kBlocks) sm80_product(const __grid_constant__ Problem problem) {
+__global__ void __launch_bounds__(kLoadThreads, Tile::kBlocks)
+    product(const __grid_constant__ typename Tile::Problem problem) {
   extern __shared__ __align__(1024) std::byte shared[];
   const auto base = ptx::keep(__cvta_generic_to_shared(shared));
-  const Job<Tile> job(problem, blockIdx.x);
-  Loader<Tile> loader(problem, threadIdx.x);
+  ptx::follow_earlier_kernels();
+  const typename Tile::Job job(problem, blockIdx.x);
+  typename Tile::Loader loader(problem, threadIdx.x);
   loader.start(job);
   auto step = loader.next();
   WarpTile<Tile> tile(problem, job);
 
-  // Each turn loads one stage and multiplies the oldest. `live` queues their slabs, four bits to a stage; it empties
+  // Each turn loads one stage and multiplies the oldest. `live` queues their flags, a byte to a stage; it empties
   // only at the end, since every step of a job has a live slab.
   unsigned live = 0;
   int index = 0;
@@ -137,25 +150,25 @@ __global__ void __launch_bounds__(kLoadThreads, Tile::kBlocks) sm80_product(cons
     __syncthreads();  // The oldest stage has landed, and the one before it is free.
     loader.copy(step, base + index * Tile::kStageBytes);
     ptx::commit_copies();
-    live |= __reduce_or_sync(kWholeWarp, step.live) << 4 * (Tile::kStages - 1);
+    live |= __reduce_or_sync(kWholeWarp, step.live) << 8 * (Tile::kStages - 1);
     step = loader.next();
     index = index + 1 == Tile::kStages ? 0 : index + 1;
     tile.multiply(base + index * Tile::kStageBytes, live);
-    live >>= 4;
+    live >>= 8;
   } while (live != 0);
   tile.store(problem, job);
   ptx::wait_for_copies<0>();
 }
 
 template <class Tile>
-struct Describe {
-  static constexpr int kBytes = Tile::kStages * Tile::kStageBytes;
-  static_assert(kBytes <= 99 * 1024, "the smallest chips allow a block 99 KB");
-  static Kernel kernel() { return {reinterpret_cast<const void*>(sm80_product<Tile>), kLoadThreads, kBytes}; }
+struct Pipeline {
+  static constexpr detail::Pipeline kPipeline = detail::Pipeline::kSm80;
+
+  static Kernel kernel() {
+    constexpr int kBytes = Tile::kStages * Tile::kStageBytes;
+    static_assert(kBytes <= 99 * 1024, "the smallest chips allow a block 99 KB");
+    return {reinterpret_cast<const void*>(product<Tile>), kLoadThreads, kBytes};
+  }
 };
 
-}  // namespace
-
-Kernel sm80_kernel(int variant, Math math) { return find_kernel<detail::Pipeline::kSm80, Describe>(variant, math); }
-
-}  // namespace tapconv::cuda
+}  // namespace tapconv::cuda::sm80

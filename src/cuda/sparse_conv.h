@@ -1,4 +1,4 @@
-// A convolution's three passes as matrix products.
+// A sparse convolution's three passes as matrix products.
 #pragma once
 
 #include <optional>

@@ -1,16 +1,18 @@
 // The Hopper pipeline. One warpgroup loads stages into a ring, and the others multiply them with wgmma.
 // A block may run many jobs, and the loader runs ahead into the next while the last one is being stored.
+#pragma once
 
-#include "cuda/gemm/parts.cuh"
+#include "cuda/gemm/registry.cuh"
 #include "cuda/ptx/barrier.cuh"
+#include "cuda/ptx/copy.cuh"
+#include "cuda/ptx/launch.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
-namespace tapconv::cuda {
-namespace {
+namespace tapconv::cuda::sm90 {
 
-constexpr int kGroupThreads = 128;
+inline constexpr int kGroupThreads = 128;
 
-/// The stages, and behind them each one's two barriers and header.
+/// The stages, and behind them each one's two barriers and header, which holds its flags.
 /// `full` opens when the loader's copies have landed and it has written the header; `empty` when every multiplying
 /// warp has finished with the stage.
 template <class Tile>
@@ -19,8 +21,6 @@ class Ring {
 
  public:
   static constexpr int kBytes = Tile::kStages * (Tile::kStageBytes + kControlBytes);
-  /// A header has a bit for each live slab, and this one in a job's last stage.
-  static constexpr unsigned kLast = 1 << Tile::kSlabs;
 
   __device__ explicit Ring(void* shared) : base_(ptx::keep(__cvta_generic_to_shared(shared))) {
     if (threadIdx.x < Tile::kStages) {
@@ -54,26 +54,27 @@ class Ring {
 };
 
 /// This block's job in a round. Maps put costly tiles first, so dealing them back and forth evens out the blocks.
-__device__ int job_in(int round) {
+__device__ inline int job_in(int round) {
   return round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
 }
 
 template <class Tile>
-__device__ void load_stages(const Problem& problem, Ring<Tile> ring, int thread) {
-  Loader<Tile> loader(problem, thread);
-  typename Loader<Tile>::Step step;
+__device__ void load_stages(const typename Tile::Problem& problem, Ring<Tile> ring, int thread) {
+  using Job = typename Tile::Job;
+  typename Tile::Loader loader(problem, thread);
+  decltype(loader.next()) step;
   bool last = false;
-  // Each turn reads the table for one stage and copies the stage before it, so the first has nothing to copy.
+  // Each turn reads the map for one stage and copies the stage before it, so the first has nothing to copy.
   bool started = false;
   for (int round = 0, more = true; more; started = true) {
     if (loader.done()) {
       more = job_in(round) < problem.jobs;
-      if (more) loader.start(Job<Tile>(problem, job_in(round)));
-      if (job_in(++round) < problem.jobs) loader.announce(Job<Tile>(problem, job_in(round)));
+      if (more) loader.start(Job(problem, job_in(round)));
+      if (job_in(++round) < problem.jobs) loader.announce(Job(problem, job_in(round)));
     }
     const auto following = loader.next();
     if (started) {
-      const unsigned header = __reduce_or_sync(kWholeWarp, step.live) | (last ? ring.kLast : 0);
+      const unsigned header = __reduce_or_sync(kWholeWarp, step.live) | (last ? kLastStage : 0);
       ring.wait_until_empty();
       if (thread == 0) {
         loader.copy_box(step, ring.stage(), ring.full());
@@ -81,7 +82,7 @@ __device__ void load_stages(const Problem& problem, Ring<Tile> ring, int thread)
         ptx::barrier_arrive(ring.full());
       }
       loader.copy(step, ring.stage());
-      ptx::barrier_arrive_after_copies(ring.full());
+      ptx::barrier_arrive_after_copies<Tile::kMixed>(ring.full());
       ring.advance();
     }
     step = following;
@@ -92,35 +93,36 @@ __device__ void load_stages(const Problem& problem, Ring<Tile> ring, int thread)
 }
 
 /// Starts one group of products. A group must not span a branch, or the compiler breaks it up.
-template <class Tile>
+template <class Tile, bool kTurnA, bool kTurnB>
 __device__ void multiply_slab(float (&sums)[Tile::kWidth / 2], std::uint32_t stage, int slab) {
-  constexpr int kSliceBytes = (Tile::kTransposed ? Tile::kPanelBytes : kLineBytes) / kSlices;
+  const auto offset = [](bool transposed, int slice) {
+    return slice * (transposed ? Tile::kPanelBytes : kLineBytes) / kSlices >> 4;
+  };
   const std::uint64_t a = ptx::matrix_descriptor(stage + slab * Tile::kSlabBytes, Tile::kPanelBytes);
   const std::uint64_t b = ptx::matrix_descriptor(stage + Tile::kABytes, Tile::kPanelBytes);
   ptx::wgmma_begin();
 #pragma unroll
   for (int slice = 0; slice < kSlices; ++slice) {
-    const int offset = slice * kSliceBytes >> 4;
-    ptx::wgmma<Tile::kMath, Tile::kTransposed>(sums, a + offset, b + offset);
+    ptx::wgmma<Tile::kMath, kTurnA, kTurnB>(sums, a + offset(kTurnA, slice), b + offset(kTurnB, slice));
   }
   ptx::wgmma_commit();
 }
 
 template <class Tile>
-__device__ void multiply_stages(const Problem& problem, Ring<Tile> ring, int group) {
+__device__ void multiply_stages(const typename Tile::Problem& problem, Ring<Tile> ring, int group) {
   // Groups take alternate slabs, since neighbours tend to be skipped together.
   constexpr int kOwnSlabs = Tile::kSlabs / Tile::kGroups;
   const auto slab = [&](int i) { return i * Tile::kGroups + group; };
   const auto top = [&](int i) { return slab(i) * kSlabRows + threadIdx.x % kGroupThreads / 32 * 16; };
-  const unsigned own_slabs = (Tile::kGroups == 1 ? 0b1111 : 0b0101) << group & (ring.kLast - 1);
+  const unsigned own_slabs = (Tile::kGroups == 1 ? 0b1111 : 0b0101) << group & Tile::kAllSlabs;
   const auto release = [](std::uint32_t& empty) {
     if (empty != 0 && threadIdx.x % 32 == 0) ptx::barrier_arrive(empty);
     empty = 0;
   };
 
   for (int round = 0; job_in(round) < problem.jobs; ++round) {
-    const Job<Tile> job(problem, job_in(round));
-    Strip<Tile, Tile::kWidth> strips[kOwnSlabs];
+    const typename Tile::Job job(problem, job_in(round));
+    typename Tile::template Strip<Tile::kWidth> strips[kOwnSlabs];
 #pragma unroll
     for (int i = 0; i < kOwnSlabs; ++i) {
       strips[i].start(problem, job, top(i), 0);
@@ -138,7 +140,8 @@ __device__ void multiply_stages(const Problem& problem, Ring<Tile> ring, int gro
 #pragma unroll
       for (int i = 0; i < kOwnSlabs; ++i) {
         if ((header >> slab(i) & 1) == 0) continue;
-        multiply_slab<Tile>(strips[i].sums, ring.stage(), slab(i));
+        with_layouts<Tile>(
+            header, [&](auto a, auto b) { multiply_slab<Tile, a(), b()>(strips[i].sums, ring.stage(), slab(i)); });
         ptx::wgmma_wait<1>();
         release(previous);
       }
@@ -150,7 +153,7 @@ __device__ void multiply_stages(const Problem& problem, Ring<Tile> ring, int gro
       }
       previous = current;
       ring.advance();
-    } while ((header & ring.kLast) == 0);
+    } while ((header & kLastStage) == 0);
     ptx::wgmma_wait<0>();
     release(previous);
 
@@ -163,10 +166,11 @@ __device__ void multiply_stages(const Problem& problem, Ring<Tile> ring, int gro
 }
 
 template <class Tile>
-constexpr int kThreads = (Tile::kGroups + 1) * kGroupThreads;
+inline constexpr int kThreads = (Tile::kGroups + 1) * kGroupThreads;
 
 template <class Tile>
-__global__ void __launch_bounds__(kThreads<Tile>, Tile::kBlocks) sm90_product(const __grid_constant__ Problem problem) {
+__global__ void __launch_bounds__(kThreads<Tile>, Tile::kBlocks)
+    product(const __grid_constant__ typename Tile::Problem problem) {
   // If an even share of the registers cannot hold the sums, the loader gives up some of its own.
   constexpr int kEven = 65536 / (kThreads<Tile> * Tile::kBlocks) / 8 * 8;
   constexpr int kToMultiply = Tile::kSlabs / Tile::kGroups * Tile::kWidth / 2 + (Tile::kBlocks == 1 ? 56 : 40);
@@ -175,6 +179,7 @@ __global__ void __launch_bounds__(kThreads<Tile>, Tile::kBlocks) sm90_product(co
 
   extern __shared__ __align__(1024) std::byte shared[];
   const Ring<Tile> ring(shared);
+  ptx::follow_earlier_kernels();
   const int group = __shfl_sync(kWholeWarp, threadIdx.x / kGroupThreads, 0);
   if (group == Tile::kGroups) {
     if constexpr (kTrade) ptx::shrink_registers<kToLoad>();
@@ -186,15 +191,13 @@ __global__ void __launch_bounds__(kThreads<Tile>, Tile::kBlocks) sm90_product(co
 }
 
 template <class Tile>
-struct Describe {
-  static_assert((Ring<Tile>::kBytes + 1024) * Tile::kBlocks <= 228 * 1024, "the blocks must fit a multiprocessor");
+struct Pipeline {
+  static constexpr detail::Pipeline kPipeline = detail::Pipeline::kSm90;
+
   static Kernel kernel() {
-    return {reinterpret_cast<const void*>(sm90_product<Tile>), kThreads<Tile>, Ring<Tile>::kBytes};
+    static_assert((Ring<Tile>::kBytes + 1024) * Tile::kBlocks <= 228 * 1024, "the blocks must fit a multiprocessor");
+    return {reinterpret_cast<const void*>(product<Tile>), kThreads<Tile>, Ring<Tile>::kBytes};
   }
 };
 
-}  // namespace
-
-Kernel sm90_kernel(int variant, Math math) { return find_kernel<detail::Pipeline::kSm90, Describe>(variant, math); }
-
-}  // namespace tapconv::cuda
+}  // namespace tapconv::cuda::sm90

@@ -1,45 +1,43 @@
-// Loads the stages of `gathered rows * weights`.
+// Finds the rows of a sparse `gathered rows * weights`.
 //
-// The sum runs over the taps that the tile has and, within each, over its channels, a chunk at a time. Each thread of
-// a team keeps its own place in that sequence, so several narrow taps fold into one stage and no width needs padding
-// beyond a chunk. Taps are taken in batches: the 32 of one mask word, and in an adjoint those again for each repeat.
-//
-// Every loader works in two steps, which lets a pipeline read the table ahead of the rows that it names: `next` starts
-// the table reads for one stage, and `copy` starts that stage's copies. A lone warp issues an instruction only every
-// few cycles, so both are kept short and free of branches.
+// The sum runs over the taps that the tile has. They are taken in batches: the 32 of one mask word, and in an adjoint
+// those again for each repeat.
 #pragma once
 
-#include "cuda/gemm/tile.cuh"
-#include "cuda/ptx/copy.cuh"
+#include "cuda/gemm/copiers.cuh"
 
 namespace tapconv::cuda {
 
+/// A team reads consecutive slots, with one load, into lines `kTeams` apart, which are all swizzled alike.
+/// This is the slot that a line of a tile of features therefore holds.
+__device__ inline int slot_of_line(unsigned line) {
+  return static_cast<int>(line / kSlabRows * kSlabRows + line % kTeams * (kSlabRows / kTeams) +
+                          line % kSlabRows / kTeams);
+}
+
 template <class Tile>
-class FeatureLoader {
-  static constexpr int kTeamRows = kSlabRows / kTeams;
+class SparseFeatureLoader : public FeatureCopier<Tile> {
+  using Base = FeatureCopier<Tile>;
+  using Base::kTeamRows;
+  using Base::lane_;
+  using Base::team_;
   /// An entry of a batch is a tap, and above it a bit for each slab that has that tap.
   static constexpr int kTapBits = 16;
   static_assert(kMaxTaps <= 1 << kTapBits);
 
  public:
-  struct Step {
-    Pack<int, kTeamRows> rows[Tile::kSlabs];
-    const std::byte* source;  ///< This thread's chunk of row 0.
-    int weight_chunk;         ///< Its place in a row of the weights.
-    int weight_row;           ///< The first of the tile.
-    int repeat;               ///< If positive, this repeat of each row is wanted instead.
-    unsigned live;            ///< A bit for each slab that has this thread's tap.
+  struct Step : Base::Step {
+    int repeat;  ///< If positive, this repeat of each row is wanted instead.
   };
 
-  __device__ FeatureLoader(const Problem& problem, int thread)
-      : problem_(problem), team_(thread / kLineChunks), lane_(thread % kLineChunks), offset_(swizzled(team_, lane_)) {
+  __device__ SparseFeatureLoader(const SparseProblem& problem, int thread) : Base(problem, thread), problem_(problem) {
     chunk_stride_ = problem.chunks.take(entry_stride_);
   }
 
-  __device__ void start(const Job<Tile>& job) {
+  __device__ void start(const ConvJob<Tile>& job) {
     first_slab_ = job.down * Tile::kSlabs;
     split_ = job.split;
-    source_ = problem_.gathered.source.group(job.group);
+    source_ = problem_.source.group(job.group);
     weight_row_ = job.group * problem_.width + job.left;
     slots_ = table().inputs + first_slab_ * kSlabRows + team_ * kTeamRows;
     word_ = repeat_ = 0;
@@ -47,7 +45,7 @@ class FeatureLoader {
   }
 
   /// Warms the caches for a job that starts later.
-  __device__ void announce(const Job<Tile>& job) const {
+  __device__ void announce(const ConvJob<Tile>& job) const {
     const int thread = team_ * kLineChunks + lane_;
     const int tap = thread / Tile::kSlabs;
     const int slab = job.down * Tile::kSlabs + thread % Tile::kSlabs;
@@ -83,37 +81,18 @@ class FeatureLoader {
     return step;
   }
 
-  /// On chips with a copy engine, one thread calls this before `copy`.
-  __device__ void copy_box(const Step& step, std::uint32_t stage, std::uint32_t barrier) const {
-    if (!problem_.boxed) return;
-    ptx::copy_box(stage + Tile::kABytes, problem_.boxes, step.weight_chunk * (Tile::kDepth / kLineChunks),
-                  step.weight_row, Tile::kBBytes, barrier);
-  }
-
   __device__ void copy(const Step& step, std::uint32_t stage) const {
-    stage += offset_;
     if (step.repeat == 0) {
-      copy_rows(step, stage, [](int row) { return row; });
+      this->copy_rows(step, stage, [](int row) { return row; });
     } else {
-      copy_rows(step, stage, [&](int row) { return repeats().of(row, step.repeat - 1); });
+      this->copy_rows(step, stage, [&](int row) { return repeats().of(row, step.repeat - 1); });
     }
-    if (problem_.boxed) return;
-    // Rows of the next group are harmless: they reach only sums that are never stored.
-    const int row = step.weight_row + team_;
-    const int rows = step.live != 0 ? problem_.groups * problem_.width - row : 0;
-    const int pitch = table().taps * problem_.chunks.value;
-    const uint4* weights =
-        reinterpret_cast<const uint4*>(problem_.dense.data) + std::int64_t{pitch} * row + step.weight_chunk;
-#pragma unroll
-    for (int line = 0; line < Tile::kWidth; line += kTeams) {
-      ptx::copy16(stage + Tile::kABytes + line * kLineBytes, displaced(weights, line * kChunkBytes, pitch),
-                  line < rows);
-    }
+    this->copy_weights(step, stage);
   }
 
  private:
-  [[nodiscard]] __device__ const Table& table() const { return problem_.gathered.table; }
-  [[nodiscard]] __device__ const Repeats& repeats() const { return problem_.gathered.repeats; }
+  [[nodiscard]] __device__ const Table& table() const { return problem_.table; }
+  [[nodiscard]] __device__ const Repeats& repeats() const { return problem_.repeats; }
 
   __device__ void advance_batch() {
     if (++word_ == table().words()) word_ = 0, ++repeat_;
@@ -165,22 +144,7 @@ class FeatureLoader {
     return place;
   }
 
-  template <class Choose>
-  __device__ void copy_rows(const Step& step, std::uint32_t stage, Choose choose) const {
-    int rows[Tile::kSlabs * kTeamRows];
-#pragma unroll
-    for (int i = 0; i < Tile::kSlabs * kTeamRows; ++i) rows[i] = choose(step.rows[i / kTeamRows].at[i % kTeamRows]);
-#pragma unroll
-    for (int i = 0; i < Tile::kSlabs * kTeamRows; ++i) {
-      const bool live = step.live & 1 << i / kTeamRows;
-      ptx::copy16(stage + i * kTeamsBytes, displaced(step.source, rows[i], problem_.gathered.source.row_bytes),
-                  live && rows[i] >= 0);
-    }
-  }
-
-  const Problem& problem_;
-  const int team_, lane_;
-  const std::uint32_t offset_;                         // Of this thread's first chunk in a stage.
+  const SparseProblem& problem_;
   int entry_stride_ = kLineChunks, chunk_stride_ = 0;  // From one step to the next.
 
   // The job.

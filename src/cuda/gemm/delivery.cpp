@@ -1,0 +1,29 @@
+#include "cuda/gemm/delivery.h"
+
+#include "cuda/direct/sums.h"
+
+namespace tapconv::cuda {
+
+Delivery::Delivery(Queue& queue, const detail::Plan& plan, Problem& problem, DType dtype, const View& result, int cells)
+    : queue_(queue), result_(result), cells_(cells), splits_(plan.splits) {
+  const bool features = detail::kVariants[plan.variant].product == detail::Product::kFeatures;
+  const int columns = problem.groups * problem.width;
+  const int channels = problem.source.group_bytes / size_of(dtype);
+  const std::int64_t fan_in = std::int64_t{problem.taps} * channels;
+  const bool fits = features || (channels == result.shape.back() && cells == 1 && lies_on_chunk(result.data));
+  if (splits_ == 1 && fits) {
+    problem.results = {result.data, result.dtype == sum_dtype(dtype), features ? columns : fan_in, 0, cells > 1};
+    return;
+  }
+  const int sum_size = size_of(sum_dtype(dtype));
+  pitch_ = features ? round_up(columns, kChunkBytes / sum_size) : channels;
+  const std::int64_t part = result.shape.volume() / result.shape.back() * pitch_;
+  parts_ = queue.scratch(splits_ * part * sum_size);
+  problem.results = {parts_, true, features ? pitch_ : fan_in, part};
+}
+
+void Delivery::finish() const {
+  if (parts_ != nullptr) add_parts(queue_, parts_, splits_, pitch_, result_, cells_);
+}
+
+}  // namespace tapconv::cuda

@@ -1,0 +1,37 @@
+// Instantiates a pipeline for each row of the table of variants.
+//
+// A pipeline is a template over a tile, to which each kind of addressing adds its `Problem`, `Job`, `Loader` and
+// `Strip`. A loader works in two steps, which lets a pipeline read a map ahead of the rows that it names: `next` finds
+// what one stage holds, and `copy` starts that stage's copies. A lone warp issues an instruction only every few cycles,
+// so both are kept short and free of branches.
+#pragma once
+
+#include <array>
+#include <utility>
+
+#include "cuda/gemm/tile.cuh"
+
+namespace tapconv::cuda {
+
+inline constexpr int kMaths = static_cast<int>(Math::kFloat64) + 1;
+
+template <template <class> class Pipeline, class Tile>
+Kernel kernel_if_listed() {
+  constexpr detail::Variant kVariant = detail::kVariants[Tile::kIndex];
+  if constexpr (kVariant.pipeline == Pipeline<Tile>::kPipeline && kVariant.addressing == Tile::kAddressing &&
+                kVariant.supports(Tile::kMath)) {
+    return Pipeline<Tile>::kernel();
+  }
+  return {};
+}
+
+template <template <class> class Pipeline, template <int, Math> class Tile>
+Kernel find_kernel(int variant, Math math) {
+  static const auto kernels = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+    return std::array{kernel_if_listed<Pipeline, Tile<kIndex / kMaths, static_cast<Math>(kIndex % kMaths)>>()...};
+  }
+  (std::make_integer_sequence<int, detail::kVariants.size() * kMaths>{});
+  return kernels[variant * kMaths + static_cast<int>(math)];
+}
+
+}  // namespace tapconv::cuda

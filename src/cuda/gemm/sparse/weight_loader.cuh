@@ -1,0 +1,103 @@
+// Finds the rows of a sparse `gathered rows, transposed * output gradient`.
+// The sum runs over the slabs of the map that have any of the tile's taps.
+#pragma once
+
+#include "cuda/gemm/copiers.cuh"
+
+namespace tapconv::cuda {
+
+template <class Tile>
+class SparseWeightLoader : public WeightCopier<Tile> {
+  using Base = WeightCopier<Tile>;
+  using Base::kPanels;
+  using Base::kTeamRows;
+  using Base::team_;
+  static_assert(Base::kTileChunks <= 32, "a tile's taps must fit one word");
+
+ public:
+  using typename Base::Step;
+
+  __device__ SparseWeightLoader(const SparseProblem& problem, int thread) : Base(problem, thread), problem_(problem) {}
+
+  __device__ void start(const ConvJob<Tile>& job) {
+    first_tap_ = job.down * Base::kTileChunks;
+    problem_.chunks.take(first_tap_);
+#pragma unroll
+    for (unsigned& taps : taps_of_) taps = 0;
+    this->aim(job, [&](int panel, int tap) {
+      taps_of_[Base::slab_of(panel)] |= __reduce_or_sync(kWholeWarp, 1U << (tap - first_tap_));
+      inputs_[panel] = table().at(min(tap, table().taps - 1), 0);
+    });
+    batch_ = split_start(problem_, table().slabs(), job.split) - 32;
+    end_ = split_start(problem_, table().slabs(), job.split + 1);
+    open_batch();
+  }
+
+  [[nodiscard]] __device__ bool done() const { return pending_ == 0; }
+
+  __device__ Step next() {
+    const int index = __ffs(pending_) - 1;
+    const int slot = done() ? 0 : (batch_ + index) * kSlabRows + depth_ + team_ * kTeamRows;
+    Step step = this->aimed(done(), __shfl_sync(kWholeWarp, live_, index));
+    step.outputs = read_slots(table().outputs, slot);
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) step.inputs[panel] = read_slots(inputs_[panel], slot);
+    depth_ = done() ? 0 : (depth_ + Tile::kDepth) % kSlabRows;
+    if (depth_ == 0) pending_ &= pending_ - 1;
+    if (__builtin_expect(done(), 0)) open_batch();
+    return step;
+  }
+
+ private:
+  [[nodiscard]] __device__ const Table& table() const { return problem_.table; }
+
+  __device__ static Pack<int, kTeamRows> read_slots(const int* rows, int slot) {
+    rows = displaced(rows, slot, sizeof(int));
+    ptx::prefetch_l1(rows + kSlabRows);  // The next slab is usually the next step's.
+    return Pack<int, kTeamRows>::load(rows);
+  }
+
+  /// Looks through the map, a lane to a slab, until a batch of 32 has work or none is left.
+  __device__ void open_batch() {
+    while (pending_ == 0 && batch_ + 32 < end_) {
+      batch_ += 32;
+      const int slab = batch_ + static_cast<int>(threadIdx.x % 32);
+      const unsigned taps = slab < end_ ? table().mask_from(first_tap_, slab) : 0;
+      live_ = 0;
+      unsigned wanted = 0;
+#pragma unroll
+      for (int i = 0; i < Tile::kSlabs; ++i) {
+        if (taps & taps_of_[i]) live_ |= 1 << i;
+        wanted |= taps_of_[i];
+      }
+      pending_ = __ballot_sync(kWholeWarp, live_ != 0);
+      if (table().masks != nullptr)
+        ptx::prefetch_l1(table().masks + std::int64_t{first_tap_ / 32} * table().slabs() + slab + 32);
+      if (live_ != 0) prefetch(slab, wanted);
+    }
+  }
+
+  /// The four warps share the work: two halves of a slab, and two parities of tap.
+  __device__ void prefetch(int slab, unsigned taps) const {
+    const int warp = team_ / 4;
+    const int slot = slab * kSlabRows + warp % 2 * (kSlabRows / 2);
+    if (warp >= 2) ptx::prefetch_l2(table().outputs + slot);
+    for (taps &= 0x55555555U << warp / 2; taps != 0; taps &= taps - 1) {
+      ptx::prefetch_l2(table().at(min(first_tap_ + __ffs(taps) - 1, table().taps - 1), slot));
+    }
+  }
+
+  const SparseProblem& problem_;
+
+  // The job. Each panel has this thread's tap; each slab of the tile, its taps from `first_tap_` on.
+  int first_tap_ = 0, end_ = 0;
+  const int* inputs_[kPanels] = {};
+  unsigned taps_of_[Tile::kSlabs] = {};
+
+  // The batch of the map's slabs: those still to come, and `Step::live` for this lane's.
+  int batch_ = 0;
+  unsigned pending_ = 0, live_ = 0;
+  int depth_ = 0;  // Rows already loaded of the current slab.
+};
+
+}  // namespace tapconv::cuda

@@ -1,0 +1,56 @@
+// What the pipelines need for a product of pieces.
+#pragma once
+
+#include "cuda/gemm/epilogue.cuh"
+#include "cuda/gemm/tiled/loader.cuh"
+
+namespace tapconv::cuda {
+
+template <class Tile, int kColumns>
+struct TiledStrip : FeatureStrip<Tile, kColumns> {
+  using Element = typename Tile::Element;
+  using Sum = typename Tile::Sum;
+
+  __device__ void start(const TiledProblem& problem, const TiledJob<Tile>& job, int top, int /*left*/) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = row_of(job, top, half);
+      const Sum bias =
+          problem.bias != nullptr && row >= 0 ? static_cast<Sum>(static_cast<const Element*>(problem.bias)[row]) : 0;
+#pragma unroll
+      for (int i = 2 * half; i < kColumns / 2; i += 4) this->sums[i] = this->sums[i + 1] = bias;
+    }
+  }
+
+  __device__ void store(const TiledProblem& problem, const TiledJob<Tile>& job, int top, int left) const {
+    const Piece piece = problem.c()[std::int64_t{job.rows.cut} * problem.widths + job.columns.cut];
+    Element* first = reinterpret_cast<Element*>(piece.data) + job.sample * problem.c_sample_pitch +
+                     (job.columns.first + left) * piece.element_pitch;
+    const int rows[2] = {row_of(job, top, 0), row_of(job, top, 1)};
+    const int columns = job.columns.extent - left;
+    if (piece.in_chunks) return this->store_rows({.data = first, .pitch = piece.line_pitch}, 0, rows, columns);
+    const auto start = [&](int row) { return row >= 0 ? first + row * piece.line_pitch : nullptr; };
+    this->store_apart({start(rows[0]), start(rows[1])}, piece.element_pitch, columns);
+  }
+
+ private:
+  /// This lane's row of the piece in one half of the strip, or -1.
+  __device__ static int row_of(const TiledJob<Tile>& job, int top, int half) {
+    const int row = top + static_cast<int>(threadIdx.x % 32 / 4) + 8 * half;
+    return row < job.rows.extent ? job.rows.first + row : -1;
+  }
+};
+
+template <int kVariant, Math kMath>
+struct TiledTile : Tile<kVariant, kMath> {
+  using Base = Tile<kVariant, kMath>;
+  static constexpr Addressing kAddressing = Addressing::kTiled;
+
+  using Problem = TiledProblem;
+  using Job = TiledJob<Base>;
+  using Loader = TiledLoader<Base>;
+  template <int kColumns>
+  using Strip = TiledStrip<Base, kColumns>;
+};
+
+}  // namespace tapconv::cuda

@@ -1,0 +1,54 @@
+// The arguments of a product of two grids of matrices. They are called pieces here, since a tile is a kernel's own.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "cuda/gemm/problem.h"
+
+namespace tapconv::cuda {
+
+/// A matrix as lines. An operand's lines run along the axis that is summed over, unless it is `transposed`; a result's
+/// are its rows.
+struct alignas(16) Piece {
+  std::byte* data = nullptr;
+  std::int64_t line_pitch = 0, element_pitch = 0;  ///< In elements.
+  int boxes = -1;                                  ///< Where in the problem's `space` the copy engine's description is.
+  bool transposed = false;
+  bool in_chunks = false;  ///< Whether its lines are contiguous and start on chunks.
+};
+
+/// One stretch of an axis.
+struct Cut {
+  int first;  ///< How many tiles, or stages, come before it.
+  int extent;
+};
+
+struct TiledProblem {
+  /// The directory and the boxes travel with the launch, as far as they fit. A launch takes 4 KB.
+  alignas(CUtensorMap) std::array<std::byte, 3840> space;
+  /// The pieces of a, b and c, each grid row by row, and then the cuts of the heights, widths and depths.
+  /// If this is null, they are at the start of `space`.
+  const Piece* directory = nullptr;
+  int heights = 0, widths = 0, depths = 0;
+
+  /// The product is repeated for each sample, with b and c moved on by these many elements.
+  std::int64_t b_sample_pitch = 0, c_sample_pitch = 0;
+  const void* bias = nullptr;  ///< For each row of a piece of c.
+
+  int tiles_down = 0, tiles_across = 0, jobs = 0;
+
+  [[nodiscard]] __host__ __device__ const Piece* a() const {
+    return directory != nullptr ? directory : reinterpret_cast<const Piece*>(space.data());
+  }
+  [[nodiscard]] __host__ __device__ const Piece* b() const { return a() + std::int64_t{heights} * depths; }
+  [[nodiscard]] __host__ __device__ const Piece* c() const { return b() + std::int64_t{depths} * widths; }
+  [[nodiscard]] __host__ __device__ const Cut* row_cuts() const {
+    return reinterpret_cast<const Cut*>(c() + std::int64_t{heights} * widths);
+  }
+  [[nodiscard]] __host__ __device__ const Cut* column_cuts() const { return row_cuts() + heights; }
+  [[nodiscard]] __host__ __device__ const Cut* depth_cuts() const { return column_cuts() + widths; }
+};
+
+}  // namespace tapconv::cuda
