@@ -46,21 +46,24 @@ struct Footprint {
   }
 };
 
+struct Axis {
+  std::int64_t extent, stride;
+
+  /// Lines run along the lower of a tile's two axes, which leaves them without gaps if either can.
+  [[nodiscard]] std::int64_t rank() const { return extent == 1 ? -1 : stride == 1 ? -2 : stride; }
+};
+
+bool overlaps_itself(const MatrixView& tile) {
+  if ((tile.rows > 1 && tile.row_stride == 0) || (tile.columns > 1 && tile.column_stride == 0)) return true;
+  if (tile.rows == 1 || tile.columns == 1) return false;
+  // The nearest two elements that share an address are the strides' least common multiple apart on each axis.
+  const std::int64_t unit = std::gcd(tile.row_stride, tile.column_stride);
+  return tile.column_stride / unit < tile.rows && tile.row_stride / unit < tile.columns;
+}
+
 Footprint footprint_of(const MatrixView& tile, const TileName& name, bool written) {
-  struct Axis {
-    std::int64_t extent, stride;
-  };
   Axis outer{tile.rows, tile.row_stride}, inner{tile.columns, tile.column_stride};
-  if (inner.extent == 1 ? outer.stride == 1 : outer.extent > 1 && outer.stride < inner.stride) std::swap(outer, inner);
-  if (written) {
-    // The nearest two elements that share an address are these many steps apart along each axis.
-    const std::int64_t unit = std::max<std::int64_t>(std::gcd(outer.stride, inner.stride), 1);
-    const bool broadcast = (outer.extent > 1 && outer.stride == 0) || (inner.extent > 1 && inner.stride == 0);
-    const bool folded = inner.stride > 0 && outer.stride > 0 && inner.stride / unit < outer.extent &&
-                        outer.stride / unit < inner.extent;
-    require(!broadcast && !folded, name, " has elements that share an address: its strides are ",
-            Shape{tile.row_stride, tile.column_stride});
-  }
+  if (outer.rank() < inner.rank()) std::swap(outer, inner);
   const std::uint64_t size = size_of(tile.dtype);
   const auto begin = reinterpret_cast<std::uintptr_t>(tile.data);
   const std::uint64_t solid = size * (inner.stride == 1 ? inner.extent : 1);
@@ -166,6 +169,8 @@ void tiled_matmul(const Context& context, const TileGrid& a, const TileGrid& b, 
         check_equal(rows_of(grid, tile_name), rows(row));
         check_equal(columns_of(grid, tile_name), columns(column));
         if (tile.rows == 0 || tile.columns == 0) continue;
+        require(!written || !overlaps_itself(tile), tile_name, " has elements that share an address: its strides are ",
+                tile.row_stride, " and ", tile.column_stride);
         tiles.push_back({tile.data, tile.row_stride, tile.column_stride});
         footprints.push_back(footprint_of(tile, tile_name, written));
       }
