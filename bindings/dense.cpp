@@ -72,7 +72,7 @@ TensorGrid empty_product(const TensorGrid& a_tensors, const TileGrid& a, const T
   const nb::object new_empty = a_tensors[0][0].attr("new_empty");
   for (std::size_t row = 0; row < a.size() && !a[row].empty(); ++row) {
     c[row].reserve(b[0].size());
-    for (const MatrixView& tile : b[0]) c[row].push_back(new_empty(nb::make_tuple(a[row][0].rows, tile.columns)));
+    for (const MatrixView& tile : b[0]) c[row].push_back(new_empty(a[row][0].rows, tile.columns));
   }
   return c;
 }
