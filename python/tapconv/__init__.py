@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from tapconv import _operators as _operators  # Registers them, as an exported program needs before it is loaded.
 from tapconv import compat, functional, nn
 from tapconv._core import __version__
 from tapconv._settings import set_attn_backend, set_debug

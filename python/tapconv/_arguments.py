@@ -20,8 +20,10 @@ def may_autocast(tensor: Tensor) -> bool:
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """What autocast casts to on this device, if it is on."""
     kind = device.type
-    enabled = torch.amp.autocast_mode.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if enabled else None
+    available = kind in ("cpu", "cuda") or torch.amp.autocast_mode.is_autocast_available(
+        kind
+    )  # Which cannot be traced.
+    return torch.get_autocast_dtype(kind) if available and torch.is_autocast_enabled(kind) else None
 
 
 def autocast(tensor: Tensor) -> Tensor:

@@ -16,14 +16,16 @@ import torch
 from torch import Tensor
 from torch.autograd import Function, forward_ad
 
-from tapconv.backends.choice import for_device, for_map
+from tapconv.backends.choice import TRACED, for_map, for_values
 from tapconv.backends.interface import Layer
 
 
 def conv(layer: Layer, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if _is_recorded(features, weight, bias):
-        return cast(Tensor, _Conv.apply(features, weight, bias, layer))
-    return for_map(layer.map).conv(layer, features, weight, bias)
+    backend = for_map(layer.map)
+    if _is_recorded(features, weight, bias) and backend is not TRACED:
+        apply: Any = _Conv.apply if torch._C._are_functorch_transforms_active() else _apply_conv
+        return cast(Tensor, apply(features, weight, bias, layer))
+    return backend.conv(layer, features, weight, bias)
 
 
 def input_grad(layer: Layer, output_grad: Tensor, weight: Tensor) -> Tensor:
@@ -41,7 +43,7 @@ def weight_grad(layer: Layer, features: Tensor, output_grad: Tensor, shape: torc
 def bias_grad(output_grad: Tensor, dtype: torch.dtype) -> Tensor:
     if _is_recorded(output_grad):
         return cast(Tensor, _BiasGrad.apply(output_grad, dtype))
-    return for_device(output_grad.device).bias_grad(output_grad, dtype)
+    return for_values(output_grad.device).bias_grad(output_grad, dtype)
 
 
 def _is_recorded(*operands: Tensor | None) -> bool:
@@ -79,6 +81,10 @@ class _Conv(Function):
             bias_grad(grad, bias_dtype) if needs[2] else None,
             None,
         )
+
+
+# Without `Function.apply`, which spends 3 microseconds on `torch.func` before it comes to this.
+_apply_conv: Any = super(Function, _Conv).apply
 
 
 class _InputGrad(Function):
@@ -127,7 +133,7 @@ class _BiasGrad(Function):
     @staticmethod
     def forward(ctx: Any, output_grad: Tensor, dtype: torch.dtype) -> Tensor:
         ctx.call = output_grad.shape, output_grad.dtype
-        return for_device(output_grad.device).bias_grad(output_grad, dtype)
+        return for_values(output_grad.device).bias_grad(output_grad, dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

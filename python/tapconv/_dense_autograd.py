@@ -12,14 +12,15 @@ from torch.autograd import Function
 
 from tapconv._autograd import _is_recorded, _save_factors
 from tapconv._dense_layer import Layer
-from tapconv.backends.choice import for_dense
+from tapconv.backends.choice import TRACED, dense_of, for_device, for_values
 from tapconv.backends.dense import Gradients, Tiles
 
 
 def conv(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if _is_recorded(input, weight, bias):
+    backend = dense_of(for_device(input.device))
+    if _is_recorded(input, weight, bias) and backend is not TRACED:
         return cast(Tensor, _Conv.apply(input, weight, bias, layer))
-    return for_dense(input.device).conv(layer, input, weight, bias)
+    return backend.conv(layer, input, weight, bias)
 
 
 def conv_grads(
@@ -27,14 +28,15 @@ def conv_grads(
 ) -> Gradients:
     if _is_recorded(input, weight, output_grad):
         return cast(Gradients, _ConvGrads.apply(input, weight, output_grad, layer, wanted))
-    return for_dense(output_grad.device).conv_grads(layer, input, weight, output_grad, wanted)
+    return dense_of(for_values(output_grad.device)).conv_grads(layer, input, weight, output_grad, wanted)
 
 
 def tiled_matmul(a: Tiles, b: Tiles) -> list[list[Tensor]]:
-    if _is_recorded(*chain(*a, *b)):
+    backend = dense_of(for_device(a[0][0].device))
+    if _is_recorded(*chain(*a, *b)) and backend is not TRACED:
         lengths = [len(row) for row in a], [len(row) for row in b]
         return _in_rows(iter(_TiledMatmul.apply(lengths, *chain(*a, *b))), [len(b[0])] * len(a))
-    return for_dense(a[0][0].device).tiled_matmul(a, b)
+    return backend.tiled_matmul(a, b)
 
 
 class _Conv(Function):
@@ -42,7 +44,7 @@ class _Conv(Function):
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Tensor | None, layer: Layer) -> Tensor:
         _save_factors(ctx, input, weight)
         ctx.layer = layer
-        return for_dense(input.device).conv(layer, input, weight, bias)
+        return dense_of(for_values(input.device)).conv(layer, input, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -58,7 +60,7 @@ class _ConvGrads(Function):
         ctx.save_for_backward(input, weight, output_grad)
         ctx.set_materialize_grads(False)
         ctx.layer = layer
-        return for_dense(output_grad.device).conv_grads(layer, input, weight, output_grad, wanted)
+        return dense_of(for_values(output_grad.device)).conv_grads(layer, input, weight, output_grad, wanted)
 
     @staticmethod
     def backward(
@@ -91,7 +93,7 @@ class _TiledMatmul(Function):
         ctx.save_for_backward(*tiles[:count] if needs_b else (), *tiles[count:] if needs_a else ())
         remaining = iter(tiles)
         a, b = _in_rows(remaining, lengths[0]), _in_rows(remaining, lengths[1])
-        return tuple(chain(*for_dense(tiles[0].device).tiled_matmul(a, b)))
+        return tuple(chain(*dense_of(for_values(tiles[0].device)).tiled_matmul(a, b)))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:

@@ -1,14 +1,15 @@
 """The geometry of a dense convolution and the layouts of its results, worked out once for each shape."""
 
-import functools
 import operator
 from collections.abc import Sequence
+from itertools import chain, islice
 from typing import NamedTuple
 
 from torch import Tensor
 
 from tapconv import _core
 from tapconv._arguments import per_axis
+from tapconv._tracing import is_tracing, memoized
 
 Axes = int | Sequence[int]
 
@@ -40,16 +41,23 @@ class Layer(NamedTuple):
 
 def layer_for(input: Tensor, weight: Tensor, stride: Axes, padding: Axes | str, dilation: Axes, groups: int) -> Layer:
     """Checks the shapes and PyTorch's arguments for a batched input."""
-    operands = input.shape, input.stride(), weight.shape, weight.stride()
-    try:
-        return _layer(*operands, stride, padding, dilation, groups)
-    except TypeError:
-        pass  # A list cannot be a key. Any other fault is found again.
-    steps = (tuple(value) if isinstance(value, list) else value for value in (stride, padding, dilation))
-    return _layer(*operands, *steps, groups)
+    return _layer(input.shape, input.stride(), weight.shape, weight.stride(), stride, padding, dilation, groups)
 
 
-@functools.lru_cache(maxsize=1024, typed=True)
+def flattened(layer: Layer) -> list[int]:
+    """For an operator, which takes no structures. `kernel` is left out."""
+    return [layer.geometry.groups, *chain(*layer.geometry[:4], *layer.input, *layer.weight, *layer.output)]
+
+
+def unflattened(values: Sequence[int]) -> Layer:
+    dimensions = (len(values) - 1 - 6 * 2) // (4 + 6)  # The groups, four parts of the geometry, and six of forms.
+    rest = iter(values[1:])
+    stride, padding, far_padding, dilation = (tuple(islice(rest, dimensions)) for _ in range(4))
+    input, weight, output = (Form(*(tuple(islice(rest, dimensions + 2)) for _ in range(2))) for _ in range(3))
+    return Layer(Geometry(stride, padding, far_padding, dilation, values[0]), input, weight, output)
+
+
+@memoized
 def _layer(
     input_shape: tuple[int, ...],
     input_strides: tuple[int, ...],
@@ -68,7 +76,9 @@ def _layer(
         )
     stride, dilation = _per_axis(stride, dimensions, "stride"), _per_axis(dilation, dimensions, "dilation")
     geometry = Geometry(stride, *_paddings(padding, weight_shape[2:], stride, dilation), dilation, _groups(groups))
-    output_shape = _core.dense_output_shape(input_shape, weight_shape, geometry)
+    output_shape = (_traced_output_shape if is_tracing() else _core.dense_output_shape)(
+        input_shape, weight_shape, geometry
+    )
     input_last = _looks_channels_last(input_shape, input_strides)
     weight_last = _looks_channels_last(weight_shape, weight_strides)
     return Layer(
@@ -79,9 +89,20 @@ def _layer(
     )
 
 
+def _traced_output_shape(input: Sequence[int], weight: Sequence[int], geometry: Geometry) -> list[int]:
+    """Sizes may be symbolic, which the library cannot read. It checks them when the graph runs."""
+    axes = zip(input[2:], weight[2:], *geometry[:4], strict=True)
+    grid = [
+        (size + near + far - (kernel - 1) * step - 1) // stride + 1 for size, kernel, stride, near, far, step in axes
+    ]
+    return [input[0], weight[0], *grid]
+
+
 def _per_axis(value: Axes, dimensions: int, name: str, allow_zero: bool = False) -> tuple[int, ...]:
     """PyTorch also takes a sequence of one integer for all axes."""
-    return per_axis(value[0] if isinstance(value, tuple) and len(value) == 1 else value, dimensions, name, allow_zero)
+    return per_axis(
+        value[0] if isinstance(value, (tuple, list)) and len(value) == 1 else value, dimensions, name, allow_zero
+    )
 
 
 def _groups(groups: int) -> int:

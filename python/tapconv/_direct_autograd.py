@@ -12,14 +12,15 @@ from torch import Tensor
 from torch.autograd import Function
 
 from tapconv._autograd import _is_recorded
-from tapconv.backends.choice import for_device, for_map
+from tapconv.backends.choice import TRACED, for_device, for_map, for_values
 from tapconv.backends.interface import Backend, Links, Reduction, RowTable
 
 
 def reduce(links: Links, reduction: Reduction, features: Tensor, rows: int) -> Tensor:
-    if _is_recorded(features):
+    backend = for_device(features.device) if isinstance(links, RowTable) else for_map(links)
+    if _is_recorded(features) and backend is not TRACED:
         return cast(Tensor, _Reduce.apply(features, links, reduction, rows))
-    return _backend(links).reduce(links, reduction, features, rows)
+    return backend.reduce(links, reduction, features, rows)
 
 
 def gather(table: RowTable, features: Tensor) -> Tensor:
@@ -28,35 +29,37 @@ def gather(table: RowTable, features: Tensor) -> Tensor:
 
 
 def to_dense(coords: Tensor, features: Tensor, shape: Sequence[int]) -> Tensor:
-    if _is_recorded(features):
+    backend = for_device(coords.device)
+    if _is_recorded(features) and backend is not TRACED:
         return cast(Tensor, _ToDense.apply(features, coords, shape))
-    return for_device(coords.device).to_dense(coords, features, shape)
+    return backend.to_dense(coords, features, shape)
 
 
 def from_dense(coords: Tensor, dense: Tensor) -> Tensor:
-    if _is_recorded(dense):
+    backend = for_device(coords.device)
+    if _is_recorded(dense) and backend is not TRACED:
         return cast(Tensor, _FromDense.apply(dense, coords))
-    return for_device(coords.device).from_dense(coords, dense)
+    return backend.from_dense(coords, dense)
 
 
-def _backend(links: Links) -> Backend:
-    return for_device(links.rows.device) if isinstance(links, RowTable) else for_map(links)
+def backend_of(links: Links) -> Backend:
+    return for_values(links.rows.device) if isinstance(links, RowTable) else for_map(links)
 
 
-def _empty_trace(reduction: Reduction, features: Tensor, rows: int) -> Tensor | None:
+def empty_trace(reduction: Reduction, features: Tensor, rows: int) -> Tensor | None:
     """Room for what the gradient of a reduction into `rows` rows needs."""
     if reduction is Reduction.sum:
         return None
-    return features.new_empty((rows, features.shape[1]) if reduction is Reduction.max else rows, dtype=torch.int32)
+    return features.new_empty((rows, features.shape[1]) if reduction is Reduction.max else (rows,), dtype=torch.int32)
 
 
 class _Reduce(Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, links: Links, reduction: Reduction, rows: int) -> Tensor:
-        trace = _empty_trace(reduction, features, rows)
+        trace = empty_trace(reduction, features, rows)
         ctx.save_for_backward(trace)
         ctx.call = links, reduction, features.shape[0]
-        return _backend(links).reduce(links, reduction, features, rows, trace)
+        return backend_of(links).reduce(links, reduction, features, rows, trace)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -64,7 +67,7 @@ class _Reduce(Function):
         (trace,) = ctx.saved_tensors
         if _is_recorded(grad):
             return _ReduceGrad.apply(grad, links, reduction, rows, trace), None, None, None
-        return _backend(links).reduce_grad(links, reduction, grad, rows, trace), None, None, None
+        return backend_of(links).reduce_grad(links, reduction, grad, rows, trace), None, None, None
 
 
 class _ReduceGrad(Function):
@@ -74,7 +77,7 @@ class _ReduceGrad(Function):
     ) -> Tensor:
         ctx.save_for_backward(trace)
         ctx.call = links, reduction, output_grad.shape[0]
-        return _backend(links).reduce_grad(links, reduction, output_grad, rows, trace)
+        return backend_of(links).reduce_grad(links, reduction, output_grad, rows, trace)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -90,7 +93,7 @@ class _ToDense(Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, coords: Tensor, shape: Sequence[int]) -> Tensor:
         ctx.coords = coords
-        return for_device(coords.device).to_dense(coords, features, shape)
+        return for_values(coords.device).to_dense(coords, features, shape)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -101,7 +104,7 @@ class _FromDense(Function):
     @staticmethod
     def forward(ctx: Any, dense: Tensor, coords: Tensor) -> Tensor:
         ctx.call = coords, dense.shape
-        return for_device(coords.device).from_dense(coords, dense)
+        return for_values(coords.device).from_dense(coords, dense)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from tapconv import _settings
 from tapconv._arguments import positive_ints, require_tensor
-from tapconv.backends.choice import for_device, is_capturing
+from tapconv._tracing import is_tracing
+from tapconv.backends import traced
+from tapconv.backends.choice import TRACED, for_device, for_values, is_capturing
 from tapconv.backends.interface import Geometry, Map
 
 __all__ = ["Geometry", "Sites"]
@@ -41,7 +43,6 @@ class Sites:
         "_device",
         "_gpu",
         "_maps",
-        "_rows",
         "_spatial_shape",
     )
 
@@ -53,17 +54,20 @@ class Sites:
         if batch_size is not None and (batch_size := operator.index(batch_size)) < 0:
             raise ValueError(f"batch_size must not be negative, but is {batch_size}")
 
-        if coords.dtype is not torch.int32:
+        if is_tracing():
+            self._own(traced.own_sites(coords, spatial_shape, batch_size, check), spatial_shape, batch_size)
+            return
+        narrow = coords.dtype is torch.int32
+        if not narrow:
             coords = coords.long()
         if check or (_settings.debug.get() == "1" and not is_capturing(coords.device)):
-            samples = for_device(coords.device).check_sites(coords, spatial_shape, batch_size)
+            samples = for_values(coords.device).check_sites(coords, spatial_shape, batch_size)
             batch_size = samples if batch_size is None else batch_size
-        elif coords.dtype is torch.int64:
+        elif not narrow:
             coords = coords.clamp(-1, _INT32_MAX)  # Or narrowing could wrap a bad value into the grid.
 
         # Always a copy: the maps must stay true whatever the caller does to its tensor.
-        coords = coords.to(torch.int32, memory_format=torch.contiguous_format, copy=True)
-        self._own(coords, spatial_shape, batch_size)
+        self._own((coords.clone() if narrow else coords.int()).contiguous(), spatial_shape, batch_size)
 
     @staticmethod
     def _adopt(coords: Tensor, spatial_shape: tuple[int, ...], batch_size: int | None) -> "Sites":
@@ -76,14 +80,13 @@ class Sites:
         self._coords = coords
         self._spatial_shape = spatial_shape
         self._batch_size = batch_size
-        self._rows = coords.shape[0]
         self._device = coords.device
-        self._gpu = coords.get_device() if coords.is_cuda else -1
-        self._captured = self._is_capturing()
+        self._gpu = self._device.index if coords.is_cuda else -1
+        self._captured = not is_tracing() and self._is_capturing()
         self._maps: _Cache[Map] = {}
         # Only sites that were created from these are held strongly, so there can be no cycle.
         self._created: _Cache[Sites] = {}
-        self._conv_maps: weakref.WeakKeyDictionary[Sites, _Cache[Map]] = weakref.WeakKeyDictionary()
+        self._conv_maps: weakref.WeakKeyDictionary[Sites, _Cache[Map]] | None = None  # Most sites never have any.
 
     @property
     def coords(self) -> Tensor:
@@ -98,14 +101,16 @@ class Sites:
     def batch_size(self) -> int:
         """The number of samples. If it was neither given nor found by the check, the first use waits for the GPU."""
         if self._batch_size is None:
-            self._batch_size = max(int(self._coords[:, 0].max()) + 1, 0) if self._rows else 0
+            if is_tracing():
+                raise ValueError("batch_size cannot be found while tracing: give it to the SparseTensor")
+            self._batch_size = max(int(self._coords[:, 0].max()) + 1, 0) if len(self) else 0
         return self._batch_size
 
     def __len__(self) -> int:
-        return self._rows
+        return self._coords.shape[0]
 
     def __repr__(self) -> str:
-        return f"Sites(rows={self._rows}, spatial_shape={self._spatial_shape}, device='{self._coords.device}')"
+        return f"Sites(rows={len(self)}, spatial_shape={self._spatial_shape}, device='{self._coords.device}')"
 
     def __reduce__(self) -> tuple[type["Sites"], tuple[object, ...]]:
         return Sites, (self._coords, self._spatial_shape, self._batch_size, False)
@@ -117,6 +122,8 @@ class Sites:
 
     def _submanifold_map(self, kernel: tuple[int, ...], dilation: tuple[int, ...], channelwise: bool = False) -> Map:
         backend = for_device(self._device)
+        if backend is TRACED:
+            return backend.submanifold_map(self._coords, self._spatial_shape, kernel, dilation, channelwise)
         key = backend, kernel, dilation, channelwise
         if (map := self._find(self._maps, key)) is not None:
             return map
@@ -125,6 +132,8 @@ class Sites:
 
     def _reached(self, geometry: Geometry) -> "Sites":
         """The sites that a layer of this geometry creates. Finding them waits for the GPU once."""
+        if is_tracing():
+            return self._create(geometry)
         if (sites := self._find(self._created, geometry)) is not None:
             return sites
         if self._is_capturing():
@@ -132,26 +141,33 @@ class Sites:
                 "a layer that creates sites must read back their count, which a CUDA graph cannot capture: "
                 "run it once on the same sites before the capture, or give it its output sites"
             )
-        coords, grid = for_device(self._device).reached_sites(
-            self._coords, self._spatial_shape, geometry, self._batch_size
-        )
-        return self._keep(self._created, geometry, Sites._adopt(coords, tuple(grid), self._batch_size))
+        return self._keep(self._created, geometry, self._create(geometry))
+
+    def _create(self, geometry: Geometry) -> "Sites":
+        backend = for_device(self._device)
+        coords, grid = backend.reached_sites(self._coords, self._spatial_shape, geometry, self._batch_size)
+        return Sites._adopt(coords, tuple(grid), self._batch_size)
 
     def _conv_map(self, output: "Sites", geometry: Geometry, reversible: bool, channelwise: bool) -> Map:
         """The map from these sites onto `output`. A reversible one serves every request, in both directions."""
         backend = for_device(self._device)
-        if paired := output._conv_maps.get(self):
-            opposite = geometry._replace(transposed=not geometry.transposed)
-            if (map := self._find(paired, (backend, opposite, True, channelwise))) is not None:
-                return map.transposed()
-
+        sides = self._coords, self._spatial_shape, output._coords, output._spatial_shape
+        if backend is TRACED:
+            return backend.conv_map(*sides, geometry, reversible, channelwise)
+        if self._conv_maps is None:
+            self._conv_maps = weakref.WeakKeyDictionary()
+        maps = self._conv_maps.get(output)
         # A one-way map stays when a reversible one joins it, because a CUDA graph may have captured its address.
-        maps = self._conv_maps.setdefault(output, {})
         key, reversible_key = (backend, geometry, reversible, channelwise), (backend, geometry, True, channelwise)
         if maps and (map := self._find(maps, reversible_key) or self._find(maps, key)) is not None:
             return map
-        map = backend.conv_map(self._coords, self._spatial_shape, output._coords, output._spatial_shape, *key[1:])
-        return self._keep(maps, key, map)
+
+        if output._conv_maps is not None and (paired := output._conv_maps.get(self)):
+            opposite = Geometry(*geometry[:4], not geometry.transposed)
+            if (map := self._find(paired, (backend, opposite, True, channelwise))) is not None:
+                return map.transposed()
+        map = backend.conv_map(*sides, geometry, reversible, channelwise)
+        return self._keep(self._conv_maps.setdefault(output, {}), key, map)
 
     def _find(self, cache: _Cache[_T], key: Hashable) -> _T | None:
         if (by_stream := cache.get(key)) is None:
@@ -174,13 +190,14 @@ class Sites:
         return not self._captured and self._is_capturing()
 
     def _is_capturing(self) -> bool:
-        return self._gpu >= 0 and torch.cuda.is_current_stream_capturing()
+        return self._gpu >= 0 and torch._C._cuda_isCurrentStreamCapturing()
 
 
 def _check_layout(coords: Tensor, spatial_shape: tuple[int, ...]) -> None:
     require_tensor(coords, "coords")
-    if coords.dtype.is_floating_point or coords.dtype.is_complex or coords.dtype is torch.bool:
-        raise TypeError(f"coords must hold integers, not {coords.dtype}")
+    dtype = coords.dtype
+    if dtype.is_floating_point or dtype.is_complex or dtype is torch.bool:
+        raise TypeError(f"coords must hold integers, not {dtype}")
     if coords.is_meta:
         raise ValueError("coords must have values, so they cannot be on the meta device")
     if not 1 <= len(spatial_shape) <= _MAX_DIMENSIONS:

@@ -126,8 +126,8 @@ def _widened(values: Tensor) -> Tensor:
 
 def _checked(features: Tensor, sites: Sites) -> Tensor:
     require_tensor(features, "features")
-    if features.ndim != 2 or features.shape[0] != len(sites):
+    if features.ndim != 2 or features.shape[0] != sites._coords.shape[0]:
         raise ValueError(f"features must be [{len(sites)}, channels], one row per site, not {list(features.shape)}")
-    if features.device != sites.coords.device:
+    if features.device != sites._device:
         raise ValueError(f"features are on {features.device}, but coords are on {sites.coords.device}")
     return features

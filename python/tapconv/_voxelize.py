@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from tapconv._tensor import SparseTensor
-from tapconv.backends.choice import for_device
+from tapconv.backends.choice import for_values
 
 
 def voxelize(
@@ -34,7 +34,7 @@ def voxelize(
     size = np.asarray(voxel_size, dtype=np.float64)
     if size.shape not in ((), (3,)):
         raise ValueError(f"voxel_size must be one number or three, not {voxel_size!r}")
-    coords, features, point_rows, grid = for_device(points.device).voxelize(
+    coords, features, point_rows, grid = for_values(points.device).voxelize(
         points.detach().float(), np.broadcast_to(size, 3).tolist(), None if bounds is None else _corners(bounds)
     )
     return SparseTensor(features, coords, grid, batch_size=1, check=False), point_rows

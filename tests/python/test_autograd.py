@@ -38,7 +38,7 @@ def test_only_wanted_gradients_are_computed_and_in_order(case, wanted, device):
     instance = problem(case, device, None)
     inputs = leaves(instance, wanted)
     spy = mock.Mock(wraps=native)
-    with mock.patch.multiple("tapconv._autograd", for_map=lambda _: spy, for_device=lambda _: spy):
+    with mock.patch.multiple("tapconv._autograd", for_map=lambda _: spy, for_values=lambda _: spy):
         instance.convolve(*inputs).backward(instance.operands.output_grad)
     assert [name for name, _, _ in spy.method_calls] == ["conv", *itertools.compress(Results._fields[1:], wanted)]
     for leaf, expected in itertools.compress(zip(inputs, instance.expected[1:], strict=True), wanted):

@@ -6,13 +6,19 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from tapconv import _settings
-from tapconv.backends import dense, native, portable
+from tapconv._tracing import is_tracing
+from tapconv.backends import dense, native, portable, traced
 from tapconv.backends.interface import Backend, DenseBackend, Layer, Map
 from tapconv.backends.portable import dense as portable_dense
+
+# It has only the forward passes, which is all that anything asks of it. Its operators do the work of autograd functions
+# and of the caches in `Sites`.
+TRACED: Any = traced
 
 _chosen: dict[torch.device, Backend] = {}
 # What the probe found on each device: why the native back end cannot serve it, or None.
@@ -34,21 +40,27 @@ def set_conv_backend(name: str | None) -> None:
 
 def conv_backend(device: torch.device | str) -> str:
     """The back end that `device` uses, `native` or `pytorch`. Asking counts as the device's first use."""
-    return for_device(torch.empty(0, device=device).device).NAME
+    return for_values(torch.empty(0, device=device).device).NAME
 
 
 def for_device(device: torch.device) -> Backend:
     """`device` is a tensor's, which has an index if it can."""
+    backend: Backend = TRACED if is_tracing() else _chosen.get(device) or _choose(device)
+    return backend
+
+
+def for_values(device: torch.device) -> Backend:
+    """Never `TRACED`: for what a tracer cannot follow, and within autograd functions and operators."""
     return _chosen.get(device) or _choose(device)
 
 
-def for_dense(device: torch.device) -> DenseBackend:
-    return dense if (_chosen.get(device) or _choose(device)) is native else portable_dense
+def dense_of(backend: Backend) -> DenseBackend:
+    return dense if backend is native else portable_dense if backend is portable else TRACED
 
 
 def for_map(map: Map) -> Backend:
     """A map stays with the back end that built it, so a backward pass survives a change of choice."""
-    return native if type(map) is native.Map else portable
+    return native if type(map) is native.Map else TRACED if isinstance(map, traced.Map) else portable
 
 
 def is_capturing(device: torch.device) -> bool:

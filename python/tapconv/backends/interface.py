@@ -1,6 +1,6 @@
 """What a back end offers. Its functions allocate their results, and refuse bad arguments with `ValueError`."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import torch
@@ -63,7 +63,7 @@ class RowTable(NamedTuple):
 Links: TypeAlias = Map | RowTable
 
 
-class Backend(Protocol):
+class Backend(Hashable, Protocol):
     """The modules `native` and `portable`. include/tapconv/ defines the functions of the same names."""
 
     NAME: str

@@ -61,9 +61,9 @@ NAME = "native"
 _forced_kernel = ""
 _forced_splits = 0
 
-_MATMUL = torch.backends.cuda.matmul
 # Where `fp32_precision` exists it reflects both switches, and reading `allow_tf32` raises once the two are mixed.
-_HAS_FP32_PRECISION = hasattr(_MATMUL, "fp32_precision")
+# `torch.backends.cuda.matmul` takes a microsecond to come to the same getters.
+_get_fp32_precision = getattr(torch._C, "_get_fp32_precision_getter", None)
 
 
 @contextlib.contextmanager
@@ -146,4 +146,6 @@ def _empty_sum(terms: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tenso
 
 
 def _tf32_allowed() -> bool:
-    return bool(_MATMUL.fp32_precision == "tf32" if _HAS_FP32_PRECISION else _MATMUL.allow_tf32)
+    if _get_fp32_precision is None:
+        return torch._C._get_cublas_allow_tf32()
+    return bool(_get_fp32_precision("cuda", "matmul") == "tf32")

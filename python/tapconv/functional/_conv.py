@@ -10,6 +10,7 @@ from tapconv import _autograd
 from tapconv._arguments import autocast_dtype, may_autocast, per_axis, require_tensor
 from tapconv._sites import Geometry, Sites
 from tapconv._tensor import SparseTensor, require_sparse, sites_of
+from tapconv._tracing import memoized
 from tapconv.backends.interface import Algorithm, Layer
 
 _ALGORITHMS = dict(Algorithm.__members__)
@@ -42,11 +43,12 @@ def submanifold_conv(
     Returns:
         Features `[N, C_out]` on the same sites, in the same order.
     """
-    kernel = _checked_kernel(x, weight, bias, groups, algorithm)
-    features = _cast_features(x._features, weight, bias)
+    features = _checked_features(x, weight, bias, groups)
     sites = x._sites
-    map = sites._submanifold_map(kernel, per_axis(dilation, len(kernel), "dilation"), _is_depthwise(weight, groups))
-    layer = Layer(map, groups, _ALGORITHMS[algorithm])
+    geometry, channelwise, method = _plan(
+        len(sites._spatial_shape), weight.shape, 1, 0, dilation, groups, algorithm, False
+    )
+    layer = Layer(sites._submanifold_map(geometry.kernel, geometry.dilation, channelwise), groups, method)
     return SparseTensor._on(sites, _autograd.conv(layer, features, weight, bias))
 
 
@@ -112,58 +114,63 @@ def _conv_between(
     algorithm: str,
     transposed: bool,
 ) -> SparseTensor:
-    kernel = _checked_kernel(x, weight, bias, groups, algorithm)
-    geometry = Geometry(
-        kernel,
-        per_axis(stride, len(kernel), "stride"),
-        per_axis(padding, len(kernel), "padding", allow_zero=True),
-        per_axis(dilation, len(kernel), "dilation"),
-        transposed,
-    )
     # Creating sites leaves the GPU idle until the next launch, so whatever can come before it does.
-    features = _cast_features(x._features, weight, bias)
+    features = _checked_features(x, weight, bias, groups)
+    dimensions = len(x._sites._spatial_shape)
+    geometry, channelwise, method = _plan(
+        dimensions, weight.shape, stride, padding, dilation, groups, algorithm, transposed
+    )
     reversible = features.requires_grad and torch.is_grad_enabled()
-    channelwise = _is_depthwise(weight, groups)
     sites = x._sites._reached(geometry) if sites is None else sites_of(sites)
-    layer = Layer(x._sites._conv_map(sites, geometry, reversible, channelwise), groups, _ALGORITHMS[algorithm])
+    layer = Layer(x._sites._conv_map(sites, geometry, reversible, channelwise), groups, method)
     return SparseTensor._on(sites, _autograd.conv(layer, features, weight, bias))
 
 
-def _checked_kernel(
-    x: SparseTensor, weight: Tensor, bias: Tensor | None, groups: int, algorithm: str
-) -> tuple[int, ...]:
-    """The kernel's extents, after the checks that the library cannot make."""
-    require_sparse(x)
-    require_tensor(weight, "weight")
-    if bias is not None:
-        require_tensor(bias, "bias")
-    if groups != 1 and not 1 < operator.index(groups) <= x._features.shape[1]:
-        raise ValueError(f"groups must be positive and divide the {x._features.shape[1]} channels, but is {groups}")
+@memoized
+def _plan(
+    dimensions: int,
+    weight_shape: torch.Size,
+    stride: int | Sequence[int],
+    padding: int | Sequence[int],
+    dilation: int | Sequence[int],
+    groups: int,
+    algorithm: str,
+    transposed: bool,
+) -> tuple[Geometry, bool, Algorithm]:
+    """A layer's geometry, whether it is depthwise, and its algorithm, after the checks that the library cannot make."""
     if algorithm not in _ALGORITHMS:
         raise ValueError(f"algorithm must be one of {', '.join(_ALGORITHMS)}, not {algorithm!r}")
-    dimensions = len(x._sites._spatial_shape)
-    kernel = tuple(weight.shape)[1:-1]
-    if len(kernel) != dimensions:
+    if len(weight_shape) != dimensions + 2:
         raise ValueError(
             f"weight must be [C_out, *kernel, C_in / groups] with a {dimensions}-dimensional kernel, "
-            f"not {list(weight.shape)}"
+            f"not {list(weight_shape)}"
         )
-    return kernel
+    geometry = Geometry(
+        tuple(weight_shape[1:-1]),
+        per_axis(stride, dimensions, "stride"),
+        per_axis(padding, dimensions, "padding", allow_zero=True),
+        per_axis(dilation, dimensions, "dilation"),
+        transposed,
+    )
+    return geometry, bool(groups > 1 and weight_shape[0] == groups and weight_shape[-1] == 1), _ALGORITHMS[algorithm]
 
 
-def _is_depthwise(weight: Tensor, groups: int) -> bool:
-    return groups > 1 and weight.shape[0] == groups and weight.shape[-1] == 1
-
-
-def _cast_features(features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _checked_features(x: SparseTensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
     """The features in the dtype to compute in. The weight and bias must have it too, unless autocast may cast them."""
+    require_sparse(x)
+    require_tensor(weight, "weight")
+    features = x._features
+    if groups != 1 and not 1 < operator.index(groups) <= features.shape[1]:
+        raise ValueError(f"groups must be positive and divide the {features.shape[1]} channels, but is {groups}")
     dtype = features.dtype
     allowed: tuple[torch.dtype, ...] = (dtype,)
-    if may_autocast(features) and (narrow := autocast_dtype(features.device)) and dtype in _AUTOCAST_DTYPES:
+    if may_autocast(features) and (narrow := autocast_dtype(x._sites._device)) and dtype in _AUTOCAST_DTYPES:
         allowed = _AUTOCAST_DTYPES
-        features = features.to(narrow)
+        features = features if dtype is narrow else features.to(narrow)
     if weight.dtype not in allowed:
         raise ValueError(f"weight is {weight.dtype}, but the features are {dtype}")
-    if bias is not None and bias.dtype not in allowed:
-        raise ValueError(f"bias is {bias.dtype}, but the features are {dtype}")
+    if bias is not None:
+        require_tensor(bias, "bias")
+        if bias.dtype not in allowed:
+            raise ValueError(f"bias is {bias.dtype}, but the features are {dtype}")
     return features

@@ -11,6 +11,8 @@ from tapconv._tensor import SparseTensor, sites_of
 from tapconv.backends.choice import for_device
 from tapconv.backends.interface import Curve
 
+_CURVES = dict(Curve.__members__)
+
 
 def encode_sites(sites: Sites | SparseTensor, curve: str = "z_order") -> Tensor:
     """int64 `[N]`: each site's place on the `z_order` or `hilbert` curve. Sorting by it puts near sites together.
@@ -32,6 +34,6 @@ def decode_sites(codes: Tensor, spatial_shape: Sequence[int], curve: str = "z_or
 
 
 def _named(curve: str) -> Curve:
-    if curve not in Curve.__members__:
-        raise ValueError(f"curve must be {' or '.join(Curve.__members__)}, not {curve!r}")
-    return Curve[curve]
+    if curve not in _CURVES:
+        raise ValueError(f"curve must be {' or '.join(_CURVES)}, not {curve!r}")
+    return _CURVES[curve]

@@ -6,7 +6,7 @@ from tapconv import _dense_autograd
 from tapconv._arguments import autocast, may_autocast, require_tensor
 from tapconv._dense_layer import Axes, Layer, layer_for
 from tapconv._tuning import tuned
-from tapconv.backends.choice import for_dense
+from tapconv.backends.choice import dense_of, for_values
 from tapconv.backends.dense import ConvPlan
 
 
@@ -87,7 +87,8 @@ def conv_plan(
         raise ValueError(f"weight must be [C_out, C_in / groups, *kernel] with 1 to 3 axes, not {list(weight.shape)}")
     if not _is_batched(input, weight.dim() - 2):
         input = input.unsqueeze(0)
-    return for_dense(input.device).conv_plan(*_prepare(input, weight, bias, stride, padding, dilation, groups, tune))
+    backend = dense_of(for_values(input.device))
+    return backend.conv_plan(*_prepare(input, weight, bias, stride, padding, dilation, groups, tune))
 
 
 def _conv(

@@ -68,7 +68,7 @@ def _pool(
     sites = x.sites._reached(geometry)
     reversible = x.features.requires_grad and torch.is_grad_enabled()
     map = x.sites._conv_map(sites, geometry, reversible, channelwise=True)
-    return SparseTensor._on(sites, reduce(map, reduction, x.features, len(sites)))
+    return SparseTensor._on(sites, reduce(map, reduction, x.features, sites.coords.shape[0]))
 
 
 def _global_pool(x: SparseTensor, reduction: Reduction) -> Tensor:

@@ -126,6 +126,6 @@ def _align(tensors: Sequence[SparseTensor]) -> tuple[Sites, list[Tensor]]:
         return first.sites, [x.features for x in tensors]
     known = [x.sites._batch_size for x in tensors if x.sites._batch_size is not None]
     batch_size = max(known) if len(known) == len(tensors) else None
-    everything = Sites._adopt(torch.cat([x.coords for x in tensors]), first.spatial_shape, batch_size)
+    everything = Sites(torch.cat([x.coords for x in tensors]), first.spatial_shape, batch_size, check=False)
     union = everything._reached(_blocks((1,) * len(first.spatial_shape)))
     return union, [_read_cells(x, union.coords) for x in tensors]

@@ -8,7 +8,8 @@ from torch import Tensor
 from tapconv import _dense_autograd
 from tapconv._arguments import autocast, may_autocast
 from tapconv._autograd import _is_recorded
-from tapconv.backends.choice import for_dense
+from tapconv._tracing import is_tracing
+from tapconv.backends.choice import dense_of, for_device
 from tapconv.backends.dense import Tiles
 
 _LISTS = list, tuple
@@ -37,8 +38,8 @@ def tiled_matmul(a: Tiles, b: Tiles, out: Tiles | None = None) -> list[list[Tens
     _require_grid(out, "out")
     if _is_recorded(*chain(*a, *b, *out)):
         raise ValueError("tiled_matmul has no gradients with out=, but a tile requires one")
-    for_dense(a[0][0].device).tiled_matmul_out(a, b, out)
-    for tile in chain(*out):
+    dense_of(for_device(a[0][0].device)).tiled_matmul_out(a, b, out)
+    for tile in () if is_tracing() else chain(*out):
         if not tile.is_inference():  # Autograd must notice if it had saved the old values.
             torch.autograd.graph.increment_version(tile)
     return [list(row) for row in out]

@@ -16,7 +16,7 @@ from tapconv.nn._conv import (
     SubmanifoldConv4d,
 )
 from tapconv.nn._dense import Conv1d, Conv2d, Conv3d
-from tapconv.nn._norm import BatchNorm, GroupNorm, LayerNorm
+from tapconv.nn._norm import BatchNorm, GroupNorm, LayerNorm, SyncBatchNorm
 from tapconv.nn._pool import AvgPool, GlobalAvgPool, GlobalMaxPool, MaxPool
 from tapconv.nn._resample import Add, Cat, FromDense, Prune, Sample, ToDense, Upsample
 
@@ -50,6 +50,7 @@ __all__ = [
     "SubmanifoldConv2d",
     "SubmanifoldConv3d",
     "SubmanifoldConv4d",
+    "SyncBatchNorm",
     "ToDense",
     "Upsample",
 ]

@@ -21,11 +21,13 @@ class Sequential(torch.nn.Sequential, SparseModule):
     def forward(self, x: Any) -> Any:
         for layer in self:
             if isinstance(x, SparseTensor) and not _is_sparse(layer):
-                x = x.with_features(layer(x.features))
+                x = x.with_features(layer(x._features))
             else:
                 x = layer(x)
         return x
 
 
-def _is_sparse(layer: torch.nn.Module) -> bool:
-    return isinstance(layer, SparseModule) or any(map(_is_sparse, layer.children()))
+def _is_sparse(layer: torch.nn.Module | None) -> bool:
+    if layer is None:
+        return False
+    return isinstance(layer, SparseModule) or any(map(_is_sparse, layer._modules.values()))

@@ -1,10 +1,13 @@
 """Normalisation layers. Their arguments and state dicts are those of PyTorch's."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from tapconv._direct_autograd import gather, reduce
 from tapconv._tensor import SparseTensor
+from tapconv._tracing import is_tracing
 from tapconv.backends.interface import Reduction, RowTable
 from tapconv.nn._containers import SparseModule
 
@@ -13,7 +16,29 @@ class BatchNorm(torch.nn.BatchNorm1d, SparseModule):
     """Normalises each channel over all rows. Without rows the running statistics stay as they are."""
 
     def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        if is_tracing():  # PyTorch asks whether there are fewer than two rows, which a tracer may not know.
+            if not self.training and self.track_running_stats:
+                return x.with_features(super().forward(torch.nn.functional.pad(x.features, (0, 0, 0, 2)))[:-2])
+            torch._check(x.features.shape[0] > 1)
         return x.with_features(super().forward(x.features))
+
+
+class SyncBatchNorm(torch.nn.SyncBatchNorm, SparseModule):
+    """`BatchNorm` over the rows of all ranks."""
+
+    def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        return x.with_features(super().forward(x.features))
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: torch.nn.Module, process_group: Any = None) -> torch.nn.Module:
+        """As PyTorch's, but what took a `SparseTensor` still does."""
+        sparse = [
+            name for name, layer in module.named_modules(remove_duplicate=False) if isinstance(layer, (BatchNorm, cls))
+        ]
+        converted: torch.nn.Module = torch.nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
+        for name in sparse:
+            converted.get_submodule(name).__class__ = cls
+        return converted
 
 
 class LayerNorm(torch.nn.LayerNorm, SparseModule):

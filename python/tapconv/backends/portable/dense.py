@@ -17,6 +17,8 @@ _NO_OPTIONS = False, "", 0
 
 def conv(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     _checked_plan(layer, input, weight, bias, without_rows(input))
+    if 0 in layer.output.shape:
+        return input.new_empty_strided(*layer.output)
     stride, padding, _, dilation, groups = layer.geometry
     operands = _padded(widened(input), layer.geometry), widened(weight), None if bias is None else widened(bias)
     with without_autocast(input.device):
@@ -27,6 +29,13 @@ def conv(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None) -> Te
 def conv_grads(
     layer: Layer, input: Tensor | None, weight: Tensor | None, output_grad: Tensor, wanted: Sequence[bool]
 ) -> Gradients:
+    if 0 in layer.output.shape:
+        forms = layer.input, layer.weight, Form(layer.weight.shape[:1], (1,))
+        zeros = [
+            output_grad.new_empty_strided(*form).zero_() if flag else None
+            for form, flag in zip(forms, wanted, strict=False)
+        ]
+        return zeros[0], zeros[1], zeros[2]
     stride, padding, _, dilation, groups = layer.geometry
     dtype, grad = output_grad.dtype, widened(output_grad)
     # Of an operand that no wanted gradient needs, PyTorch reads only the shape.
