@@ -64,10 +64,18 @@ def test_operators_refuse_bad_arguments():
         ops.Conv3dFwdOp(kernel_map={"conv3d_kernel": object})
 
 
-def test_tiled_products(device):
-    def tiles(matrix, heights, widths):
-        return [list(row.split(widths, dim=1)) for row in matrix.split(heights)]
+def tiles(matrix, heights, widths):
+    return [list(row.split(widths, dim=1)) for row in matrix.split(heights)]
 
+
+def test_tiled_products_compile_without_a_break(device):
+    a, b = (integers(*shape).to(device).requires_grad_() for shape in [(9, 12), (12, 7)])
+    compiled = torch.compile(tiled_matmul, fullgraph=True, backend="aot_eager")
+    rows = compiled(tiles(a, [9], [5, 7]), tiles(b, [5, 7], [1, 2, 4]))
+    assert_equal_with_gradients(torch.cat(rows[0], dim=1), a.double() @ b.double(), [a, b])
+
+
+def test_tiled_products(device):
     a, b = (integers(*shape).to(device).requires_grad_() for shape in [(9, 12), (12, 7)])
     operands = tiles(a, [4, 5], [5, 7]), tiles(b, [5, 7], [3, 4])
     product = torch.cat([torch.cat(row, dim=1) for row in tiled_matmul(*operands)])

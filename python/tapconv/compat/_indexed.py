@@ -1,7 +1,7 @@
 """What spconv and mx_driving share: a tensor whose `indices` are writable, and maps that travel under keys."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple, SupportsInt, TypeVar
 
 import torch
@@ -35,7 +35,7 @@ class IndiceData(NamedTuple):
 
     input: Placement
     output: Placement
-    reached: SparseTensor  # The output's rows, in the grid that the geometry gives. See `cropped`.
+    reached: SparseTensor  # The output's rows, in the grid that the geometry gives. See `strided_conv`.
     ksize: list[int]
     stride: list[int]
     padding: list[int]
@@ -197,8 +197,36 @@ def inverse_conv(x: _Self, features: Tensor, weight: Tensor, bias: Tensor | None
     return x._moved(y.features, data.input)
 
 
-def cropped(y: SparseTensor, corner: Sequence[int], spatial_shape: Sequence[int]) -> tuple[SparseTensor, Placement]:
-    """For a layer whose grid is not what its geometry gives: the rows of `y` in a box, and their place in it."""
+def strided_conv(
+    x: _Self,
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    geometry: tuple[list[int], list[int], list[int]],
+    key: Hashable,
+    transposed: bool = False,
+    box: tuple[list[int], list[int]] | None = None,
+) -> _Self:
+    """`geometry` is the stride, the padding and the dilation.
+
+    Some layers have another grid than their geometry gives. `box` is then its corner in that one, and its shape.
+    """
+    source = x._placement()
+    convolve = functional.sparse_conv_transpose if transposed else functional.sparse_conv
+    stride, padding, dilation = map(tuple, geometry)
+    y = convolve(source.blank.with_features(features), weight, bias, stride, padding, dilation)
+    if box is None:
+        target = Placement.of(y)
+        reached = target.blank
+    else:
+        y, target = _cropped(y, *box)
+        reached = blank_of(y)
+    data = IndiceData(source, target, reached, list(weight.shape[1:-1]), *geometry, transposed=transposed)
+    return x._created(y.features, data, key)
+
+
+def _cropped(y: SparseTensor, corner: list[int], spatial_shape: list[int]) -> tuple[SparseTensor, Placement]:
+    """The rows of `y` in a box, and their place in it."""
     start = y.coords.new_tensor([0, *corner])
     positions = (y.coords - start)[:, 1:]
     kept = functional.prune(y, ((positions >= 0) & (positions < positions.new_tensor(spatial_shape))).all(dim=1))

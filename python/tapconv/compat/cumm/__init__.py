@@ -1,1 +1,5 @@
 """The part of cumm that spconv's clients use."""
+
+from tapconv.compat.cumm import tensorview
+
+__all__ = ["tensorview"]

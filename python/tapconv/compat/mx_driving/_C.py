@@ -22,16 +22,19 @@ def npu_sparse_conv3d_grad(
     """
     _check_operands(former_sorted_indices, indices_offset, feature, weight, grad)
     rows, volume = len(feature), math.prod(weight.shape[:3])
+    # mx_driving widens float16 too. On 16-bit operands, tensor cores would truncate the long sums as they add.
+    wide = torch.promote_types(feature.dtype, torch.float32)
     # It may be called from a backward pass, or for inference.
     with torch.inference_mode(False), torch.enable_grad(), torch.autocast(feature.device.type, enabled=False):
         ids, output_rows = _valid_pairs(former_sorted_indices, indices_offset, rows * volume)
         # The features' gradient is a convolution from the pairs onto the input rows. That is linear in the weight, and
         # its derivative along the features is the weight's gradient.
-        matrices = weight.detach().flatten(0, 2).transpose(0, 1).clone(memory_format=torch.contiguous_format)
+        matrices = weight.detach().flatten(0, 2).transpose(0, 1).to(wide, copy=True).requires_grad_()
         pairs = Pairs(ids // volume, ids % volume, rows, volume)
-        feature_grad = pairs.convolve(grad.detach().index_select(0, output_rows), matrices.requires_grad_())
-        (matrices_grad,) = torch.autograd.grad(feature_grad, matrices, feature.detach())
-    return feature_grad.detach(), matrices_grad.transpose(0, 1).contiguous().view(weight.shape)
+        feature_grad = pairs.convolve(grad.detach().to(wide).index_select(0, output_rows), matrices)
+        (matrices_grad,) = torch.autograd.grad(feature_grad, matrices, feature.detach().to(wide))
+    weight_grad = matrices_grad.transpose(0, 1).contiguous().view(weight.shape)
+    return feature_grad.detach().to(feature.dtype), weight_grad.to(weight.dtype)
 
 
 def _valid_pairs(ids: Tensor, offsets: Tensor, limit: int) -> tuple[Tensor, Tensor]:

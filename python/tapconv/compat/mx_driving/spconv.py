@@ -7,11 +7,10 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from tapconv import functional
 from tapconv._arguments import per_axis
-from tapconv.compat._indexed import IndexedTensor, IndiceData, Placement, cropped, inverse_conv, submanifold_conv
+from tapconv.compat._indexed import IndexedTensor, inverse_conv, strided_conv, submanifold_conv
 from tapconv.compat._sequential import Sequential
-from tapconv.compat._tables import blank_of, output_shape
+from tapconv.compat._tables import output_shape
 
 __all__ = [
     "SparseConv3d",
@@ -115,16 +114,12 @@ class SparseConvolution(SparseModule):
             return inverse_conv(input_, features, weight, bias, self.indice_key)
         if self.subm:
             return submanifold_conv(input_, features, weight, bias, adjacent, self.indice_key)
-
-        source = input_._placement()
-        y = functional.sparse_conv(source.blank.with_features(features), weight, bias, self.stride, self.padding)
-        if self.dilation == adjacent:
-            target = Placement.of(y)
-        else:
+        box = None
+        if self.dilation != adjacent:
             grid = output_shape(input_.spatial_shape, self.kernel_size, self.stride, self.padding, self.dilation)
-            y, target = cropped(y, [0] * self.ndim, grid)
-        data = IndiceData(source, target, blank_of(y), self.kernel_size, self.stride, self.padding, adjacent)
-        return input_._created(y.features, data, self.indice_key)
+            box = [0] * self.ndim, grid
+        geometry = self.stride, self.padding, adjacent
+        return strided_conv(input_, features, weight, bias, geometry, self.indice_key, box=box)
 
 
 class _Conv3d(SparseConvolution):

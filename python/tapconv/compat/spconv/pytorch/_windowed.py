@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from tapconv._arguments import per_axis
-from tapconv.compat._indexed import IndiceData
 from tapconv.compat.spconv.core import ConvAlgo
 from tapconv.compat.spconv.pytorch.core import SparseConvTensor
 from tapconv.compat.spconv.pytorch.modules import SparseModule
@@ -56,10 +55,10 @@ class Windowed(SparseModule):
         if x.find_indice_pair(self.indice_key) is not None:
             raise AssertionError(f"indice_key {self.indice_key!r} already exists: only submanifold layers share one")
 
-    def _output(self, x: SparseConvTensor, features: Tensor, data: IndiceData) -> SparseConvTensor:
+    def _counted(self, output: SparseConvTensor) -> SparseConvTensor:
         if (count := self.get_max_num_voxels()) is not None:
-            count.clamp_(min=len(features))
-        return x._created(features, data, self.indice_key)
+            count.clamp_(min=len(output.indices))
+        return output
 
 
 def _default_voxel_count(state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:

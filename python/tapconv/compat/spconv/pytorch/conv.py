@@ -7,11 +7,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tapconv import functional
 from tapconv._arguments import per_axis
 from tapconv.compat._checkpoints import convert_weight
-from tapconv.compat._indexed import IndiceData, Placement, cropped, inverse_conv, submanifold_conv
-from tapconv.compat._tables import blank_of
+from tapconv.compat._indexed import inverse_conv, strided_conv, submanifold_conv
 from tapconv.compat.spconv import constants
 from tapconv.compat.spconv.core import ConvAlgo
 from tapconv.compat.spconv.pytorch._windowed import PerAxis, Windowed
@@ -129,22 +127,16 @@ class SparseConvolution(Windowed):
 
     def _create_sites(self, input: SparseConvTensor, features: Tensor) -> SparseConvTensor:
         self._require_new_key(input)
-        source = input._placement()
-        x = source.blank.with_features(features)
-        convolve = functional.sparse_conv_transpose if self.transposed else functional.sparse_conv
+        padding, box = self.padding, None
         if self.transposed and (any(self.output_padding) or max(self.dilation) > 1):
-            padding = [0] * self.ndim
             grid = get_deconv_output_size(
-                x.spatial_shape, self.kernel_size, self.stride, self.padding, self.dilation, self.output_padding
+                input.spatial_shape, self.kernel_size, self.stride, padding, self.dilation, self.output_padding
             )
-            y, target = cropped(convolve(x, self.weight, self.bias, self.stride, 0, self.dilation), self.padding, grid)
-        else:
-            padding = self.padding
-            y = convolve(x, self.weight, self.bias, self.stride, padding, self.dilation)
-            target = Placement.of(y)
-        geometry = self.kernel_size, self.stride, padding, self.dilation
-        data = IndiceData(source, target, blank_of(y), *geometry, transposed=self.transposed)
-        return self._output(input, y.features, data)
+            padding, box = [0] * self.ndim, (padding, grid)
+        geometry = self.stride, padding, self.dilation
+        return self._counted(
+            strided_conv(input, features, self.weight, self.bias, geometry, self.indice_key, self.transposed, box)
+        )
 
 
 def _convert_saved_layout(layer: SparseConvolution, state_dict: dict[str, Tensor], prefix: str, *_: Any) -> None:

@@ -48,7 +48,7 @@ class _Pool(Windowed):
         y = self._reduce(source.blank.with_features(input.features))
         target = Placement.of(y)
         data = IndiceData(source, target, target.blank, self.kernel_size, self.stride, self.padding, self.dilation)
-        return self._output(input, y.features, data)
+        return self._counted(input._created(y.features, data, self.indice_key))
 
     def _reduce(self, x: SparseTensor) -> SparseTensor:
         raise NotImplementedError
