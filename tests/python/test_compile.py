@@ -14,6 +14,8 @@ from tapconv import functional as F
 from tapconv._operators import maps
 from tapconv.backends import native
 
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="older tracers cannot follow the sparse layers")
+
 GRID = (16, 17, 18)
 
 

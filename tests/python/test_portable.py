@@ -250,6 +250,7 @@ def test_no_float64():
     assert record_every_operation().dtypes.isdisjoint({torch.float64, torch.complex128})
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="older releases may lack shifts and scatter_reduce on MPS")
 def test_only_operators_that_mps_has():
     available = operators_on_mps()
     assert "mm" in available
