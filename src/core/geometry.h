@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <numeric>
 
 #include "tapconv/sites.h"
 
@@ -82,6 +83,15 @@ struct Stencil {
     // The usual strides spare a GPU its slow division.
     if (const int halving = stride[axis] - 1; halving <= 1) return (scaled & halving) == 0 ? scaled >> halving : -1;
     return scaled >= 0 && scaled % stride[axis] == 0 ? scaled / stride[axis] : -1;
+  }
+  /// The most taps through which one output position has a `source`.
+  [[nodiscard]] constexpr int most_sources() const {
+    int count = 1;
+    for (int axis = 0; axis < kMaxDimensions; ++axis) {
+      const int period = stride[axis] / std::gcd(stride[axis], dilation[axis]);
+      count *= transposed ? ceil_div(size[axis], period) : size[axis];
+    }
+    return count;
   }
   /// The same pairs, seen from the inputs.
   [[nodiscard]] constexpr Stencil reversed() const { return {size, dilation, stride, padding, !transposed}; }

@@ -30,7 +30,9 @@ constexpr double kShortJobStages = 24;
 double stage_cycles(const Variant& variant, Math math) {
   const double slowdown = variant.pipeline == Pipeline::kSm90 ? 1 : math == Math::kFloat32 ? 9 : 2.3;
   const double multiplying = variant.height * variant.width / 32.0 * slowdown;
-  const double loading = 2.2 * variant.height + 0.4 * variant.width;
+  const double loading = variant.addressing == Addressing::kTiled
+                             ? 1.5 * (variant.height + variant.width / static_cast<double>(variant.cluster))
+                             : 2.2 * variant.height + 0.4 * variant.width;
   return std::sqrt(multiplying * multiplying + loading * loading);
 }
 
@@ -51,8 +53,8 @@ class Tiling {
     const auto rows = static_cast<double>(std::max<std::int64_t>(shape.rows, 1));
     const double height = features ? rows : fan_in;
     const auto width = static_cast<double>(shape.width);
-    tiles_ = tiles_over(shape.heights, height, variant.height) * tiles_over(shape.widths, width, variant.width) *
-             shape.groups;
+    tiles_ = tiles_over(shape.heights, height, variant.job_height()) * variant.cluster *
+             tiles_over(shape.widths, width, variant.width) * shape.groups;
     stages_ = (features ? fan_in : rows) * size_of(shape.math) / kLineBytes;
     result_bytes_ = 4 * height * width * shape.groups;
   }
@@ -83,7 +85,8 @@ class Tiling {
   }
 
   [[nodiscard]] bool is_persistent(int splits) const {
-    return variant_.pipeline == Pipeline::kSm90 && (!is_sparse() || job_stages(splits) <= kShortJobStages);
+    return variant_.pipeline == Pipeline::kSm90 &&
+           (shape_.addressing == Addressing::kDense || job_stages(splits) <= kShortJobStages);
   }
 
  private:

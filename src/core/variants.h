@@ -46,9 +46,11 @@ struct Variant {
   Product product;
   int height, width;  ///< Of the tile of results.
   int stages;
-  int blocks;      ///< How many share a multiprocessor.
-  int groups = 1;  ///< Warpgroups that multiply.
+  int blocks;       ///< How many share a multiprocessor.
+  int groups = 1;   ///< Warpgroups that multiply.
+  int cluster = 1;  ///< Blocks with tiles one below the other that share the loads of the other operand. Tiled only.
 
+  [[nodiscard]] constexpr int job_height() const { return cluster * height; }
   [[nodiscard]] constexpr bool supports(Math math) const {
     const bool may_transpose = product == Product::kWeights || addressing == Addressing::kTiled;
     if (pipeline == Pipeline::kSm90) return size_of(math) == 2 || (math == Math::kTf32 && !may_transpose);
@@ -62,7 +64,7 @@ inline constexpr auto kVariants = [] {
   using enum Pipeline;
   using enum Product;
   return std::to_array<Variant>({
-    //                                        height width stages blocks groups
+    //                                        height width stages blocks groups cluster
     {"sm90/128x256", kSparse, kSm90, kFeatures, 128,   256,  4,     1,     2},
     {"sm90/256x128", kSparse, kSm90, kFeatures, 256,   128,  4,     1,     2},
     {"sm90/128x128", kSparse, kSm90, kFeatures, 128,   128,  3,     2,     1},
@@ -103,9 +105,9 @@ inline constexpr auto kVariants = [] {
     {"sm80/128x64",  kDense,  kSm80, kWeights,  128,   64,   3,     3},
     {"sm80/64x32",   kDense,  kSm80, kWeights,  64,    32,   3,     4},
     {"sm90/128x256", kTiled,  kSm90, kFeatures, 128,   256,  4,     1,     2},
+    {"sm90/2x128x256",kTiled,  kSm90, kFeatures, 128,   256,  4,     1,     2,     2},
     {"sm90/256x128", kTiled,  kSm90, kFeatures, 256,   128,  4,     1,     2},
-    {"sm90/128x128", kTiled,  kSm90, kFeatures, 128,   128,  3,     2,     1},
-    {"sm90/64x64",   kTiled,  kSm90, kFeatures, 64,    64,   6,     2,     1},
+    {"sm90/64x64",   kTiled,  kSm90, kFeatures, 64,    64,   12,    1,     1},
     {"sm80/128x64",  kTiled,  kSm80, kFeatures, 128,   64,   3,     2},
     {"sm80/64x32",   kTiled,  kSm80, kFeatures, 64,    32,   3,     3},
   });

@@ -29,10 +29,7 @@ detail::Chip chip_of(Device device) {
 }
 
 Queue::Queue(const Context& context, Device device, bool overlap)
-    : context_(context),
-      device_(device),
-      chip_(chip_of(device)),
-      overlap_(overlap && chip_.hopper && !getenv("TUNE_NOPDL")) {
+    : context_(context), device_(device), chip_(chip_of(device)), overlap_(overlap && chip_.hopper) {
   check(cudaGetDevice(&previous_device_));
   // Also binds the device's context to a thread that has not used CUDA yet, which calls into the driver rely on.
   check(cudaSetDevice(device.index));
@@ -64,13 +61,27 @@ void Queue::allow_shared_memory(const void* kernel) const {
   allowed.emplace(kernel, device_.index);
 }
 
-void Queue::launch_blocks(const void* kernel, int blocks, int threads, int shared_bytes, void** arguments) const {
-  if (shared_bytes > 0) allow_shared_memory(kernel);
-  cudaLaunchAttribute early{};
-  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  early.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{dim3(blocks), dim3(threads), static_cast<std::size_t>(shared_bytes),
-                                  stream(),     &early,        overlap_ ? 1U : 0U};
+void Queue::launch_blocks(const void* kernel, const Launch& launch, void** arguments) const {
+  if (launch.shared_bytes > 0) allow_shared_memory(kernel);
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  cudaLaunchConfig_t config{dim3(launch.blocks),
+                            dim3(launch.threads),
+                            static_cast<std::size_t>(launch.shared_bytes),
+                            stream(),
+                            attributes.data(),
+                            0};
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[config.numAttrs].id = id;
+    return attributes[config.numAttrs++].val;
+  };
+  // The blocks of a kernel that starts early pile up on whichever multiprocessors are free. That costs more than the
+  // overlap gains if they are many and small, or if many small ones leave few free.
+  const bool crowds = launch.shared_bytes == 0 && launch.blocks > chip_.multiprocessors / 2;
+  const bool crowded = std::exchange(crowded_, crowds);
+  if (overlap_ && ((!crowds && !crowded) || getenv("TUNE_PDL")))
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+  if (launch.cluster > 1)
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(launch.cluster), 1, 1};
   check(cudaLaunchKernelExC(&config, kernel, arguments));
 }
 

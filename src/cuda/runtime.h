@@ -44,6 +44,11 @@ class Arena {
   std::size_t bytes_ = 0;
 };
 
+struct Launch {
+  int blocks, threads, shared_bytes = 0;
+  int cluster = 1;  ///< Blocks that run together.
+};
+
 /// Makes the device current while it lives, and holds the call's scratch memory.
 class Queue {
  public:
@@ -83,7 +88,7 @@ class Queue {
 
   /// Lets a kernel ask for all of the shared memory that a block may have.
   void allow_shared_memory(const void* kernel) const;
-  void launch_blocks(const void* kernel, int blocks, int threads, int shared_bytes, void** arguments) const;
+  void launch_blocks(const void* kernel, const Launch& launch, void** arguments) const;
 
   void fill(void* data, int byte, std::size_t bytes) const;
   /// Copies a value to the host, which waits for the stream.
@@ -110,8 +115,8 @@ class Queue {
                    std::type_identity_t<Parameters>... arguments) const {
     if (threads == 0) return;
     std::array<void*, sizeof...(arguments)> addresses{&arguments...};
-    launch_blocks(reinterpret_cast<const void*>(kernel), static_cast<int>(ceil_div<std::int64_t>(threads, kThreads)),
-                  kThreads, shared_bytes, addresses.data());
+    const auto blocks = static_cast<int>(ceil_div<std::int64_t>(threads, kThreads));
+    launch_blocks(reinterpret_cast<const void*>(kernel), {blocks, kThreads, shared_bytes}, addresses.data());
   }
 
   /// Runs a kernel whose blocks wait for one another. Returns false if the GPU, being shared, cannot hold them all.
@@ -135,12 +140,17 @@ class Queue {
   Device device_;
   detail::Chip chip_;
   bool overlap_;
+  mutable bool crowded_ = false;  // By the last launch.
   int previous_device_ = 0;
   std::vector<Buffer> scratch_;
 };
 
 #ifdef __CUDACC__
 inline constexpr unsigned kWholeWarp = 0xffffffff;
+
+__device__ inline bool lies_within(int position, int extent) {
+  return static_cast<unsigned>(position) < static_cast<unsigned>(extent);
+}
 
 __device__ inline std::int64_t thread_index() { return std::int64_t{blockIdx.x} * Queue::kThreads + threadIdx.x; }
 #endif

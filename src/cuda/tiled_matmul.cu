@@ -139,11 +139,11 @@ void tiled_matmul(Queue& queue, const TiledCall& call, const Samples& samples) {
   }
   for (std::size_t i = 0; i < b.size(); ++i) {
     builder.add_operand({b[i].data, b[i].column_stride, b[i].row_stride}, widths[i % widths.size()],
-                        depths[i / widths.size()], variant.width, samples.count, samples.b_pitch);
+                        depths[i / widths.size()], variant.width / variant.cluster, samples.count, samples.b_pitch);
   }
   for (std::size_t i = 0; i < c.size(); ++i)
     builder.add_result(c[i], heights[i / widths.size()], widths[i % widths.size()]);
-  problem.tiles_down = builder.add_cuts(heights, variant.height);
+  problem.tiles_down = builder.add_cuts(heights, variant.job_height());
   problem.tiles_across = builder.add_cuts(widths, variant.width);
   builder.add_cuts(depths, kLineBytes / size_of(method.dtype));
   builder.finish(queue);

@@ -1,94 +1,127 @@
 #include "cuda/direct/depthwise.h"
 
-#include "cuda/direct/elements.cuh"
+#include "cuda/direct/channel_sums.cuh"
 #include "cuda/direct/operands.h"
-#include "cuda/direct/run_readers.cuh"
+#include "cuda/direct/patch_stream.cuh"
 #include "cuda/direct/sums.h"
 
 namespace tapconv::cuda {
 namespace {
 
-/// While one block waits for its patch, the other computes.
 constexpr int kResidentBlocks = 2;
 
-/// One chunk's channels, as sums.
+/// How the blocks of a kernel divide the patches. Each takes every `count`-th, for one band.
+struct Shares {
+  Bands bands;
+  int count, shared_bytes;
+
+  /// `blocks` take each share of each band, and each has `static_bytes` of shared memory besides.
+  Shares(const detail::Chip& chip, const Gathered& gathered, int blocks, int static_bytes)
+      : bands(gathered.source.chunks()),
+        count(std::clamp(kResidentBlocks * chip.multiprocessors / (bands.count * blocks), 1,
+                         gathered.table.slots / Patch::kSlots)),
+        shared_bytes(PatchStream::shared_bytes(chip, gathered.table, bands, static_bytes)) {}
+
+  [[nodiscard]] std::int64_t threads() const { return std::int64_t{count} * bands.count * Queue::kThreads; }
+};
+
+/// The weights of a small kernel, which a block turns for itself.
 template <class Element>
-struct Sums {
-  static constexpr int kSize = Vector<Element>::kSize;
-  SumOf<Element> values[kSize];
+struct NearWeights {
+  const Element* data;  ///< [channels, taps]
+  bool mirrored;
 
-  __device__ static Sums from(const uint4& chunk) {
-    Sums sums;
-    if constexpr (std::is_same_v<Element, nv_bfloat16>) {
-      const std::uint32_t pairs[] = {chunk.x, chunk.y, chunk.z, chunk.w};
+  /// Returns what gives this thread's chunk of a tap. It may be used after the block's next barrier.
+  __device__ auto load(const Bands& bands, int band, int channels, int taps) const {
+    constexpr int kSize = Vector<Element>::kSize;
+    __shared__ Vector<Element> by_tap[1 + Patch::kMostTaps][kLineChunks];
+    const int width = bands.team_size * kSize;
+    // A thread keeps to one channel, and all of its loads are in flight together.
+    constexpr int kTurns = ceil_div(1 + Patch::kMostTaps, Queue::kThreads / (kLineChunks * kSize));
+    const int own = static_cast<int>(threadIdx.x) & (width - 1);
+    const int channel = band * width + own;
+    const auto tap_of = [&](int turn) { return bands.teams((turn * Queue::kThreads + threadIdx.x) / kSize) - 1; };
+    Element values[kTurns];
 #pragma unroll
-      for (int i = 0; i < kSize; ++i)
-        sums.values[i] = __uint_as_float(i % 2 == 0 ? pairs[i / 2] << 16 : pairs[i / 2] & ~0xffffU);
-    } else {
-#pragma unroll
-      for (int i = 0; i < kSize; ++i) sums.values[i] = reinterpret_cast<const Element*>(&chunk)[i];
-    }
-    return sums;
-  }
-
-  __device__ void add_product(const Sums& a, const Sums& b) {
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) values[i] += a.values[i] * b.values[i];
-  }
-
-  /// Writes the first `count`, or all.
-  __device__ void store(Element* to, int count) const {
-    Vector<Element> rounded;
-#pragma unroll
-    for (int i = 0; i < kSize; ++i) rounded.values[i] = values[i];
-    if (count >= kSize && reinterpret_cast<std::uintptr_t>(to) % kChunkBytes == 0) {
-      *reinterpret_cast<Vector<Element>*>(to) = rounded;
-      return;
+    for (int turn = 0; turn < kTurns; ++turn) {
+      const int tap = tap_of(turn);
+      const bool present = lies_within(tap, taps) && channel < channels;
+      values[turn] = present ? data[channel * taps + (mirrored ? taps - 1 - tap : tap)] : Element{};
     }
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) {
-      if (i < count) to[i] = rounded.values[i];
+    for (int turn = 0; turn < kTurns; ++turn) {
+      if (tap_of(turn) < taps) by_tap[1 + tap_of(turn)][own / kSize].values[own % kSize] = values[turn];
     }
+    const std::uint32_t first = ptx::keep_own(__cvta_generic_to_shared(&by_tap[1][bands.lane()]));
+    return [first](int tap) { return *static_cast<const uint4*>(__cvta_shared_to_generic(first + tap * kLineBytes)); };
   }
 };
 
-/// A block sums one band of one run. A thread's slots share its weights, [taps, channels].
-template <class Element>
+/// The weights of a large one, which are [taps, channels] already.
+struct FarWeights {
+  Matrix by_tap;
+
+  __device__ auto load(const Bands& bands, int band, int /*channels*/, int /*taps*/) const {
+    return [column = Column(by_tap, band * bands.team_size + bands.lane())](int tap) {
+      return __ldg(column.at(max(tap, 0)));
+    };
+  }
+};
+
+/// A thread sums one chunk of its team's slots, which share its weights.
+template <class Element, class Weights>
 __global__ void __launch_bounds__(Queue::kThreads, kResidentBlocks)
-    convolve_channels(const __grid_constant__ Gathered gathered, Bands bands, int capacity, Matrix weight, Matrix bias,
+    convolve_channels(const __grid_constant__ Gathered gathered, Shares shares, Weights weights, Matrix bias,
                       int channels, Element* to) {
   using Sum = Sums<Element>;
-  const int run = static_cast<int>(blockIdx.x / bands.count);
-  const int chunk = static_cast<int>(blockIdx.x % bands.count) * bands.team_size + bands.lane();
+  const Bands& bands = shares.bands;
+  const int band = static_cast<int>(blockIdx.x % bands.count);
+  const int chunk = band * bands.team_size + bands.lane();
+  const int slot = bands.teams(threadIdx.x) * kTeamSlots;
   const Column inputs(gathered.source, chunk);
-  const Column weights(weight, chunk);
+  const int share = static_cast<int>(blockIdx.x / bands.count);
+  const PatchStream stream(gathered, bands, shares.shared_bytes, inputs);
+  stream.start(share);
   const uint4 start = bias.data != nullptr ? __ldg(Column(bias, chunk).at(0)) : uint4{};
+  const Element* results = ptx::keep(to + chunk * Sum::kSize);
+  const bool in_chunks = channels % Sum::kSize == 0 && lies_on_chunk(to) && chunk < gathered.source.chunks();
+  const auto weigh = weights.load(bands, band, channels, gathered.table.taps);
 
-  const auto convolve = [&](const auto& reader) {
-    for (int slot = bands.teams(threadIdx.x) * kTeamSlots; slot < kRunSlots;
-         slot += bands.teams(Queue::kThreads) * kTeamSlots) {
-      Sum sums[kTeamSlots];
+  // Returns false if it must be done again.
+  const auto convolve = [&](const auto& reader, auto widen) {
+    if (slot >= Patch::kSlots) return true;
+    Sum sums[kTeamSlots];
 #pragma unroll
-      for (Sum& sum : sums) sum = Sum::from(start);
-      reader.for_each_tap(slot, [&](int tap, const Quad& quad) {
-        const Sum factor = Sum::from(__ldg(weights.at(tap)));
+    for (Sum& sum : sums) sum = Sum::from(start);
+    reader.for_each_tap(slot, weigh, [&](const uint4& weight, const Quad& quad) {
+      const Sum factor = widen(weight);
 #pragma unroll
-        for (int i = 0; i < kTeamSlots; ++i) sums[i].add_product(factor, Sum::from(quad[i]));
-      });
-      const SlotRows outputs = reader.outputs(slot);
-      const int first = chunk * Sum::kSize;
+      for (int i = 0; i < kTeamSlots; ++i) sums[i].add_product(factor, widen(quad[i]));
+    });
+    if (__any_sync(kWholeWarp, widen.may_have_spoilt(sums))) return false;
+    const SlotRows outputs = reader.outputs(slot);
+    const auto store = [&](auto write) {
 #pragma unroll
       for (int i = 0; i < kTeamSlots; ++i) {
-        if (outputs.at[i] >= 0) sums[i].store(to + std::int64_t{outputs.at[i]} * channels + first, channels - first);
+        if (outputs.at[i] >= 0)
+          write(sums[i], const_cast<Element*>(displaced(results, outputs.at[i], channels * sizeof(Element))));
       }
+    };
+    if (in_chunks) {
+      store([](const Sum& sum, Element* row) { sum.store(row); });
+    } else {
+      store([&](const Sum& sum, Element* row) { sum.store_singly(row, channels - chunk * Sum::kSize); });
+    }
+    return true;
+  };
+  const FirstWiden<Element> widen;
+  const auto from_patch = [&](const PatchReader& reader) {
+    if constexpr (!std::is_same_v<Weights, FarWeights>) {
+      if (!convolve(reader, widen) && sizeof(Element) == 2) convolve(reader, Widen<Element>{});
     }
   };
-  extern __shared__ __align__(16) std::byte shared[];
-  if (const PatchReader patch(shared, bands, capacity); patch.try_load(gathered, run, inputs)) {
-    convolve(patch);
-  } else {
-    convolve(TableReader(gathered, run, inputs));
-  }
+  const auto from_table = [&](int patch) { convolve(TableReader(gathered, patch, inputs), Widen<Element>{}); };
+  stream.run(share, shares.count, from_patch, from_table);
 }
 
 /// In a weight gradient the warps of a crew read the same slots, and each takes every `kCrewWarps`-th tap.
@@ -97,114 +130,100 @@ constexpr int kCrews = Queue::kThreads / 32 / kCrewWarps;
 constexpr int kWarpTaps = ceil_div(Patch::kMostTaps, kCrewWarps);
 constexpr int kBlockTaps = kWarpTaps * kCrewWarps;
 
-/// A block sums one band of `kBlockTaps` taps over every `shares`-th run. Each crew writes a part, [channels, taps].
+/// A block sums `kBlockTaps` taps. It writes a part, [taps, chunks].
 template <class Element>
 __global__ void __launch_bounds__(Queue::kThreads, kResidentBlocks)
-    correlate_channels(const __grid_constant__ Gathered gathered, Bands bands, int capacity, Matrix grad, int channels,
-                       int shares, int part_pitch, SumOf<Element>* to) {
+    correlate_channels(const __grid_constant__ Gathered gathered, Shares shares, Matrix grad, Sums<Element>* parts) {
   using Sum = Sums<Element>;
+  const Bands& bands = shares.bands;
   const int taps = gathered.table.taps;
   const int tap_groups = ceil_div(taps, kBlockTaps);
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
   const int crew = warp / kCrewWarps;
-  const int first_tap = static_cast<int>(blockIdx.x % tap_groups) * kBlockTaps + warp % kCrewWarps;
+  const int block_tap = static_cast<int>(blockIdx.x % tap_groups) * kBlockTaps;
+  const int first_tap = block_tap + (warp + crew) % kCrewWarps;
   const int chunk = static_cast<int>(blockIdx.x / tap_groups % bands.count) * bands.team_size + bands.lane();
   const int share = static_cast<int>(blockIdx.x / tap_groups / bands.count);
   const Column inputs(gathered.source, chunk);
   const Column grads(grad, chunk);
 
+  const PatchStream stream(gathered, bands, shares.shared_bytes, inputs, &grads);
+  stream.start(share);
+
   Sum sums[kWarpTaps] = {};
-  const auto correlate = [&](const auto& reader) {
-    for (int slot = bands.teams(crew * 32 + threadIdx.x % 32) * kTeamSlots; slot < kRunSlots;
+  const auto correlate = [&](const auto& reader, auto widen) {
+    for (int slot = bands.teams(crew * 32 + threadIdx.x % 32) * kTeamSlots; slot < Patch::kSlots;
          slot += bands.teams(kCrews * 32) * kTeamSlots) {
       const unsigned present = first_tap < taps ? reader.taps(first_tap, slot) : 0;
       const Quad packed = reader.grads(grads, slot);
       Sum factors[kTeamSlots];
 #pragma unroll
-      for (int i = 0; i < kTeamSlots; ++i) factors[i] = Sum::from(packed[i]);
+      for (int i = 0; i < kTeamSlots; ++i) factors[i] = widen(packed[i]);
 #pragma unroll
       for (int own = 0; own < kWarpTaps; ++own) {
         if ((present >> own * kCrewWarps & 1) == 0) continue;
         const Quad quad = reader.inputs(first_tap + own * kCrewWarps, slot);
 #pragma unroll
-        for (int i = 0; i < kTeamSlots; ++i) sums[own].add_product(factors[i], Sum::from(quad[i]));
+        for (int i = 0; i < kTeamSlots; ++i) sums[own].add_product(factors[i], widen(quad[i]));
       }
     }
   };
-  extern __shared__ __align__(16) std::byte shared[];
-  for (int run = share; run < gathered.table.slots / kRunSlots; run += shares) {
-    if (const PatchReader patch(shared, bands, capacity); patch.try_load(gathered, run, inputs, &grads)) {
-      correlate(patch);
-    } else {
-      correlate(TableReader(gathered, run, inputs));
-    }
+  const FirstWiden<Element> widen;
+  const auto from_table = [&](int patch) { correlate(TableReader(gathered, patch, inputs), Widen<Element>{}); };
+  stream.run(
+      share, shares.count, [&](const PatchReader& reader) { correlate(reader, widen); }, from_table);
+  if (__syncthreads_or(widen.may_have_spoilt(sums))) {
+#pragma unroll
+    for (Sum& sum : sums) sum = {};
+    for (int patch = share; patch < gathered.table.slots / Patch::kSlots; patch += shares.count) from_table(patch);
   }
 
-  to += std::int64_t{share * kCrews + crew} * part_pitch;
-  for (int distance = bands.team_size; distance < 32; distance *= 2) {
+  // Then each team adds up one tap. By now the patches have left the shared memory.
+  extern __shared__ __align__(16) std::byte memory[];
+  auto& shared = *reinterpret_cast<Sum(*)[kBlockTaps][kCrews * 32]>(memory);
 #pragma unroll
-    for (Sum& sum : sums) {
+  for (int own = 0; own < kWarpTaps; ++own)
+    shared[first_tap - block_tap + own * kCrewWarps][crew * 32 + threadIdx.x % 32] = sums[own];
+  __syncthreads();
+  const int tap = bands.teams(threadIdx.x);
+  if (tap >= kBlockTaps || block_tap + tap >= taps || chunk >= grad.chunks()) return;
+  Sum total{};
+#pragma unroll 8
+  for (int thread = bands.lane(); thread < kCrews * 32; thread += bands.team_size) {
 #pragma unroll
-      for (auto& value : sum.values) value += __shfl_xor_sync(kWholeWarp, value, distance);
-    }
+    for (int i = 0; i < Sum::kSize; ++i) total.values[i] += shared[tap][thread].values[i];
   }
-  if (threadIdx.x % 32 >= bands.team_size) return;
-#pragma unroll
-  for (int own = 0; own < kWarpTaps; ++own) {
-    const int tap = first_tap + own * kCrewWarps;
-#pragma unroll
-    for (int i = 0; i < Sum::kSize; ++i) {
-      const int channel = chunk * Sum::kSize + i;
-      if (tap < taps && channel < channels) to[channel * taps + tap] = sums[own].values[i];
-    }
-  }
+  parts[(share * std::int64_t{taps} + block_tap + tap) * grad.chunks() + chunk] = total;
 }
-
-/// The shared memory of a block that keeps `others` rows beside its patch.
-struct Room {
-  int capacity = 0;  ///< In rows of a patch.
-  int bytes = 0;
-
-  Room(const detail::Chip& chip, const Table& table, const Bands& bands, int others) {
-    if (table.patches == nullptr) return;
-    const int limit = chip.hopper ? 113 * 1024 : 99 * 1024;
-    capacity = std::min((limit - PatchReader::bytes_for(others, bands)) / bands.bytes(), Patch::kMostRows);
-    bytes = PatchReader::bytes_for(capacity + others, bands);
-  }
-};
 
 }  // namespace
 
 void depthwise(Queue& queue, const Gathered& gathered, const View& weight, bool mirrored,
                const std::optional<View>& bias, const View& result) {
-  const Bands bands(gathered.source.chunks());
-  const Room room(queue.chip(), gathered.table, bands, 0);
-  const Matrix by_tap = adjoint_weights(queue, weight, 1, mirrored);
+  const Shares shares(queue.chip(), gathered, 1, (1 + Patch::kMostTaps) * kLineBytes);
   const Matrix start = bias ? as_matrix(queue, *bias) : Matrix{};
   with_element(result.dtype, [&]<class Element>(Element) {
-    queue.launch_with(room.bytes, convolve_channels<Element>, std::int64_t{gathered.table.slots} * bands.count,
-                      gathered, bands, room.capacity, by_tap, start, static_cast<int>(result.shape[1]),
-                      result.as<Element>());
+    const auto launch = [&]<class Weights>(const Weights& weights) {
+      queue.launch_with(shares.shared_bytes, convolve_channels<Element, Weights>, shares.threads(), gathered, shares,
+                        weights, start, static_cast<int>(result.shape[1]), result.as<Element>());
+    };
+    if (gathered.table.taps <= Patch::kMostTaps) return launch(NearWeights<Element>{weight.as<Element>(), mirrored});
+    launch(FarWeights{adjoint_weights(queue, weight, 1, mirrored)});
   });
 }
 
 void depthwise_weight_grad(Queue& queue, const Gathered& gathered, const View& output_grad, const View& weight_grad) {
-  const Table& table = gathered.table;
-  const int channels = static_cast<int>(output_grad.shape[1]);
+  const int taps = gathered.table.taps;
+  const int tap_groups = ceil_div(taps, kBlockTaps);
+  const Shares shares(queue.chip(), gathered, tap_groups, 0);
   const Matrix grad = as_matrix(queue, output_grad);
-  const Bands bands(grad.chunks());
-  const Room room(queue.chip(), table, bands, kRunSlots);
-  const int blocks_per_share = bands.count * ceil_div(table.taps, kBlockTaps);
-  const int shares =
-      std::clamp(kResidentBlocks * queue.chip().multiprocessors / blocks_per_share, 1, table.slots / kRunSlots);
-  const int pitch = round_up(channels * table.taps, 4);
   with_element(output_grad.dtype, [&]<class Element>(Element) {
-    auto* parts = queue.scratch<SumOf<Element>>(std::int64_t{shares} * kCrews * pitch);
-    queue.launch_with(room.bytes, correlate_channels<Element>,
-                      std::int64_t{shares} * blocks_per_share * Queue::kThreads, gathered, bands, room.capacity, grad,
-                      channels, shares, pitch, parts);
-    add_parts(queue, parts, shares * kCrews, pitch,
-              {weight_grad.data, weight_grad.dtype, weight_grad.device, {weight_grad.shape.volume()}});
+    auto* parts = queue.scratch<Sums<Element>>(std::int64_t{shares.count} * taps * grad.chunks());
+    const int shared_bytes = std::max<int>(shares.shared_bytes, kBlockTaps * kCrews * 32 * sizeof(Sums<Element>));
+    queue.launch_with(shared_bytes, correlate_channels<Element>, shares.threads() * tap_groups, gathered, shares, grad,
+                      parts);
+    add_parts(queue, parts, shares.count, grad.chunks() * Sums<Element>::kSize,
+              {weight_grad.data, weight_grad.dtype, weight_grad.device, {taps, output_grad.shape[1]}}, taps);
   });
 }
 

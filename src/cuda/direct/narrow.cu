@@ -8,6 +8,7 @@
 #include "cuda/direct/elements.cuh"
 #include "cuda/direct/operands.h"
 #include "cuda/direct/sums.h"
+#include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/launch.cuh"
 
 namespace tapconv::cuda {
@@ -101,12 +102,13 @@ __device__ unsigned within(int position, int step, int count, int extent) {
   return bits & ((1U << count) - 1);
 }
 
-/// Reads values that are `pitch` apart. Those without their bit are zero.
+/// Reads values that are `pitch` elements apart. Those without their bit are zero.
 template <class Element, int kCount>
 __device__ void read_line(SumOf<Element> (&values)[kCount], const Element* from, std::int64_t pitch, unsigned present) {
   Element read[kCount];
 #pragma unroll
-  for (int i = 0; i < kCount; ++i, from += pitch) read[i] = present >> i & 1 ? *from : Element{};
+  for (int i = 0; i < kCount; ++i, from = ptx::advance(from, pitch))
+    read[i] = present >> i & 1 ? __ldg(from) : Element{};
 #pragma unroll
   for (int i = 0; i < kCount; ++i) values[i] = read[i];
 }
@@ -136,6 +138,7 @@ __global__ void __launch_bounds__(Queue::kThreads)
   for (Sum& sum : sums) sum = bias != nullptr ? static_cast<Sum>(bias[channel]) : 0;
   const std::int64_t line_pitch = std::int64_t{along.stride} * along.source_pitch * pass.source.cell_pitch;
   const int results = min(along.rows.value - rows[0], kRun);
+  const int first_x = rows[2] * across.stride + phase.start[2];
   const int taps = phase.tap_count > 0 ? phase.taps[0].value : 0;
   for (int first = 0; first < taps; first += kSlide) {
     const int count = min(taps - first, kSlide);
@@ -144,21 +147,22 @@ __global__ void __launch_bounds__(Queue::kThreads)
     for (int source = 0; source < pass.group_sources; ++source) {
       for (int j = 0; j < phase.taps[1].value; ++j) {
         const int from_y = rows[1] * middle.stride + phase.start[1] + j * middle.step;
-        if (from_y < 0 || from_y >= middle.source_extent) continue;
+        if (!lies_within(from_y, middle.source_extent)) continue;
         const Element* line =
             pass.source.at<Element>(sample, group * pass.group_sources + source,
-                                    std::int64_t{start} * along.source_pitch + from_y * middle.source_pitch);
+                                    std::int64_t{start} * along.source_pitch + from_y * middle.source_pitch +
+                                        std::int64_t{first_x} * across.source_pitch);
         const Element* factor = static_cast<const Element*>(weights.data) + group * weights.group_pitch +
                                 own * weights.result_pitch + source * weights.source_pitch +
                                 (phase.first_tap + first * along.tap_pitch + j * middle.tap_pitch) * weights.tap_pitch;
 #pragma unroll 1
-        for (int k = 0; k < phase.taps[2].value; ++k, factor += across.tap_pitch * weights.tap_pitch) {
-          const int from_x = rows[2] * across.stride + phase.start[2] + k * across.step;
+        for (int k = 0, from_x = first_x; k < phase.taps[2].value; ++k, from_x += across.step) {
           Sum values[kRun + kSlide - 1];
           Sum factors[kSlide];
-          read_line(values, line + from_x * (across.source_pitch * pass.source.cell_pitch), line_pitch,
-                    from_x >= 0 && from_x < across.source_extent ? present : 0);
+          read_line(values, line, line_pitch, lies_within(from_x, across.source_extent) ? present : 0);
           read_line(factors, factor, along.tap_pitch * weights.tap_pitch, (1U << count) - 1);
+          line = ptx::advance(line, std::int64_t{across.step} * across.source_pitch * pass.source.cell_pitch);
+          factor = ptx::advance(factor, across.tap_pitch * weights.tap_pitch);
 #pragma unroll
           for (int tap = 0; tap < kSlide; ++tap) {
             if (tap > 0 && tap >= count) break;
@@ -208,7 +212,7 @@ __global__ void __launch_bounds__(Queue::kThreads)
     const int start = rows[0] * along.stride + phase.start[0] + first * along.step;
     const int y = rows[1] * middle.stride + phase.start[1] + j * middle.step;
     const int x = rows[2] * across.stride + phase.start[2] + k * across.step;
-    if (y < 0 || y >= middle.source_extent || x < 0 || x >= across.source_extent) continue;
+    if (!lies_within(y, middle.source_extent) || !lies_within(x, across.source_extent)) continue;
     const int results = min(along.result_extent - rows[0], kRun);
     Sum grads[kRun];
     Sum values[kRun + kSlide - 1];

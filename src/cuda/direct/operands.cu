@@ -8,7 +8,7 @@ namespace {
 
 using Turns = std::array<Turn, Preparation::kMostTurns>;
 
-/// A thread writes one chunk of one cell, or of as many cells as a chunk has elements: it then turns that square in its
+/// A thread writes one chunk of each of a few cells, which it turns in its
 /// registers. A warp covers a few chunks by a few cells, so that it moves whole sectors on both sides.
 template <class Bits>
 __global__ void turn_arrays(const __grid_constant__ Turns turns) {
@@ -19,7 +19,7 @@ __global__ void turn_arrays(const __grid_constant__ Turns turns) {
   const Turn& turn = turns[which];
   std::int64_t outer = std::int64_t{block} * Queue::kThreads + threadIdx.x;
   const int near = turn.near_chunks.take(outer);
-  const int cell = turn.spans.take(outer) * (turn.in_squares ? Chunk::kSize : 1);
+  const int cell = turn.spans.take(outer) * turn.span;
   const int chunk = turn.far_chunks.take(outer) * turn.near_chunks.value + near;
   int part = chunk;
   const int channel = turn.part_chunks.take(part) * Chunk::kSize;
@@ -31,24 +31,24 @@ __global__ void turn_arrays(const __grid_constant__ Turns turns) {
   ptx::follow_earlier_kernels();
   if (outer >= turn.outers || part >= turn.parts) return;
 
-  Chunk turned;
-  if (!turn.in_squares) {
+  const auto move = [&]<int kSpan>(std::integral_constant<int, kSpan>) {
+    using Cells = std::conditional_t<kSpan == 1, Bits, std::conditional_t<kSpan == Chunk::kSize, uint4, uint2>>;
+    Cells read[Chunk::kSize];
 #pragma unroll
-    for (int i = 0; i < Chunk::kSize; ++i) turned.values[i] = i < channels ? from[i * turn.from_channel] : 0;
-    *to = turned;
-    return;
-  }
-  uint4 square[Chunk::kSize];
+    for (int i = 0; i < Chunk::kSize; ++i) {
+      read[i] = i < channels ? *reinterpret_cast<const Cells*>(from + i * turn.from_channel) : Cells{};
+    }
 #pragma unroll
-  for (int i = 0; i < Chunk::kSize; ++i) {
-    square[i] = i < channels ? *reinterpret_cast<const uint4*>(from + i * turn.from_channel) : uint4{};
-  }
+    for (int j = 0; j < kSpan; ++j) {
+      Chunk turned;
 #pragma unroll
-  for (int j = 0; j < Chunk::kSize; ++j) {
-#pragma unroll
-    for (int i = 0; i < Chunk::kSize; ++i) turned.values[i] = reinterpret_cast<const Bits*>(square + i)[j];
-    to[std::int64_t{j} * row_chunks] = turned;
-  }
+      for (int i = 0; i < Chunk::kSize; ++i) turned.values[i] = reinterpret_cast<const Bits*>(read + i)[j];
+      to[std::int64_t{j} * row_chunks] = turned;
+    }
+  };
+  if (turn.span == 1) return move(std::integral_constant<int, 1>{});
+  if (turn.span < Chunk::kSize) return move(std::integral_constant<int, Chunk::kSize / 2>{});
+  move(std::integral_constant<int, Chunk::kSize>{});
 }
 
 Operand rows_of(const View& array) {
@@ -101,13 +101,16 @@ void Preparation::add(Matrix& matrix, const Turn& turn) {
   const int side = kChunkBytes / size_;
   matrices_.at(count_) = &matrix;
   Turn& added = turns_[count_++] = turn;
-  added.in_squares = turn.from_cell == 1 && turn.cells % side == 0 && lies_on_chunk(turn.from) &&
-                     (turn.from_outer | turn.from_part | turn.from_channel) % side == 0;
+  for (const int span : {side / 2, side}) {
+    const auto start = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(turn.from) / size_);
+    if (turn.from_cell == 1 && (start | turn.cells | turn.from_outer | turn.from_part | turn.from_channel) % span == 0)
+      added.span = span;
+  }
   added.part_chunks = Divisor(ceil_div(turn.channels, side));
   const int row_chunks = turn.parts * added.part_chunks.value;
   added.far_chunks = Divisor(ceil_div(row_chunks, turn.from_channel == 1 ? 32 : 4));
   added.near_chunks = Divisor(ceil_div(row_chunks, added.far_chunks.value));
-  added.spans = Divisor(added.in_squares ? turn.cells / side : turn.cells);
+  added.spans = Divisor(turn.cells / added.span);
   const std::int64_t threads =
       std::int64_t{turn.outers} * added.far_chunks.value * added.spans.value * added.near_chunks.value;
   added.blocks = static_cast<int>(ceil_div<std::int64_t>(threads, Queue::kThreads));

@@ -24,7 +24,7 @@ struct Turn {
   int outers = 1, parts = 1, channels = 1, cells = 1;
 
   uint4* to = nullptr;
-  bool in_squares = false;  ///< Whether a thread reads whole chunks of cells.
+  int span = 1;  ///< How many cells a thread reads at once.
   Divisor near_chunks, spans, far_chunks, part_chunks;
   int blocks = 0;
 };

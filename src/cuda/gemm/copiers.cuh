@@ -35,20 +35,21 @@ class FeatureCopier : public Copier {
 
   __device__ FeatureCopier(const Problem& problem, int thread) : Copier(thread), problem_(problem) {}
 
-  /// On chips with a copy engine, one thread calls this before `copy`.
-  __device__ void copy_box(const Step& step, std::uint32_t stage, std::uint32_t barrier) const {
-    if (!problem_.boxed) return;
+  /// On chips with a copy engine, every warp calls this before `copy`.
+  __device__ void copy_box(int warp, const Step& step, std::uint32_t stage, std::uint32_t barrier) const {
+    if (!problem_.boxed || warp != 0 || !ptx::is_elected()) return;
     ptx::copy_box(stage + Tile::kABytes, problem_.boxes, {step.weight_chunk * Tile::kChunkElements, step.weight_row, 0},
                   Tile::kBBytes, barrier);
   }
 
   __device__ void copy(const Step& step, std::uint32_t stage) const {
-    copy_rows(step, stage, [](int row) { return row; });
+    const auto same = [](int row) { return row; };
+    problem_.near ? copy_rows<true>(step, stage, same) : copy_rows<false>(step, stage, same);
     copy_weights(step, stage);
   }
 
  protected:
-  template <class Choose>
+  template <bool kNear, class Choose>
   __device__ void copy_rows(const Step& step, std::uint32_t stage, Choose choose) const {
     int rows[Tile::kSlabs * kTeamRows];
 #pragma unroll
@@ -56,8 +57,8 @@ class FeatureCopier : public Copier {
 #pragma unroll
     for (int i = 0; i < Tile::kSlabs * kTeamRows; ++i) {
       const bool live = step.live & 1 << i / kTeamRows;
-      ptx::copy16(stage + offset_ + i * kTeamsBytes, displaced(step.source, rows[i], problem_.source.row_bytes),
-                  live && rows[i] >= 0);
+      ptx::copy16<kNear>(stage + offset_ + i * kTeamsBytes, displaced(step.source, rows[i], problem_.source.row_bytes),
+                         live && rows[i] >= 0);
     }
   }
 
@@ -89,6 +90,7 @@ class WeightCopier : public Copier {
  public:
   static constexpr int kTeamRows = Tile::kDepth / kTeams;
   static constexpr int kPanels = Tile::kHeight / Tile::kDepth;
+  static constexpr bool kMayBeNear = detail::kVariants[Tile::kIndex].addressing == Addressing::kDense;
   static constexpr int kTileChunks = kPanels * kLineChunks;
 
   struct Step {
@@ -103,19 +105,23 @@ class WeightCopier : public Copier {
   __device__ WeightCopier(const Problem& problem, int thread) : Copier(thread), problem_(problem) {}
 
   __device__ void announce(const ConvJob<Tile>& /*job*/) const {}
-  __device__ void copy_box(const Step& /*step*/, std::uint32_t /*stage*/, std::uint32_t /*barrier*/) const {}
+  __device__ void copy_box(int /*warp*/, const Step& /*step*/, std::uint32_t /*stage*/,
+                           std::uint32_t /*barrier*/) const {}
 
   __device__ void copy(const Step& step, std::uint32_t stage) const {
     constexpr int kWidthChunks = Tile::kWidth / Tile::kChunkElements;
     stage += offset_;
+    const auto copy_inputs = [&](auto near) {
 #pragma unroll
-    for (int i = 0; i < kPanels * kTeamRows; ++i) {
-      const int panel = i / kTeamRows;
-      const int row = step.inputs[panel].at[i % kTeamRows];
-      const bool live = step.live & 1 << slab_of(panel);
-      ptx::copy16(stage + i * kTeamsBytes, displaced(step.input_source[panel], row, problem_.source.row_bytes),
-                  live && row >= 0);
-    }
+      for (int i = 0; i < kPanels * kTeamRows; ++i) {
+        const int panel = i / kTeamRows;
+        const int row = step.inputs[panel].at[i % kTeamRows];
+        const bool live = step.live & 1 << slab_of(panel);
+        ptx::copy16<near()>(stage + i * kTeamsBytes,
+                            displaced(step.input_source[panel], row, problem_.source.row_bytes), live && row >= 0);
+      }
+    };
+    kMayBeNear&& problem_.near ? copy_inputs(std::true_type{}) : copy_inputs(std::false_type{});
     if (kWidthChunks < kLineChunks && lane_ >= kWidthChunks) return;
 #pragma unroll
     for (int i = 0; i < kTeamRows; ++i) {

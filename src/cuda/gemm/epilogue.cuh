@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/gemm/tile.cuh"
+#include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/mma.cuh"
 
 namespace tapconv::cuda {
@@ -71,7 +72,7 @@ struct FeatureStrip {
         pairs[i] = ptx::transpose_matrix(round_pair<Element>(sums[n / 2 + 2 * i], sums[n / 2 + 2 * i + 1]));
       }
       transpose_among_four(pairs);
-      if (n < columns) *reinterpret_cast<uint4*>(first) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+      if (n < columns) ptx::store_global(first, {pairs[0], pairs[1], pairs[2], pairs[3]});
     }
   }
 
@@ -132,7 +133,7 @@ struct FeatureStrip {
         }
         transpose_among_four(pairs);
         if (aligned && n + 8 <= columns) {
-          *reinterpret_cast<uint4*>(to + n) = {pairs[0], pairs[1], pairs[2], pairs[3]};
+          ptx::store_global(to + n, {pairs[0], pairs[1], pairs[2], pairs[3]});
         } else {
           store_singly(to + n, pairs, min(columns - n, 8));
         }

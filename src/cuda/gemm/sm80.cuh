@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kLoadThreads, Tile::kBlocks)
     product(const __grid_constant__ typename Tile::Problem problem) {
   extern __shared__ __align__(1024) std::byte shared[];
   const auto base = ptx::keep(__cvta_generic_to_shared(shared));
-  ptx::follow_earlier_kernels();
+  if constexpr (Tile::kAddressing != Addressing::kSparse) ptx::follow_earlier_kernels();
   const typename Tile::Job job(problem, blockIdx.x);
   typename Tile::Loader loader(problem, threadIdx.x);
   loader.start(job);

@@ -14,7 +14,7 @@ inline constexpr int kGroupThreads = 128;
 
 /// The stages, and behind them each one's two barriers and header, which holds its flags.
 /// `full` opens when the loader's copies have landed and it has written the header; `empty` when every multiplying
-/// warp has finished with the stage.
+/// warp of the cluster has finished with the stage.
 template <class Tile>
 class Ring {
   static constexpr int kControlBytes = 24;
@@ -25,10 +25,10 @@ class Ring {
   __device__ explicit Ring(void* shared) : base_(ptx::keep(__cvta_generic_to_shared(shared))) {
     if (threadIdx.x < Tile::kStages) {
       ptx::barrier_init(control(threadIdx.x), kLoadThreads + 1);
-      ptx::barrier_init(control(threadIdx.x) + 8, Tile::kGroups * kGroupThreads / 32);
+      ptx::barrier_init(control(threadIdx.x) + 8, Tile::kCluster * Tile::kGroups * kGroupThreads / 32);
     }
     ptx::fence_async_proxy();
-    __syncthreads();
+    Tile::kCluster == 1 ? __syncthreads() : ptx::sync_cluster();
   }
 
   [[nodiscard]] __device__ std::uint32_t stage() const { return base_ + index_ * Tile::kStageBytes; }
@@ -54,40 +54,66 @@ class Ring {
 };
 
 /// This block's job in a round. Maps put costly tiles first, so dealing them back and forth evens out the blocks.
-__device__ inline int job_in(int round) {
-  return round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+template <class Tile>
+__device__ int job_in(int round) {
+  const unsigned count = gridDim.x / Tile::kCluster;
+  const unsigned own = blockIdx.x / Tile::kCluster;
+  return static_cast<int>(round * count + (round % 2 == 0 ? own : count - 1 - own));
+}
+
+template <class Tile, class Step>
+__device__ __forceinline__ void fill_stage(const typename Tile::Loader& loader, const Step& step, bool last,
+                                           Ring<Tile>& ring, int warp) {
+  const unsigned header = __reduce_or_sync(kWholeWarp, step.live) | (last ? kLastStage : 0);
+  ring.wait_until_empty();
+  loader.copy_box(warp, step, ring.stage(), ring.full());
+  if (threadIdx.x % kLoadThreads == kLoadThreads - 1) {
+    ptx::store_shared(ring.header(), header);
+    ptx::barrier_arrive(ring.full());
+  }
+  if constexpr (Tile::kMixed) {
+    // Some of its copies may be ordinary stores, which only an ordinary arrival publishes.
+    if ((header & kAllBoxed) == 0) loader.copy(step, ring.stage()), ptx::barrier_await_copies(ring.full());
+    ptx::barrier_arrive_as_warp(ring.full());
+  } else {
+    loader.copy(step, ring.stage());
+    ptx::barrier_arrive_after_copies(ring.full());
+  }
+  ring.advance();
 }
 
 template <class Tile>
 __device__ void load_stages(const typename Tile::Problem& problem, Ring<Tile> ring, int thread) {
   using Job = typename Tile::Job;
   typename Tile::Loader loader(problem, thread);
-  decltype(loader.next()) step;
-  bool last = false;
-  // Each turn reads the map for one stage and copies the stage before it, so the first has nothing to copy.
+  using Step = decltype(loader.next());
+  const int warp = __shfl_sync(kWholeWarp, thread / 32, 0);
+  int round = 0;
   bool started = false;
-  for (int round = 0, more = true; more; started = true) {
-    if (loader.done()) {
-      more = job_in(round) < problem.jobs;
-      if (more) loader.start(Job(problem, job_in(round)));
-      if (job_in(++round) < problem.jobs) loader.announce(Job(problem, job_in(round)));
+  // Each turn reads the map for one stage and copies the stage before it, so the first has nothing to copy.
+  const auto turn = [&](const Step& step, Step& following) {
+    const bool last = loader.done();
+    const bool more = !last || job_in<Tile>(round) < problem.jobs;
+    if (last && more) [[unlikely]] {
+      loader.start(Job(problem, job_in<Tile>(round)));
+      if (job_in<Tile>(++round) < problem.jobs) loader.announce(Job(problem, job_in<Tile>(round)));
     }
-    const auto following = loader.next();
-    if (started) {
-      const unsigned header = __reduce_or_sync(kWholeWarp, step.live) | (last ? kLastStage : 0);
-      ring.wait_until_empty();
-      if (thread == 0) {
-        loader.copy_box(step, ring.stage(), ring.full());
-        ptx::store_shared(ring.header(), header);
-        ptx::barrier_arrive(ring.full());
-      }
-      loader.copy(step, ring.stage());
-      ptx::barrier_arrive_after_copies<Tile::kMixed>(ring.full());
-      ring.advance();
+    following = loader.next();
+    if (std::exchange(started, true)) fill_stage(loader, step, last, ring, warp);
+    return more;
+  };
+  Step even, odd;
+#ifdef VARIANT
+  while (turn(even, odd)) even = odd;
+#else
+  if constexpr (Tile::kAddressing == Addressing::kSparse) {
+    // Copying a step would wait for its reads of the table.
+    while (turn(even, odd) && turn(odd, even)) {
     }
-    step = following;
-    last = loader.done();
+  } else {
+    while (turn(even, odd)) even = odd;
   }
+#endif
   ptx::commit_copies();
   ptx::wait_for_copies<0>();
 }
@@ -98,6 +124,7 @@ __device__ void multiply_slab(float (&sums)[Tile::kWidth / 2], std::uint32_t sta
   const auto offset = [](bool transposed, int slice) {
     return slice * (transposed ? Tile::kPanelBytes : kLineBytes) / kSlices >> 4;
   };
+  if constexpr (Tile::kCluster > 1) stage %= 1 << 18;  // The bits above name the block.
   const std::uint64_t a = ptx::matrix_descriptor(stage + slab * Tile::kSlabBytes, Tile::kPanelBytes);
   const std::uint64_t b = ptx::matrix_descriptor(stage + Tile::kABytes, Tile::kPanelBytes);
   ptx::wgmma_begin();
@@ -116,12 +143,14 @@ __device__ void multiply_stages(const typename Tile::Problem& problem, Ring<Tile
   const auto top = [&](int i) { return slab(i) * kSlabRows + threadIdx.x % kGroupThreads / 32 * 16; };
   const unsigned own_slabs = (Tile::kGroups == 1 ? 0b1111 : 0b0101) << group & Tile::kAllSlabs;
   const auto release = [](std::uint32_t& empty) {
-    if (empty != 0 && threadIdx.x % 32 == 0) ptx::barrier_arrive(empty);
+    const int lane = static_cast<int>(threadIdx.x % 32);
+    if (empty != 0 && lane < Tile::kCluster)
+      Tile::kCluster == 1 ? ptx::barrier_arrive(empty) : ptx::barrier_arrive_in(lane, empty);
     empty = 0;
   };
 
-  for (int round = 0; job_in(round) < problem.jobs; ++round) {
-    const typename Tile::Job job(problem, job_in(round));
+  for (int round = 0; job_in<Tile>(round) < problem.jobs; ++round) {
+    const typename Tile::Job job(problem, job_in<Tile>(round));
     typename Tile::template Strip<Tile::kWidth> strips[kOwnSlabs];
 #pragma unroll
     for (int i = 0; i < kOwnSlabs; ++i) {
@@ -136,7 +165,7 @@ __device__ void multiply_stages(const typename Tile::Problem& problem, Ring<Tile
       ring.wait_until_full();
       ptx::load_shared(header, ring.header());
       header = __shfl_sync(kWholeWarp, header, 0);  // Tells the compiler that the branches below are uniform.
-      ptx::fence_async_proxy();
+      if (!Tile::kMixed || (header & kAllBoxed) == 0) ptx::fence_async_proxy();
 #pragma unroll
       for (int i = 0; i < kOwnSlabs; ++i) {
         if ((header >> slab(i) & 1) == 0) continue;
@@ -179,7 +208,7 @@ __global__ void __launch_bounds__(kThreads<Tile>, Tile::kBlocks)
 
   extern __shared__ __align__(1024) std::byte shared[];
   const Ring<Tile> ring(shared);
-  ptx::follow_earlier_kernels();
+  if constexpr (Tile::kAddressing != Addressing::kSparse) ptx::follow_earlier_kernels();
   const int group = __shfl_sync(kWholeWarp, threadIdx.x / kGroupThreads, 0);
   if (group == Tile::kGroups) {
     if constexpr (kTrade) ptx::shrink_registers<kToLoad>();
@@ -188,6 +217,7 @@ __global__ void __launch_bounds__(kThreads<Tile>, Tile::kBlocks)
     if constexpr (kTrade) ptx::grow_registers<kToMultiply>();
     multiply_stages<Tile>(problem, ring, group);
   }
+  if constexpr (Tile::kCluster > 1) ptx::sync_cluster();  // The others may still arrive at this block's barriers.
 }
 
 template <class Tile>

@@ -28,6 +28,8 @@ inline constexpr int kSlices = 4;
 
 /// A stage's flags: a bit for each slab that is live, and above those these.
 inline constexpr unsigned kLastStage = 1 << 4, kATransposed = 1 << 5, kBTransposed = 1 << 6;
+/// The stage needs no copies but the copy engine's.
+inline constexpr unsigned kAllBoxed = 1 << 7;
 
 template <int kVariant, Math kTileMath>
 struct Tile {
@@ -41,6 +43,7 @@ struct Tile {
   static constexpr int kStages = detail::kVariants[kVariant].stages;
   static constexpr int kBlocks = detail::kVariants[kVariant].blocks;
   static constexpr int kGroups = detail::kVariants[kVariant].groups;
+  static constexpr int kCluster = detail::kVariants[kVariant].cluster;
   static constexpr bool kTransposed = detail::kVariants[kVariant].product == detail::Product::kWeights;
   /// Whether the flags of each stage say what is transposed, instead.
   static constexpr bool kMixed = detail::kVariants[kVariant].addressing == Addressing::kTiled;
@@ -55,6 +58,9 @@ struct Tile {
   static constexpr int kBBytes = (kTransposed ? round_up(kWidth, kDepth) : kWidth) * kLineBytes;
   static constexpr int kStageBytes = kABytes + kBBytes;
 
+  /// This block's place in its cluster.
+  __device__ static int rank() { return static_cast<int>(blockIdx.x % kCluster); }
+
   static_assert(kHeight % kSlabRows == 0 && kRunSlots % kHeight == 0 && kWidth % 16 == 0);
 };
 
@@ -62,10 +68,15 @@ __device__ inline std::uint32_t swizzled(int line, int chunk) {
   return line * kLineBytes + (chunk ^ (line % 8)) * kChunkBytes;
 }
 
-/// Written so that it becomes one instruction.
+/// This form becomes one instruction, where plain C++ or `mad.wide` may take up to five. A negative index gives
+/// nonsense.
 template <class T>
 __device__ inline const T* displaced(const T* base, int index, int bytes) {
-  return reinterpret_cast<const T*>(reinterpret_cast<const std::byte*>(base) + std::int64_t{index} * bytes);
+  asm("{ .reg .b32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.u32 low, %1, %2, low; madc.hi.u32 high, %1, %2, high;"
+      "mov.b64 %0, {low, high}; }"
+      : "+l"(base)
+      : "r"(index), "r"(bytes));
+  return base;
 }
 
 /// Calls `body(a, b)` with constants that say whether each operand of a stage is transposed.

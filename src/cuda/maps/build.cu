@@ -179,7 +179,7 @@ __global__ void __launch_bounds__(kRunSlots, 3) write_table(const __grid_constan
     mask = 0;
   });
   depth = across_slab(__reduce_max_sync(kWholeWarp, depth), [](int a, int b) { return max(a, b); });
-  if (leads_slab) side.depths[slot / kSlabRows] = repeat >= 0 ? -1 : depth;
+  if (leads_slab) side.depths[slot / kSlabRows] = repeat >= 0 && row >= 0 ? -1 : depth;
 }
 
 Side make_side(const SiteIndex& own, const SiteIndex& other, const Stencil& stencil, const MapOptions& options) {
@@ -215,7 +215,7 @@ Buffer build(Queue& queue, Sides& sides) {
       side.outputs = arena.take<int>(table.slots);
       side.masks = arena.take<std::uint32_t>(std::int64_t{table.words()} * table.slabs());
       if (side.order.by_place && table.taps <= Patch::kMostTaps)
-        side.patches = arena.take<Patch>(table.slots / kRunSlots);
+        side.patches = arena.take<Patch>(table.slots / Patch::kSlots);
       side.depths = arena.take<int>(table.slabs());
       side.rows = arena.take<int>(side.count());
       side.spans = arena.take<Repeats::Span>(side.own.entries != nullptr ? side.count() : 0);
@@ -232,7 +232,7 @@ Buffer build(Queue& queue, Sides& sides) {
   queue.launch(read_keys, sides.threads(), sides);
   queue.launch(write_table, sides.threads(), sides);
   for (const Side& side : list) {
-    if (side.patches != nullptr) make_patches(queue, table_of(side), side.patches);
+    if (side.patches != nullptr) make_patches(queue, table_of(side), side.depths, side.patches);
   }
   return memory;
 }

@@ -30,10 +30,6 @@ struct DeviceSites {
   }
 };
 
-__device__ inline bool lies_within(int position, int extent) {
-  return static_cast<unsigned>(position) < static_cast<unsigned>(extent);
-}
-
 /// The first place from `first` to `end` whose value is at least `wanted`, or `end`. The values ascend.
 template <class T>
 __device__ int lower_bound(const T* values, int first, int end, T wanted) {

@@ -27,7 +27,7 @@ struct Table {
   const int* inputs = nullptr;           ///< [taps, slots]: the row to read, or -1.
   const int* outputs = nullptr;          ///< [slots]: the slot's own row, or -1.
   const std::uint32_t* masks = nullptr;  ///< [words, slabs]: one bit a tap. If null, every slab has every tap.
-  const Patch* patches = nullptr;        ///< [runs], in a channelwise map of few taps.
+  const Patch* patches = nullptr;        ///< Only in a channelwise map of few taps.
   int taps = 0;
   int slots = 0;  ///< A whole number of runs; zero without rows.
 

@@ -9,13 +9,13 @@ namespace {
 struct RowSet {
   static constexpr int kBits = 10;
   static constexpr int kEntries = 1 << kBits;
-  static_assert(Patch::kMostRows + kRunSlots < kEntries, "each thread may add one row to a set that is full");
+  static_assert(Patch::kMostRows + Patch::kSlots < kEntries, "each thread may add one row to a set that is full");
 
   int rows[kEntries];
   std::uint16_t places[kEntries];
   int count;
 
-  /// Returns the row's entry. Its place varies from run to run, but no sum depends on that.
+  /// Returns the row's entry. Its place varies from call to call, but no sum depends on that.
   __device__ int add(int row, Patch& patch, bool& full) {
     for (unsigned entry = row * 0x9e3779b1U >> (32 - kBits);; entry = (entry + 1) % kEntries) {
       const int found = atomicCAS(rows + entry, -1, row);
@@ -23,20 +23,20 @@ struct RowSet {
         const int place = atomicAdd(&count, 1);
         places[entry] = place + 1;
         full = place >= Patch::kMostRows;
-        if (!full) patch.rows[place] = row;
+        if (!full) patch.list.rows[place] = row;
       }
       if (found == -1 || found == row) return static_cast<int>(entry);
     }
   }
 };
 
-__global__ void __launch_bounds__(kRunSlots) write_patches(Table table, Patch* patches) {
+__global__ void __launch_bounds__(Patch::kSlots) write_patches(Table table, const int* depths, Patch* patches) {
   __shared__ RowSet set;
-  __shared__ std::uint32_t keys[kRunSlots];
+  __shared__ std::uint32_t keys[Patch::kSlots];
   Patch& patch = patches[blockIdx.x];
   const int own = static_cast<int>(threadIdx.x);
-  const int slot = static_cast<int>(thread_index());
-  for (int entry = own; entry < RowSet::kEntries; entry += kRunSlots) set.rows[entry] = -1;
+  const int slot = static_cast<int>(blockIdx.x) * Patch::kSlots + own;
+  for (int entry = own; entry < RowSet::kEntries; entry += Patch::kSlots) set.rows[entry] = -1;
   if (own == 0) set.count = 0;
 
   int entries[Patch::kMostTaps];
@@ -53,17 +53,22 @@ __global__ void __launch_bounds__(kRunSlots) write_patches(Table table, Patch* p
   }
   keys[own] = detail::RowOrder::gray_rank(mask);
   __syncthreads();
-  if (own == 0) patch.count = set.count;
+  if (own == 0) {
+    patch.list.count = set.count;
+    patch.list.has_repeats = depths[slot / kSlabRows] | depths[slot / kSlabRows + 1];
+    static_assert(Patch::kSlots == 2 * kSlabRows);
+    if (set.count < Patch::kMostRows) patch.list.rows[set.count] = -1;
+  }
   if (set.count > Patch::kMostRows) return;
-  for (int place = set.count + own; place < Patch::kMostRows; place += kRunSlots) patch.rows[place] = -1;
 
   int rank = 0;
 #pragma unroll 16
-  for (int other = 0; other < kRunSlots; ++other) rank += keys[other] < keys[own] + (other < own ? 1 : 0) ? 1 : 0;
-  patch.index.outputs[rank] = table.outputs[slot];
+  for (int other = 0; other < Patch::kSlots; ++other) rank += keys[other] < keys[own] + (other < own ? 1 : 0) ? 1 : 0;
+  patch.index.places[0][own] = 0;
+  patch.list.outputs[rank] = patch.index.outputs[rank] = table.outputs[slot];
 #pragma unroll
   for (int tap = 0; tap < Patch::kMostTaps; ++tap) {
-    patch.index.places[tap][rank] = entries[tap] < 0 ? 0 : set.places[entries[tap]];
+    patch.index.places[1 + tap][rank] = entries[tap] < 0 ? 0 : set.places[entries[tap]];
   }
   __syncthreads();
   keys[rank] = mask;
@@ -76,8 +81,10 @@ __global__ void __launch_bounds__(kRunSlots) write_patches(Table table, Patch* p
 
 }  // namespace
 
-void make_patches(const Queue& queue, const Table& table, Patch* patches) {
-  queue.launch(write_patches, table.slots, table, patches);
+void make_patches(const Queue& queue, const Table& table, const int* depths, Patch* patches) {
+  if (table.slots == 0) return;
+  write_patches<<<table.slots / Patch::kSlots, Patch::kSlots, 0, queue.stream()>>>(table, depths, patches);
+  check(cudaGetLastError());
 }
 
 }  // namespace tapconv::cuda

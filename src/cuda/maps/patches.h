@@ -8,27 +8,35 @@
 
 namespace tapconv::cuda {
 
-/// One run of a table, told again in terms of the distinct rows that it names.
+/// Consecutive slots of a table, told again in terms of the distinct rows that they name.
 struct Patch {
+  static constexpr int kSlots = 128;
   static constexpr int kMostTaps = 27;
-  /// A run on a surface names about 410 rows, and one in a solid about 600.
-  static constexpr int kMostRows = 640;
-  static constexpr int kMaskSlots = 16;
+  /// A patch on a surface names about 240 rows, and one in a solid about 360.
+  static constexpr int kMostRows = 448;
+  static constexpr int kMaskSlots = 4;
 
-  /// What a block keeps in shared memory. It has the run's slots in an order of its own, sorted by their taps.
-  struct alignas(16) Index {
-    std::array<std::uint32_t, kRunSlots / kMaskSlots> masks;
-    std::array<int, kRunSlots> outputs;
-    /// One more than the place in `rows`, or zero.
-    std::array<std::array<std::uint16_t, kRunSlots>, kMostTaps> places;
+  /// What it takes to fetch the rows.
+  struct alignas(16) List {
+    std::array<int, kMostRows> rows;  ///< With -1 after the last, if their count is odd.
+    std::array<int, kSlots> outputs;
+    int count;        ///< Of the rows. If above `kMostRows`, nothing else is set.
+    int has_repeats;  ///< Whether an adjoint must visit repeats, which only the table can.
   };
 
+  /// What it takes to use them. The slots are in an order of the patch's own, sorted by their taps.
+  struct alignas(16) Index {
+    std::array<std::uint32_t, kSlots / kMaskSlots> masks;
+    std::array<int, kSlots> outputs;
+    /// By tap, after a line of zeros for no tap: one more than the place in `rows`, or zero.
+    std::array<std::array<std::uint16_t, kSlots>, 1 + kMostTaps> places;
+  };
+
+  List list;
   Index index;
-  std::array<int, kMostRows> rows;  ///< Padded with -1.
-  int count;                        ///< Of the rows. If above `kMostRows`, nothing else is set.
 };
 
-/// Writes a patch for each run of a table of at most `Patch::kMostTaps` taps.
-void make_patches(const Queue& queue, const Table& table, Patch* patches);
+/// Writes the patches of a table of at most `Patch::kMostTaps` taps.
+void make_patches(const Queue& queue, const Table& table, const int* depths, Patch* patches);
 
 }  // namespace tapconv::cuda

@@ -21,16 +21,33 @@ __device__ inline void barrier_arrive(std::uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-/// Arrives once this thread's earlier `copy16` calls have landed and, if `kStored`, its ordinary stores too.
-template <bool kStored>
-__device__ inline void barrier_arrive_after_copies(std::uint32_t barrier) {
-  if constexpr (kStored) {
-    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
-    barrier_arrive(barrier);
-  } else {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
-  }
+/// Arrives for a whole warp.
+__device__ inline void barrier_arrive_as_warp(std::uint32_t barrier) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0], 32;" ::"r"(barrier) : "memory");
 }
+
+/// Arrives at the same barrier in a block of the cluster.
+__device__ inline void barrier_arrive_in(int rank, std::uint32_t barrier) {
+  asm volatile(
+      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [remote]; }"
+      :
+      : "r"(barrier), "r"(rank)
+      : "memory");
+}
+
+/// Arrives once this thread's earlier `copy16` calls have landed.
+__device__ inline void barrier_arrive_after_copies(std::uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+/// Keeps the barrier open until then, without arriving.
+__device__ inline void barrier_await_copies(std::uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+/// Waits for every thread of the cluster.
+__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 /// Orders ordinary shared-memory writes before reads by the tensor cores and writes by the copy engine.
 __device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }

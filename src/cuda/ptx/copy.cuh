@@ -10,13 +10,23 @@ namespace tapconv::cuda::ptx {
 /// Hides how a value was made, so that it stays in a register and is not computed again at each use.
 __device__ inline std::uint32_t keep(std::uint32_t value) { return __shfl_sync(0xffffffff, value, 0); }
 
+/// The same for a value that differs from lane to lane.
+__device__ inline std::uint32_t keep_own(std::uint32_t value) { return __shfl_xor_sync(0xffffffff, value, 0); }
+
 template <class T>
 __device__ inline const T* keep(const T* pointer) {
   asm("xor.b64 %0, %0, %1;" : "+l"(pointer) : "l"(std::uint64_t{blockIdx.z}));  // Grids here are flat: this is zero.
   return pointer;
 }
 
-/// The compiler would find this with three more instructions.
+/// Adds to a pointer, in a way that the compiler cannot rearrange into longer arithmetic.
+template <class T>
+__device__ inline const T* advance(const T* pointer, std::int64_t elements) {
+  asm("add.s64 %0, %0, %1;" : "+l"(pointer) : "l"(elements * std::int64_t{sizeof(T)}));
+  return pointer;
+}
+
+/// -1 if there is none. The compiler would find this with three more instructions.
 __device__ inline int highest_bit(unsigned bits) {
   int place = 0;
   asm("bfind.u32 %0, %1;" : "=r"(place) : "r"(bits));
@@ -24,10 +34,20 @@ __device__ inline int highest_bit(unsigned bits) {
 }
 
 /// Starts copying 16 bytes to shared memory. If not `present`, it writes zeros and never reads `from`.
+/// `kNear` keeps the line in the multiprocessor's own cache.
+template <bool kNear = false>
 __device__ inline void copy16(std::uint32_t to, const void* from, bool present) {
-  asm volatile("{ .reg .pred absent; setp.eq.b32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent; }"
-               :
-               : "r"(to), "l"(from), "r"(static_cast<int>(present)));
+#define TAPCONV_COPY16(cache)                                                    \
+  asm volatile("{ .reg .pred absent; setp.eq.b32 absent, %2, 0; cp.async." cache \
+               ".shared.global [%0], [%1], 16, absent; }"                        \
+               :                                                                 \
+               : "r"(to), "l"(from), "r"(static_cast<int>(present)))
+  if constexpr (kNear) {
+    TAPCONV_COPY16("ca");
+  } else {
+    TAPCONV_COPY16("cg");
+  }
+#undef TAPCONV_COPY16
 }
 /// The same for the first `bytes` alone. The rest become zeros.
 __device__ inline void copy_bytes(std::uint32_t to, const void* from, unsigned bytes) {
@@ -40,19 +60,42 @@ __device__ inline void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+/// True in one lane of a whole warp, in a way that tells the compiler that only one lane goes on.
+__device__ inline bool is_elected() {
+  int elected = 0;
+  asm volatile("{ .reg .pred chosen; elect.sync _|chosen, 0xffffffff; selp.b32 %0, 1, 0, chosen; }" : "=r"(elected));
+  return elected != 0;
+}
+
 /// Has Hopper's copy engine fetch the box of `bytes` at `corner`. `barrier` stays open until it has landed.
+/// In a cluster each block fetches one such box, and all get all of them.
+template <int kCluster = 1>
 __device__ inline void copy_box(std::uint32_t to, const CUtensorMap& from, int3 corner, int bytes,
                                 std::uint32_t barrier) {
-  asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];"
-      :
-      : "r"(to), "l"(&from), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(barrier)
-      : "memory");
+  asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(barrier), "r"(kCluster * bytes) : "memory");
+#define TAPCONV_COPY_BOX(modifier, blocks)                                                                 \
+  asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" modifier      \
+               " [%0], [%1, {%2, %3, %4}], [%5]" blocks ";"                                                \
+               :                                                                                           \
+               : "r"(to), "l"(&from), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(barrier), "h"(kAll) \
+               : "memory")
+  constexpr std::uint16_t kAll = (1 << kCluster) - 1;
+  if constexpr (kCluster == 1) {
+    TAPCONV_COPY_BOX("", "");
+  } else {
+    TAPCONV_COPY_BOX(".multicast::cluster", ", %6");
+  }
+#undef TAPCONV_COPY_BOX
 }
 
 __device__ inline void prefetch_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 __device__ inline void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+/// The compiler breaks up a plain store of a chunk when it cannot prove the address's alignment.
+__device__ inline void store_global(void* address, const uint4& value) {
+  asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(value.x), "r"(value.y), "r"(value.z),
+               "r"(value.w));
+}
 
 __device__ inline void store_shared(std::uint32_t address, std::uint32_t value) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");

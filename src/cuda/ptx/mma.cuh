@@ -49,6 +49,29 @@ __device__ inline void mma(float* sums, const std::uint32_t (&a)[4], std::uint32
 #undef TAPCONV_MMA
 }
 
+/// This lane's part of the 8 x 8 unit matrix, as a B operand.
+template <bool kBFloat16>
+__device__ inline std::uint32_t unit_matrix() {
+  const unsigned lane = threadIdx.x % 32;
+  return lane / 8 == lane % 4 ? (kBFloat16 ? 0x3f80 : 0x3c00) << (lane & 4) * 4 : 0;
+}
+
+/// Widens a lane's four 16-bit values in one instruction, by multiplying them with that matrix. It is exact unless one
+/// is not finite: that turns to NaN the pair in the same place in each of the four neighbouring lanes.
+template <bool kBFloat16>
+__device__ inline void widen_four(float* to, std::uint32_t first, std::uint32_t second, std::uint32_t unit) {
+#define TAPCONV_WIDEN(type)                                                                                     \
+  asm("mma.sync.aligned.m16n8k8.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%7,%7,%7,%7};" \
+      : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3])                                                      \
+      : "r"(first), "r"(second), "r"(unit), "f"(0.0F))
+  if constexpr (kBFloat16) {
+    TAPCONV_WIDEN("bf16");
+  } else {
+    TAPCONV_WIDEN("f16");
+  }
+#undef TAPCONV_WIDEN
+}
+
 /// sums[8 x 8] += a[8 x 4] * b[8 x 4]
 __device__ inline void mma(double* sums, double a, double b) {
   asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0,%1}, {%2}, {%3}, {%0,%1};"

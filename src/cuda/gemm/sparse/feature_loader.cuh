@@ -77,15 +77,16 @@ class SparseFeatureLoader : public FeatureCopier<Tile> {
     entry_ += entry_stride_;
     if (chunk_ >= problem_.chunks.value) chunk_ -= problem_.chunks.value, ++entry_;
     steps_ = max(steps_ - 1, 0);
-    if (done() && more_batches_) advance_batch(), open_batch();
+    if (done() && more_batches_) [[unlikely]]
+      advance_batch(), open_batch();
     return step;
   }
 
   __device__ void copy(const Step& step, std::uint32_t stage) const {
-    if (step.repeat == 0) {
-      this->copy_rows(step, stage, [](int row) { return row; });
+    if (step.repeat == 0) [[likely]] {
+      this->template copy_rows<false>(step, stage, [](int row) { return row; });
     } else {
-      this->copy_rows(step, stage, [&](int row) { return repeats().of(row, step.repeat - 1); });
+      this->template copy_rows<false>(step, stage, [&](int row) { return repeats().of(row, step.repeat - 1); });
     }
     this->copy_weights(step, stage);
   }

@@ -6,6 +6,11 @@
 
 namespace tapconv::cuda {
 
+/// Field by field, or the compiler would copy it byte by byte.
+__device__ inline Piece load(const Piece& piece) {
+  return {piece.data, piece.line_pitch, piece.element_pitch, piece.boxes, piece.transposed, piece.in_chunks};
+}
+
 /// A tile's place on one axis.
 struct Stretch {
   int cut;     ///< Which pieces it lies in.
@@ -29,13 +34,16 @@ struct TiledJob {
 
   /// Tiles go down each band of rows before they go across, so those that run together make a square.
   __device__ TiledJob(const TiledProblem& problem, unsigned index) {
-    constexpr unsigned kBandTiles = 2048 / Tile::kHeight;
+    constexpr int kHeight = Tile::kCluster * Tile::kHeight;
+    constexpr unsigned kBandTiles = 2048 / kHeight;
     const unsigned tiles = problem.tiles_down * problem.tiles_across;
     sample = static_cast<int>(index / tiles);
     const unsigned band = index % tiles / problem.tiles_across / kBandTiles * kBandTiles;
     const unsigned within = index % tiles - band * problem.tiles_across;
     const unsigned height = min(problem.tiles_down - band, kBandTiles);
-    rows = Stretch(problem.row_cuts(), problem.heights, static_cast<int>(band + within % height), Tile::kHeight);
+    rows = Stretch(problem.row_cuts(), problem.heights, static_cast<int>(band + within % height), kHeight);
+    rows.first += Tile::rank() * Tile::kHeight;
+    rows.extent -= Tile::rank() * Tile::kHeight;
     columns = Stretch(problem.column_cuts(), problem.widths, static_cast<int>(within / height), Tile::kWidth);
   }
 };
@@ -70,24 +78,28 @@ class TiledLoader : public Copier {
 
   __device__ void announce(const TiledJob<Tile>& /*job*/) const {}
 
-  [[nodiscard]] __device__ bool done() const { return step_.live == 0; }
+  [[nodiscard]] __device__ bool done() const { return depth_cut_ >= problem_.depths; }
 
   __device__ Step next() {
     const Step step = step_;
-    step_.first += Tile::kDepth;
-    step_.extent -= Tile::kDepth;
-    if (step_.extent <= 0 && !done()) ++depth_cut_, open_cut();
+    if (step_.extent > Tile::kDepth) {
+      step_.first += Tile::kDepth;
+      step_.extent -= Tile::kDepth;
+    } else if (!done()) {
+      ++depth_cut_;
+      open_cut();
+    }
     return step;
   }
 
-  __device__ void copy_box(const Step& step, std::uint32_t stage, std::uint32_t barrier) const {
-    if (step.live == 0) return;
-    copy_boxes<Tile::kHeight>(step.a, step, stage, barrier);
-    copy_boxes<Tile::kWidth>(step.b, step, stage + Tile::kABytes, barrier);
+  __device__ void copy_box(int warp, const Step& step, std::uint32_t stage, std::uint32_t barrier) const {
+    if (step.extent <= 0) return;
+    if (warp == 0) copy_boxes<Tile::kHeight, 1>(step.a, step, stage, barrier);
+    if (warp == 1) copy_boxes<Tile::kWidth, Tile::kCluster>(step.b, step, stage + Tile::kABytes, barrier);
   }
 
   __device__ void copy(const Step& step, std::uint32_t stage) const {
-    if (step.live == 0) return;
+    if (step.extent <= 0) return;
     copy_lines<Tile::kHeight>(step.a, step, stage + offset_);
     copy_lines<Tile::kWidth>(step.b, step, stage + offset_ + Tile::kABytes);
   }
@@ -95,26 +107,33 @@ class TiledLoader : public Copier {
  private:
   __device__ void open_cut() {
     step_.live = 0;
-    if (depth_cut_ >= problem_.depths) return;
-    step_.a.piece = problem_.a()[std::int64_t{row_cut_} * problem_.depths + depth_cut_];
-    step_.b.piece = problem_.b()[std::int64_t{depth_cut_} * problem_.widths + column_cut_];
+    step_.extent = 0;
+    if (done()) return;
+    step_.a.piece = load(problem_.a()[std::int64_t{row_cut_} * problem_.depths + depth_cut_]);
+    step_.b.piece = load(problem_.b()[std::int64_t{depth_cut_} * problem_.widths + column_cut_]);
     step_.first = 0;
     step_.extent = problem_.depth_cuts()[depth_cut_].extent;
-    const unsigned slabs = (1U << min(ceil_div(step_.a.extent, kSlabRows), Tile::kSlabs)) - 1;
+    const unsigned slabs = (1U << min(ceil_div(max(step_.a.extent, 0), kSlabRows), Tile::kSlabs)) - 1;
     step_.live = slabs | (step_.a.piece.transposed ? kATransposed : 0) | (step_.b.piece.transposed ? kBTransposed : 0);
+    if (step_.a.piece.boxes >= 0 && step_.b.piece.boxes >= 0) step_.live |= kAllBoxed;
   }
 
-  template <int kLines>
+  /// `kCluster` blocks share the operand, and each fetches its part.
+  template <int kLines, int kCluster>
   __device__ void copy_boxes(const Operand& operand, const Step& step, std::uint32_t to, std::uint32_t barrier) const {
-    if (operand.piece.boxes < 0) return;
+    constexpr int kShare = kLines / kCluster;
+    if (operand.piece.boxes < 0 || !ptx::is_elected()) return;
     const auto& boxes = reinterpret_cast<const CUtensorMap&>(problem_.space[operand.piece.boxes]);
+    const int skipped = kCluster == 1 ? 0 : Tile::rank() * kShare;
+    const int first = operand.first + skipped;
+    to += skipped * kLineBytes;
     if (!operand.piece.transposed) {
-      return ptx::copy_box(to, boxes, {step.first, operand.first, operand.sample}, kLines * kLineBytes, barrier);
+      return ptx::copy_box<kCluster>(to, boxes, {step.first, first, operand.sample}, kShare * kLineBytes, barrier);
     }
 #pragma unroll
-    for (int line = 0; line < kLines; line += Tile::kDepth) {
-      ptx::copy_box(to + line * kLineBytes, boxes, {operand.first + line, step.first, operand.sample},
-                    Tile::kPanelBytes, barrier);
+    for (int line = 0; line < kShare; line += Tile::kDepth) {
+      ptx::copy_box<kCluster>(to + line * kLineBytes, boxes, {first + line, step.first, operand.sample},
+                              Tile::kPanelBytes, barrier);
     }
   }
 
@@ -145,7 +164,7 @@ class TiledLoader : public Copier {
       }
       return;
     }
-    constexpr int kBatch = 2;  // Chunks whose loads are in flight together.
+    constexpr int kBatch = kLines == 32 ? 2 : 4;  // Chunks whose loads are in flight together.
 #pragma unroll 1
     for (int i = 0; i < kLines; i += kBatch * kTeams) {
       alignas(kChunkBytes) Bits chunks[kBatch][Tile::kChunkElements];
@@ -165,7 +184,7 @@ class TiledLoader : public Copier {
 
   const TiledProblem& problem_;
   Step step_{};
-  int row_cut_ = 0, column_cut_ = 0, depth_cut_ = 0;
+  int row_cut_ = 0, column_cut_ = 0, depth_cut_ = problem_.depths;
 };
 
 }  // namespace tapconv::cuda

@@ -23,7 +23,7 @@ struct TiledStrip : FeatureStrip<Tile, kColumns> {
   }
 
   __device__ void store(const TiledProblem& problem, const TiledJob<Tile>& job, int top, int left) const {
-    const Piece piece = problem.c()[std::int64_t{job.rows.cut} * problem.widths + job.columns.cut];
+    const Piece piece = load(problem.c()[std::int64_t{job.rows.cut} * problem.widths + job.columns.cut]);
     Element* first = reinterpret_cast<Element*>(piece.data) + job.sample * problem.c_sample_pitch +
                      (job.columns.first + left) * piece.element_pitch;
     const int rows[2] = {row_of(job, top, 0), row_of(job, top, 1)};

@@ -1,0 +1,161 @@
+// Brings a block's patches into shared memory, each while the one before it is in use.
+//
+// Two patches share the room for rows, one at each end, so that it need not be twice that of the largest. A pair that
+// does not fit takes turns instead.
+#pragma once
+
+#include "cuda/direct/readers.cuh"
+
+namespace tapconv::cuda {
+
+#ifdef VARIANT
+constexpr bool getenv_nowarm = true;
+#else
+constexpr bool getenv_nowarm = false;
+#endif
+class PatchStream {
+  struct Shared {
+    Patch::List lists[2];
+    Patch::Index indexes[2];
+  };
+
+ public:
+  /// The dynamic shared memory for a stream: as much as lets two blocks share a multiprocessor where that is possible.
+  static int shared_bytes(const detail::Chip& chip, const Table& table, const Bands& bands, int static_bytes) {
+    const int wanted = static_cast<int>(sizeof(Shared)) + 2 * (Patch::kSlots + 1 + Patch::kMostRows) * bands.bytes();
+    return table.patches != nullptr ? std::min(wanted, (chip.hopper ? 113 : 99) * 1024 - static_bytes) : 0;
+  }
+
+  /// With `grad`, a patch comes with its slots' rows of that.
+  __device__ PatchStream(const Gathered& gathered, const Bands& bands, int shared_bytes, const Column& inputs,
+                         const Column* grad = nullptr)
+      : gathered_(gathered),
+        bands_(bands),
+        room_(shared_bytes - static_cast<int>(sizeof(Shared))),
+        inputs_(inputs),
+        grad_(grad) {}
+
+  /// Comes before `run`, and before any other work that the first wait can hide.
+  __device__ void start(int first) const {
+    if (gathered_.table.patches != nullptr) fetch_list(first, 0);
+  }
+
+  /// Calls `from_patch(reader)` or else `from_table(patch)` for every `step`-th patch from `first` on, in the whole
+  /// block.
+  template <class FromPatch, class FromTable>
+  __device__ void run(int first, int step, FromPatch from_patch, FromTable from_table) const {
+    const int count = gathered_.table.slots / Patch::kSlots;
+    const bool patched = gathered_.table.patches != nullptr;
+    int held = 0;  // Bytes of the current patch's rows, or zero if it has none.
+    for (int patch = first - step, side = 1; patch < count; patch += step, side ^= 1) {
+      ptx::commit_copies();
+      ptx::wait_for_copies<0>();
+      __syncthreads();
+      const int wanted = patched && patch + step < count ? bytes_for(shared().lists[side ^ 1]) : 0;
+      const bool early = wanted == 0 || held + wanted <= room_;
+      if (patched && patch + 2 * step < count) fetch_list(patch + 2 * step, side);
+      if (early && wanted > 0) fetch_rows(patch + step, side ^ 1, wanted);
+      if (!early) warm_rows(side ^ 1);
+      if (held > 0) {
+        from_patch(PatchReader(shared().indexes[side], zeros(side, held), bands_));
+      } else if (patch >= first) {
+        from_table(patch);
+      }
+      if (!early) {
+        __syncthreads();
+        fetch_rows(patch + step, side ^ 1, wanted);
+      }
+      held = wanted;
+    }
+  }
+
+ private:
+  __device__ static Shared& shared() {
+    extern __shared__ __align__(16) std::byte memory[];
+    return *reinterpret_cast<Shared*>(memory);
+  }
+  __device__ static std::uint32_t offset_of(const void* address) {
+    return static_cast<std::uint32_t>(__cvta_generic_to_shared(address));
+  }
+
+  [[nodiscard]] __device__ int grad_rows() const { return grad_ != nullptr ? Patch::kSlots : 0; }
+
+  [[nodiscard]] __device__ int bytes_for(const Patch::List& list) const {
+    const bool usable =
+        list.count <= Patch::kMostRows && (list.has_repeats == 0 || gathered_.repeats.depths == nullptr);
+    return usable ? (grad_rows() + 1 + list.count) * bands_.bytes() : 0;
+  }
+
+  /// Where this thread has its chunk of a patch's row of zeros.
+  [[nodiscard]] __device__ std::uint32_t zeros(int side, int bytes) const {
+    return offset_of(&shared() + 1) + (side == 0 ? 0 : room_ - bytes) + grad_rows() * bands_.bytes() +
+           bands_.lane() * kChunkBytes;
+  }
+
+  template <class Part>
+  __device__ static void fetch(Part& to, const Part& from, int bytes = sizeof(Part)) {
+#pragma unroll
+    for (int first = 0; first < sizeof(Part); first += Queue::kThreads * kChunkBytes) {
+      const int byte = first + static_cast<int>(threadIdx.x) * kChunkBytes;
+      if (byte < bytes) ptx::copy16(offset_of(&to) + byte, reinterpret_cast<const std::byte*>(&from) + byte, true);
+    }
+  }
+
+  __device__ void fetch_list(int patch, int side) const {
+    fetch(shared().lists[side], gathered_.table.patches[patch].list);
+  }
+
+  /// Brings as far as the cache the rows for which there is no room yet.
+  __device__ void warm_rows(int side) const {
+    const Patch::List& list = shared().lists[side];
+    const int step = bands_.teams(Queue::kThreads);
+    if (getenv_nowarm) return;
+#pragma unroll 4
+    for (int place = bands_.teams(threadIdx.x); place < list.count; place += step)
+      ptx::prefetch_l2(inputs_.at(list.rows[place]));
+#pragma unroll 4
+    for (int slot = bands_.teams(threadIdx.x); slot < grad_rows(); slot += step)
+      ptx::prefetch_l2(grad_->at(max(list.outputs[slot], 0)));
+  }
+
+  __device__ void fetch_rows(int patch, int side, int bytes) const {
+    constexpr int kBatch = 4;
+    const Patch::List& list = shared().lists[side];
+    const int pitch = bands_.bytes();
+    const std::uint32_t to = zeros(side, bytes);
+    const int first = 2 * bands_.teams(threadIdx.x);
+    const int step = 2 * bands_.teams(Queue::kThreads);
+    const int count = list.count;
+#pragma unroll 1
+    for (int place = first; place < count; place += kBatch * step) {
+      int2 rows[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        rows[i] = place + i * step < count ? reinterpret_cast<const int2&>(list.rows[place + i * step]) : int2{-1, -1};
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (rows[i].x >= 0) ptx::copy16(to + (place + i * step + 1) * pitch, inputs_.at(rows[i].x), true);
+        if (rows[i].y >= 0) ptx::copy16(to + (place + i * step + 2) * pitch, inputs_.at(rows[i].y), true);
+      }
+    }
+#pragma unroll 2
+    for (int slot = first; slot < grad_rows(); slot += step) {
+      const int2 rows = reinterpret_cast<const int2&>(list.outputs[slot]);
+      ptx::copy16(to + (slot - Patch::kSlots) * pitch, grad_->at(rows.x), rows.x >= 0);
+      ptx::copy16(to + (slot - Patch::kSlots + 1) * pitch, grad_->at(rows.y), rows.y >= 0);
+    }
+    if (first == 0) ptx::copy16(to, inputs_.data, false);
+    Patch::Index& index = shared().indexes[side];
+    fetch(index, gathered_.table.patches[patch].index,
+          sizeof(index) - (Patch::kMostTaps - gathered_.table.taps) * sizeof(index.places[0]));
+  }
+
+  const Gathered& gathered_;
+  Bands bands_;
+  int room_;
+  Column inputs_;
+  const Column* grad_;
+};
+
+}  // namespace tapconv::cuda
