@@ -18,7 +18,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
 add_library(tapconv STATIC)
 add_library(tapconv::tapconv ALIAS tapconv)
-target_include_directories(tapconv PUBLIC include PRIVATE src)
+target_include_directories(tapconv PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 target_compile_features(tapconv PUBLIC cxx_std_20)
 
 if(TAPCONV_CUDA STREQUAL "AUTO")
@@ -47,6 +47,7 @@ if(TAPCONV_CUDA)
 else()
   target_sources(tapconv PRIVATE src/cuda/absent.cpp)
 endif()
+include(cmake/install.cmake)
 
 if(TAPCONV_PYTHON)
   add_subdirectory(bindings)

@@ -15,4 +15,5 @@ if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
   target_link_options(_core PRIVATE "LINKER:--exclude-libs,ALL")
 endif()
 
-install(TARGETS _core LIBRARY DESTINATION tapconv)
+# A wheel takes this component alone, and the C++ package everything else.
+install(TARGETS _core LIBRARY DESTINATION tapconv COMPONENT python EXCLUDE_FROM_ALL)
