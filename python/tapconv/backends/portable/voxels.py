@@ -32,7 +32,7 @@ def voxelize(
     _, firsts, rows, counts = np.unique(cells, return_index=True, return_inverse=True, return_counts=True)
     coords = np.stack([np.zeros_like(x), x, y, z], axis=1)[firsts].astype(np.int32)
     features = np.stack([np.bincount(rows, column) / counts for column in values.T], axis=1).astype(np.float32)
-    point_rows = np.full(len(kept), -1, dtype=np.int32)
+    point_rows = np.full(len(points), -1, dtype=np.int32)
     point_rows[kept] = rows
     results = [torch.from_numpy(array).to(points.device) for array in (coords, features, point_rows)]
     return results[0], results[1], results[2], grid
