@@ -24,15 +24,19 @@ constexpr double kAddingLatency = 3500;
 constexpr double kAddingBytesPerCycle = 1750;
 /// Rows in use beyond the cache's size slow every stage, by up to half at this many bytes.
 constexpr double kThrashingBytes = 2e8;
-/// Up to this many stages a job, it pays to start loading the next job in the same block.
+/// Sparse jobs are unequal, so it pays to start loading the next in the same block only up to this many stages.
 constexpr double kShortJobStages = 24;
+
+/// A line costs more when threads gather it than when the copy engine brings it.
+double loading_cycles(const Variant& variant) {
+  if (variant.addressing == Addressing::kTiled) return 1.5 * (variant.height + 1.0 * variant.width / variant.cluster);
+  return 2.2 * variant.height + (variant.product == Product::kFeatures ? 0.4 : 1.6) * variant.width;
+}
 
 double stage_cycles(const Variant& variant, Math math) {
   const double slowdown = variant.pipeline == Pipeline::kSm90 ? 1 : math == Math::kFloat32 ? 9 : 2.3;
   const double multiplying = variant.height * variant.width / 32.0 * slowdown;
-  const double loading = variant.addressing == Addressing::kTiled
-                             ? 1.5 * (variant.height + variant.width / static_cast<double>(variant.cluster))
-                             : 2.2 * variant.height + 0.4 * variant.width;
+  const double loading = loading_cycles(variant);
   return std::sqrt(multiplying * multiplying + loading * loading);
 }
 
@@ -85,8 +89,7 @@ class Tiling {
   }
 
   [[nodiscard]] bool is_persistent(int splits) const {
-    return variant_.pipeline == Pipeline::kSm90 &&
-           (shape_.addressing == Addressing::kDense || job_stages(splits) <= kShortJobStages);
+    return variant_.pipeline == Pipeline::kSm90 && (!is_sparse() || job_stages(splits) <= kShortJobStages);
   }
 
  private:
@@ -94,7 +97,7 @@ class Tiling {
 
   /// The tiles of one split of a weight gradient read the same rows, each at its own pace.
   [[nodiscard]] double cache_slowdown(int splits) const {
-    if (shape_.product == Product::kFeatures) return 1;
+    if (shape_.product == Product::kFeatures || !is_sparse()) return 1;
     const double running = std::min<double>(splits, chip_.multiprocessors * variant_.blocks / tiles_);
     const double bytes = running * stages_ / splits * kLineBytes * static_cast<double>(shape_.channels + shape_.width);
     return 1 + 0.5 * std::min(bytes / kThrashingBytes, 1.0);

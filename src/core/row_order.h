@@ -38,12 +38,12 @@ struct RowOrder {
     return key ^ key >> 1;
   }
 
+ private:
   static constexpr std::uint32_t gray_rank(std::uint32_t mask) {
     for (int shift = 1; shift < kMaxMaskBits; shift *= 2) mask ^= mask >> shift;
     return mask;
   }
 
- private:
   /// Interleaves the low bits of the position. The rest, and the sample, only shift the curve by a hash: where two
   /// stretches then overlap, that costs a little speed.
   [[nodiscard]] constexpr std::uint32_t curve_rank(const Site& site) const {

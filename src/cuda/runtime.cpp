@@ -78,7 +78,7 @@ void Queue::launch_blocks(const void* kernel, const Launch& launch, void** argum
   // overlap gains if they are many and small, or if many small ones leave few free.
   const bool crowds = launch.shared_bytes == 0 && launch.blocks > chip_.multiprocessors / 2;
   const bool crowded = std::exchange(crowded_, crowds);
-  if (overlap_ && ((!crowds && !crowded) || getenv("TUNE_PDL")))
+  if (overlap_ && !crowds && !crowded)
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
   if (launch.cluster > 1)
     add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(launch.cluster), 1, 1};

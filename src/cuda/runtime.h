@@ -106,24 +106,21 @@ class Queue {
   /// Runs `kernel` on at least `threads` threads, in whole blocks of `kThreads`.
   template <class... Parameters, class... Arguments>
   void launch(void (*kernel)(Parameters...), std::int64_t threads, const Arguments&... arguments) const {
-    launch_with(0, kernel, threads, arguments...);
+    launch_as({static_cast<int>(ceil_div<std::int64_t>(threads, kThreads)), kThreads}, kernel, arguments...);
   }
 
-  /// The same, with dynamic shared memory.
   template <class... Parameters>
-  void launch_with(int shared_bytes, void (*kernel)(Parameters...), std::int64_t threads,
-                   std::type_identity_t<Parameters>... arguments) const {
-    if (threads == 0) return;
-    std::array<void*, sizeof...(arguments)> addresses{&arguments...};
-    const auto blocks = static_cast<int>(ceil_div<std::int64_t>(threads, kThreads));
-    launch_blocks(reinterpret_cast<const void*>(kernel), {blocks, kThreads, shared_bytes}, addresses.data());
+  void launch_as(const Launch& launch, void (*kernel)(Parameters...),
+                 std::type_identity_t<Parameters>... arguments) const {
+    std::array<void*, sizeof...(arguments)> addresses{static_cast<void*>(&arguments)...};
+    if (launch.blocks > 0) launch_blocks(reinterpret_cast<const void*>(kernel), launch, addresses.data());
   }
 
   /// Runs a kernel whose blocks wait for one another. Returns false if the GPU, being shared, cannot hold them all.
   template <class... Parameters>
   bool try_launch_together(void (*kernel)(Parameters...), int blocks, int threads, std::size_t shared_bytes,
                            Parameters... arguments) const {
-    std::array<void*, sizeof...(arguments)> addresses{&arguments...};
+    std::array<void*, sizeof...(arguments)> addresses{static_cast<void*>(&arguments)...};
     const cudaError_t status =
         cudaLaunchCooperativeKernel(kernel, blocks, threads, addresses.data(), shared_bytes, stream());
     if (status == cudaErrorCooperativeLaunchTooLarge) {

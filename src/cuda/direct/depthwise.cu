@@ -8,22 +8,8 @@
 namespace tapconv::cuda {
 namespace {
 
-constexpr int kResidentBlocks = 2;
-
-/// How the blocks of a kernel divide the patches. Each takes every `count`-th, for one band.
-struct Shares {
-  Bands bands;
-  int count, shared_bytes;
-
-  /// `blocks` take each share of each band, and each has `static_bytes` of shared memory besides.
-  Shares(const detail::Chip& chip, const Gathered& gathered, int blocks, int static_bytes)
-      : bands(gathered.source.chunks()),
-        count(std::clamp(kResidentBlocks * chip.multiprocessors / (bands.count * blocks), 1,
-                         gathered.table.slots / Patch::kSlots)),
-        shared_bytes(PatchStream::shared_bytes(chip, gathered.table, bands, static_bytes)) {}
-
-  [[nodiscard]] std::int64_t threads() const { return std::int64_t{count} * bands.count * Queue::kThreads; }
-};
+template <class Reader>
+constexpr bool kIsPatch = std::is_same_v<Reader, PatchReader>;
 
 /// The weights of a small kernel, which a block turns for itself.
 template <class Element>
@@ -70,18 +56,17 @@ struct FarWeights {
 
 /// A thread sums one chunk of its team's slots, which share its weights.
 template <class Element, class Weights>
-__global__ void __launch_bounds__(Queue::kThreads, kResidentBlocks)
-    convolve_channels(const __grid_constant__ Gathered gathered, Shares shares, Weights weights, Matrix bias,
-                      int channels, Element* to) {
+__global__ void __launch_bounds__(Queue::kThreads, PatchStream::kResidentBlocks)
+    convolve_channels(const __grid_constant__ Gathered gathered, const __grid_constant__ StreamPlan plan,
+                      Weights weights, Matrix bias, int channels, Element* to) {
   using Sum = Sums<Element>;
-  const Bands& bands = shares.bands;
+  const Bands& bands = plan.bands;
   const int band = static_cast<int>(blockIdx.x % bands.count);
   const int chunk = band * bands.team_size + bands.lane();
-  const int slot = bands.teams(threadIdx.x) * kTeamSlots;
+  const int team = bands.teams(threadIdx.x);
   const Column inputs(gathered.source, chunk);
-  const int share = static_cast<int>(blockIdx.x / bands.count);
-  const PatchStream stream(gathered, bands, shares.shared_bytes, inputs);
-  stream.start(share);
+  const PatchStream stream(gathered, plan, static_cast<int>(blockIdx.x / bands.count), inputs);
+  stream.start();
   const uint4 start = bias.data != nullptr ? __ldg(Column(bias, chunk).at(0)) : uint4{};
   const Element* results = ptx::keep(to + chunk * Sum::kSize);
   const bool in_chunks = channels % Sum::kSize == 0 && lies_on_chunk(to) && chunk < gathered.source.chunks();
@@ -89,7 +74,7 @@ __global__ void __launch_bounds__(Queue::kThreads, kResidentBlocks)
 
   // Returns false if it must be done again.
   const auto convolve = [&](const auto& reader, auto widen) {
-    if (slot >= Patch::kSlots) return true;
+    const int slot = reader.first_slot(team);
     Sum sums[kTeamSlots];
 #pragma unroll
     for (Sum& sum : sums) sum = Sum::from(start);
@@ -115,13 +100,13 @@ __global__ void __launch_bounds__(Queue::kThreads, kResidentBlocks)
     return true;
   };
   const FirstWiden<Element> widen;
-  const auto from_patch = [&](const PatchReader& reader) {
-    if constexpr (!std::is_same_v<Weights, FarWeights>) {
-      if (!convolve(reader, widen) && sizeof(Element) == 2) convolve(reader, Widen<Element>{});
+  stream.run([&]<class Reader>(const Reader& reader) {
+    if (team * kTeamSlots >= Patch::kSlots) return;
+    if constexpr (kIsPatch<Reader> && sizeof(Element) == 2) {
+      if (convolve(reader, widen)) return;
     }
-  };
-  const auto from_table = [&](int patch) { convolve(TableReader(gathered, patch, inputs), Widen<Element>{}); };
-  stream.run(share, shares.count, from_patch, from_table);
+    convolve(reader, Widen<Element>{});
+  });
 }
 
 /// In a weight gradient the warps of a crew read the same slots, and each takes every `kCrewWarps`-th tap.
@@ -130,12 +115,16 @@ constexpr int kCrews = Queue::kThreads / 32 / kCrewWarps;
 constexpr int kWarpTaps = ceil_div(Patch::kMostTaps, kCrewWarps);
 constexpr int kBlockTaps = kWarpTaps * kCrewWarps;
 
+template <class Element>
+using TapSums = Sums<Element>[kBlockTaps][kCrews * 16];
+
 /// A block sums `kBlockTaps` taps. It writes a part, [taps, chunks].
 template <class Element>
-__global__ void __launch_bounds__(Queue::kThreads, kResidentBlocks)
-    correlate_channels(const __grid_constant__ Gathered gathered, Shares shares, Matrix grad, Sums<Element>* parts) {
+__global__ void __launch_bounds__(Queue::kThreads, PatchStream::kResidentBlocks)
+    correlate_channels(const __grid_constant__ Gathered gathered, const __grid_constant__ StreamPlan plan, Matrix grad,
+                       Sums<Element>* parts) {
   using Sum = Sums<Element>;
-  const Bands& bands = shares.bands;
+  const Bands& bands = plan.bands;
   const int taps = gathered.table.taps;
   const int tap_groups = ceil_div(taps, kBlockTaps);
   const int warp = __shfl_sync(kWholeWarp, threadIdx.x / 32, 0);
@@ -147,49 +136,62 @@ __global__ void __launch_bounds__(Queue::kThreads, kResidentBlocks)
   const Column inputs(gathered.source, chunk);
   const Column grads(grad, chunk);
 
-  const PatchStream stream(gathered, bands, shares.shared_bytes, inputs, &grads);
-  stream.start(share);
+  const PatchStream stream(gathered, plan, share, inputs, &grads);
+  stream.start();
 
   Sum sums[kWarpTaps] = {};
   const auto correlate = [&](const auto& reader, auto widen) {
-    for (int slot = bands.teams(crew * 32 + threadIdx.x % 32) * kTeamSlots; slot < Patch::kSlots;
-         slot += bands.teams(kCrews * 32) * kTeamSlots) {
+    const int step = bands.teams(kCrews * 32) * kTeamSlots;
+    for (int slot = bands.teams(crew * 32 + threadIdx.x % 32) * kTeamSlots; slot < Patch::kSlots; slot += step) {
       const unsigned present = first_tap < taps ? reader.taps(first_tap, slot) : 0;
+      auto next = reader.find(first_tap, slot);
       const Quad packed = reader.grads(grads, slot);
       Sum factors[kTeamSlots];
 #pragma unroll
       for (int i = 0; i < kTeamSlots; ++i) factors[i] = widen(packed[i]);
 #pragma unroll
       for (int own = 0; own < kWarpTaps; ++own) {
+        const auto found = next;
+        if (own + 1 < kWarpTaps) next = reader.find(first_tap + (own + 1) * kCrewWarps, slot);
         if ((present >> own * kCrewWarps & 1) == 0) continue;
-        const Quad quad = reader.inputs(first_tap + own * kCrewWarps, slot);
+        const Quad quad = reader.inputs(found);
 #pragma unroll
         for (int i = 0; i < kTeamSlots; ++i) sums[own].add_product(factors[i], widen(quad[i]));
       }
     }
   };
   const FirstWiden<Element> widen;
-  const auto from_table = [&](int patch) { correlate(TableReader(gathered, patch, inputs), Widen<Element>{}); };
-  stream.run(
-      share, shares.count, [&](const PatchReader& reader) { correlate(reader, widen); }, from_table);
+  stream.run([&]<class Reader>(const Reader& reader) {
+    if constexpr (kIsPatch<Reader>) {
+      correlate(reader, widen);
+    } else {
+      correlate(reader, Widen<Element>{});
+    }
+  });
   if (__syncthreads_or(widen.may_have_spoilt(sums))) {
 #pragma unroll
     for (Sum& sum : sums) sum = {};
-    for (int patch = share; patch < gathered.table.slots / Patch::kSlots; patch += shares.count) from_table(patch);
+    for (int patch = share; patch < gathered.table.slots / Patch::kSlots; patch += plan.shares) {
+      correlate(TableReader(gathered, patch, inputs), Widen<Element>{});
+    }
   }
 
-  // Then each team adds up one tap. By now the patches have left the shared memory.
+  // Then each team adds up one tap, from half a warp of each crew. By now the patches have left the shared memory.
   extern __shared__ __align__(16) std::byte memory[];
-  auto& shared = *reinterpret_cast<Sum(*)[kBlockTaps][kCrews * 32]>(memory);
+  auto& shared = *reinterpret_cast<TapSums<Element>*>(memory);
 #pragma unroll
-  for (int own = 0; own < kWarpTaps; ++own)
-    shared[first_tap - block_tap + own * kCrewWarps][crew * 32 + threadIdx.x % 32] = sums[own];
+  for (int own = 0; own < kWarpTaps; ++own) {
+#pragma unroll
+    for (auto& value : sums[own].values) value += __shfl_xor_sync(kWholeWarp, value, 16);
+    if (threadIdx.x % 32 < 16)
+      shared[first_tap - block_tap + own * kCrewWarps][crew * 16 + threadIdx.x % 16] = sums[own];
+  }
   __syncthreads();
   const int tap = bands.teams(threadIdx.x);
   if (tap >= kBlockTaps || block_tap + tap >= taps || chunk >= grad.chunks()) return;
   Sum total{};
 #pragma unroll 8
-  for (int thread = bands.lane(); thread < kCrews * 32; thread += bands.team_size) {
+  for (int thread = bands.lane(); thread < kCrews * 16; thread += bands.team_size) {
 #pragma unroll
     for (int i = 0; i < Sum::kSize; ++i) total.values[i] += shared[tap][thread].values[i];
   }
@@ -200,12 +202,13 @@ __global__ void __launch_bounds__(Queue::kThreads, kResidentBlocks)
 
 void depthwise(Queue& queue, const Gathered& gathered, const View& weight, bool mirrored,
                const std::optional<View>& bias, const View& result) {
-  const Shares shares(queue.chip(), gathered, 1, (1 + Patch::kMostTaps) * kLineBytes);
+  const StreamPlan plan = PatchStream::plan(queue.chip(), gathered, 1, (1 + Patch::kMostTaps) * kLineBytes);
   const Matrix start = bias ? as_matrix(queue, *bias) : Matrix{};
   with_element(result.dtype, [&]<class Element>(Element) {
     const auto launch = [&]<class Weights>(const Weights& weights) {
-      queue.launch_with(shares.shared_bytes, convolve_channels<Element, Weights>, shares.threads(), gathered, shares,
-                        weights, start, static_cast<int>(result.shape[1]), result.as<Element>());
+      queue.launch_as({plan.shares * plan.bands.count, Queue::kThreads, plan.shared_bytes},
+                      convolve_channels<Element, Weights>, gathered, plan, weights, start,
+                      static_cast<int>(result.shape[1]), result.as<Element>());
     };
     if (gathered.table.taps <= Patch::kMostTaps) return launch(NearWeights<Element>{weight.as<Element>(), mirrored});
     launch(FarWeights{adjoint_weights(queue, weight, 1, mirrored)});
@@ -215,14 +218,14 @@ void depthwise(Queue& queue, const Gathered& gathered, const View& weight, bool 
 void depthwise_weight_grad(Queue& queue, const Gathered& gathered, const View& output_grad, const View& weight_grad) {
   const int taps = gathered.table.taps;
   const int tap_groups = ceil_div(taps, kBlockTaps);
-  const Shares shares(queue.chip(), gathered, tap_groups, 0);
+  const StreamPlan plan = PatchStream::plan(queue.chip(), gathered, tap_groups, 0);
   const Matrix grad = as_matrix(queue, output_grad);
   with_element(output_grad.dtype, [&]<class Element>(Element) {
-    auto* parts = queue.scratch<Sums<Element>>(std::int64_t{shares.count} * taps * grad.chunks());
-    const int shared_bytes = std::max<int>(shares.shared_bytes, kBlockTaps * kCrews * 32 * sizeof(Sums<Element>));
-    queue.launch_with(shared_bytes, correlate_channels<Element>, shares.threads() * tap_groups, gathered, shares, grad,
-                      parts);
-    add_parts(queue, parts, shares.count, grad.chunks() * Sums<Element>::kSize,
+    auto* parts = queue.scratch<Sums<Element>>(std::int64_t{plan.shares} * taps * grad.chunks());
+    const int shared_bytes = std::max<int>(plan.shared_bytes, sizeof(TapSums<Element>));
+    queue.launch_as({plan.shares * plan.bands.count * tap_groups, Queue::kThreads, shared_bytes},
+                    correlate_channels<Element>, gathered, plan, grad, parts);
+    add_parts(queue, parts, plan.shares, grad.chunks() * Sums<Element>::kSize,
               {weight_grad.data, weight_grad.dtype, weight_grad.device, {taps, output_grad.shape[1]}}, taps);
   });
 }

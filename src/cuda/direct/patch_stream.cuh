@@ -8,11 +8,13 @@
 
 namespace tapconv::cuda {
 
-#ifdef VARIANT
-constexpr bool getenv_nowarm = true;
-#else
-constexpr bool getenv_nowarm = false;
-#endif
+/// How a kernel's blocks divide the work: each takes one band of every `shares`-th patch.
+struct StreamPlan {
+  Bands bands;
+  int shares;
+  int shared_bytes;
+};
+
 class PatchStream {
   struct Shared {
     Patch::List lists[2];
@@ -20,50 +22,60 @@ class PatchStream {
   };
 
  public:
-  /// The dynamic shared memory for a stream: as much as lets two blocks share a multiprocessor where that is possible.
-  static int shared_bytes(const detail::Chip& chip, const Table& table, const Bands& bands, int static_bytes) {
+  static constexpr int kResidentBlocks = 2;
+
+  /// `blocks` take each share of each band, and each has `static_bytes` of shared memory besides the stream's.
+  static StreamPlan plan(const detail::Chip& chip, const Gathered& gathered, int blocks, int static_bytes) {
+    const Bands bands(gathered.source.chunks());
     const int wanted = static_cast<int>(sizeof(Shared)) + 2 * (Patch::kSlots + 1 + Patch::kMostRows) * bands.bytes();
-    return table.patches != nullptr ? std::min(wanted, (chip.hopper ? 113 : 99) * 1024 - static_bytes) : 0;
+    const int allowed = (chip.hopper ? 113 : 99) * 1024 - static_bytes;
+    const int shares = kResidentBlocks * chip.multiprocessors / (bands.count * blocks);
+    return {bands, std::clamp(shares, 1, gathered.table.slots / Patch::kSlots),
+            gathered.table.patches != nullptr ? std::min(wanted, allowed) : 0};
   }
 
   /// With `grad`, a patch comes with its slots' rows of that.
-  __device__ PatchStream(const Gathered& gathered, const Bands& bands, int shared_bytes, const Column& inputs,
+  __device__ PatchStream(const Gathered& gathered, const StreamPlan& plan, int share, const Column& inputs,
                          const Column* grad = nullptr)
       : gathered_(gathered),
-        bands_(bands),
-        room_(shared_bytes - static_cast<int>(sizeof(Shared))),
+        bands_(plan.bands),
+        shares_(plan.shares),
+        share_(share),
+        room_(plan.shared_bytes - static_cast<int>(sizeof(Shared))),
         inputs_(inputs),
         grad_(grad) {}
 
   /// Comes before `run`, and before any other work that the first wait can hide.
-  __device__ void start(int first) const {
-    if (gathered_.table.patches != nullptr) fetch_list(first, 0);
+  __device__ void start() const {
+    if (gathered_.table.patches != nullptr) fetch_list(share_, 0);
   }
 
-  /// Calls `from_patch(reader)` or else `from_table(patch)` for every `step`-th patch from `first` on, in the whole
-  /// block.
-  template <class FromPatch, class FromTable>
-  __device__ void run(int first, int step, FromPatch from_patch, FromTable from_table) const {
+  /// Calls `body(reader)` for each of the share's patches, in the whole block. The reader is of either kind.
+  template <class Body>
+  __device__ void run(Body body) const {
     const int count = gathered_.table.slots / Patch::kSlots;
     const bool patched = gathered_.table.patches != nullptr;
+    // All blocks' first patches together take microseconds to arrive. This lets one of each multiprocessor's start
+    // sooner.
+    if (patched && count > shares_ && 2 * blockIdx.x >= gridDim.x) __nanosleep(1000);
     int held = 0;  // Bytes of the current patch's rows, or zero if it has none.
-    for (int patch = first - step, side = 1; patch < count; patch += step, side ^= 1) {
+    for (int patch = share_ - shares_, side = 1; patch < count; patch += shares_, side ^= 1) {
+      const int next = patch + shares_;
       ptx::commit_copies();
       ptx::wait_for_copies<0>();
       __syncthreads();
-      const int wanted = patched && patch + step < count ? bytes_for(shared().lists[side ^ 1]) : 0;
+      const int wanted = patched && next < count ? bytes_for(shared().lists[side ^ 1]) : 0;
       const bool early = wanted == 0 || held + wanted <= room_;
-      if (patched && patch + 2 * step < count) fetch_list(patch + 2 * step, side);
-      if (early && wanted > 0) fetch_rows(patch + step, side ^ 1, wanted);
-      if (!early) warm_rows(side ^ 1);
+      if (patched && next + shares_ < count) fetch_list(next + shares_, side);
+      if (early && wanted > 0) fetch_rows(next, side ^ 1, wanted);
       if (held > 0) {
-        from_patch(PatchReader(shared().indexes[side], zeros(side, held), bands_));
-      } else if (patch >= first) {
-        from_table(patch);
+        body(PatchReader(shared().indexes[side], zeros(side, held), bands_));
+      } else if (patch >= 0) {
+        body(TableReader(gathered_, patch, inputs_));
       }
       if (!early) {
         __syncthreads();
-        fetch_rows(patch + step, side ^ 1, wanted);
+        fetch_rows(next, side ^ 1, wanted);
       }
       held = wanted;
     }
@@ -105,19 +117,6 @@ class PatchStream {
     fetch(shared().lists[side], gathered_.table.patches[patch].list);
   }
 
-  /// Brings as far as the cache the rows for which there is no room yet.
-  __device__ void warm_rows(int side) const {
-    const Patch::List& list = shared().lists[side];
-    const int step = bands_.teams(Queue::kThreads);
-    if (getenv_nowarm) return;
-#pragma unroll 4
-    for (int place = bands_.teams(threadIdx.x); place < list.count; place += step)
-      ptx::prefetch_l2(inputs_.at(list.rows[place]));
-#pragma unroll 4
-    for (int slot = bands_.teams(threadIdx.x); slot < grad_rows(); slot += step)
-      ptx::prefetch_l2(grad_->at(max(list.outputs[slot], 0)));
-  }
-
   __device__ void fetch_rows(int patch, int side, int bytes) const {
     constexpr int kBatch = 4;
     const Patch::List& list = shared().lists[side];
@@ -152,8 +151,8 @@ class PatchStream {
   }
 
   const Gathered& gathered_;
-  Bands bands_;
-  int room_;
+  const Bands& bands_;
+  int shares_, share_, room_;
   Column inputs_;
   const Column* grad_;
 };

@@ -57,7 +57,11 @@ class TableReader {
 
   [[nodiscard]] __device__ SlotRows outputs(int slot) const { return SlotRows::load(table_.outputs + first_ + slot); }
   [[nodiscard]] __device__ Quad grads(const Column& grad, int slot) const { return grad[outputs(slot)]; }
-  [[nodiscard]] __device__ Quad inputs(int tap, int slot) const { return inputs_[rows(tap, slot)]; }
+  [[nodiscard]] __device__ static int first_slot(int team) { return team * kTeamSlots; }
+
+  /// The first half of reading a tap, which may be done for one that turns out not to be wanted.
+  [[nodiscard]] __device__ static int2 find(int tap, int slot) { return {tap, slot}; }
+  [[nodiscard]] __device__ Quad inputs(int2 found) const { return inputs_[rows(found.x, found.y)]; }
 
   /// A bit for each of the 32 taps from `first_tap` on that the slots may have.
   [[nodiscard]] __device__ unsigned taps(int first_tap, int slot) const {
@@ -110,7 +114,16 @@ class PatchReader {
     const std::uint32_t first = zeros_ + (slot - Patch::kSlots) * pitch_;
     return {chunk_at(first), chunk_at(first + pitch_), chunk_at(first + 2 * pitch_), chunk_at(first + 3 * pitch_)};
   }
-  [[nodiscard]] __device__ Quad inputs(int tap, int slot) const { return inputs_at(places(tap, slot)); }
+  [[nodiscard]] __device__ int first_slot(int team) const { return index_.turns[team] * kTeamSlots; }
+
+  [[nodiscard]] __device__ uint2 find(int tap, int slot) const {
+    return reinterpret_cast<const uint2&>(index_.places[1 + tap][slot]);
+  }
+  /// A dot product of bytes picks a half of the word, scales it and adds the address, in one instruction.
+  [[nodiscard]] __device__ Quad inputs(uint2 found) const {
+    const auto at = [&](unsigned pair, int half) { return chunk_at(__dp2a_lo(pair, pitch_ << 8 * half, zeros_)); };
+    return {at(found.x, 0), at(found.x, 1), at(found.y, 0), at(found.y, 1)};
+  }
 
   /// The same for the whole warp.
   [[nodiscard]] __device__ unsigned taps(int first_tap, int slot) const {
@@ -125,21 +138,21 @@ class PatchReader {
     // A tap's places are read two turns ahead, and its rows one.
     int tap = 0;
     uint2 found{};
-    const auto find = [&] {
+    const auto advance = [&] {
       tap = ptx::highest_bit(left);
       left &= __funnelshift_l(~1U, ~1U, tap);
-      found = places(tap, slot);
+      found = find(tap, slot);
     };
     struct Operands {
       uint4 weights;
       Quad rows;
     };
     const auto fetch = [&] {
-      const Operands operands{weigh(tap), inputs_at(found)};
-      find();
+      const Operands operands{weigh(tap), inputs(found)};
+      advance();
       return operands;
     };
-    find();
+    advance();
     Operands first = fetch();
 #pragma unroll 1
     do {
@@ -155,17 +168,8 @@ class PatchReader {
   static_assert(kTeamSlots == Patch::kMaskSlots);
 
   [[nodiscard]] __device__ unsigned mask(unsigned slot) const { return index_.masks[slot / kTeamSlots]; }
-  [[nodiscard]] __device__ uint2 places(int tap, int slot) const {
-    return reinterpret_cast<const uint2&>(index_.places[1 + tap][slot]);
-  }
-
   __device__ static uint4 chunk_at(std::uint32_t address) {
     return *static_cast<const uint4*>(__cvta_shared_to_generic(address));
-  }
-  /// A dot product of bytes picks a half of the word, scales it and adds the address, in one instruction.
-  [[nodiscard]] __device__ Quad inputs_at(uint2 places) const {
-    const auto at = [&](unsigned pair, int half) { return chunk_at(__dp2a_lo(pair, pitch_ << 8 * half, zeros_)); };
-    return {at(places.x, 0), at(places.x, 1), at(places.y, 0), at(places.y, 1)};
   }
 
   const Patch::Index& index_;

@@ -3,7 +3,6 @@
 #include <cudaTypedefs.h>
 
 #include <array>
-#include <cstdlib>
 #include <stdexcept>
 #include <string>
 
@@ -32,10 +31,7 @@ void run(const Queue& queue, const detail::Plan& plan, Math math, Problem& probl
   // A box cannot leap over the taps that a tile skips, so it must lie within one.
   problem.boxed = variant.pipeline == Pipeline::kSm90 && features && problem.source.group_bytes % kLineBytes == 0;
   problem.near = variant.addressing == Addressing::kDense && problem.source.group_bytes < kLineBytes;
-  problem.interleaved = problem.jobs <= queue.chip().multiprocessors * variant.blocks;
-  problem.taper = problem.interleaved ? 0 : 0.7F;
-  if (const char* t = getenv("TUNE_TAPER")) problem.taper = atof(t) / 10, problem.interleaved = false;
-  if (getenv("TUNE_INTER")) problem.interleaved = true;
+  problem.tapered = problem.jobs > queue.chip().multiprocessors * variant.blocks;
   if (problem.boxed) {
     const cuuint64_t rows = static_cast<cuuint64_t>(problem.groups) * problem.width;
     problem.boxes =
@@ -74,9 +70,7 @@ void launch(const Queue& queue, const detail::Plan& plan, Math math, int jobs, v
   const Kernel kernel = find_kernel(plan.variant, math);
   const detail::Variant& variant = detail::kVariants[plan.variant];
   const int resident = queue.chip().multiprocessors * variant.blocks / variant.cluster;
-  bool persistent = plan.persistent;
-  if (const char* forced = getenv("TUNE_PERSIST")) persistent = *forced == '1' && variant.pipeline == Pipeline::kSm90;
-  const int blocks = (persistent ? std::min(jobs, resident) : jobs) * variant.cluster;
+  const int blocks = (plan.persistent ? std::min(jobs, resident) : jobs) * variant.cluster;
   queue.launch_blocks(kernel.function, {blocks, kernel.threads, kernel.shared_bytes, variant.cluster}, &problem);
 }
 
@@ -98,11 +92,9 @@ CUtensorMap make_boxes(const void* data, int element_bytes, const std::array<cuu
   const std::array<cuuint32_t, 3> step{1, 1, 1};
   const auto type = element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   CUtensorMap boxes{};
-  const CUresult status =
-      encode(&boxes, type, 3, const_cast<void*>(data), extent.data(), pitch.data(), box.data(), step.data(),
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             getenv("TUNE_PROMO") ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(&boxes, type, 3, const_cast<void*>(data), extent.data(), pitch.data(), box.data(),
+                                 step.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) throw std::runtime_error("cuTensorMapEncodeTiled failed with " + std::to_string(status));
   return boxes;
 }

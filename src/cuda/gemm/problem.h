@@ -71,10 +71,9 @@ struct Problem {
   // Set by `multiply`.
   Divisor tiles_across, group_count, tiles_down, splits, chunks;
   int jobs = 0;
-  bool interleaved = false;
-  float taper = 0;
-  bool near = false;   ///< Whether rows are so short that they are better read through the nearest cache.
-  bool boxed = false;  ///< Whether the copy engine loads `dense`, through `boxes`.
+  bool tapered = false;  ///< Whether later splits of a sparse weight gradient are shorter, so that all end together.
+  bool near = false;     ///< Whether rows are so short that they are better read through the nearest cache.
+  bool boxed = false;    ///< Whether the copy engine loads `dense`, through `boxes`.
   CUtensorMap boxes{};
 };
 

@@ -103,17 +103,13 @@ __device__ void load_stages(const typename Tile::Problem& problem, Ring<Tile> ri
     return more;
   };
   Step even, odd;
-#ifdef VARIANT
-  while (turn(even, odd)) even = odd;
-#else
-  if constexpr (Tile::kAddressing == Addressing::kSparse) {
+  if constexpr (Tile::kAddressing == Addressing::kSparse && !Tile::kTransposed) {
     // Copying a step would wait for its reads of the table.
     while (turn(even, odd) && turn(odd, even)) {
     }
   } else {
     while (turn(even, odd)) even = odd;
   }
-#endif
   ptx::commit_copies();
   ptx::wait_for_copies<0>();
 }

@@ -1,7 +1,5 @@
 #include "cuda/maps/patches.h"
 
-#include "core/row_order.h"
-
 namespace tapconv::cuda {
 namespace {
 
@@ -30,9 +28,41 @@ struct RowSet {
   }
 };
 
-__global__ void __launch_bounds__(Patch::kSlots) write_patches(Table table, const int* depths, Patch* patches) {
+/// How many of the keys of this thread's stretch are below its own, added to where that starts. They must differ.
+template <int kSize>
+__device__ int rank_among(const int (&keys)[Patch::kSlots], int place) {
+  const int first = place / kSize * kSize;
+  int rank = first;
+#pragma unroll 8
+  for (int i = 0; i < kSize; ++i) rank += keys[first + i] < keys[place] ? 1 : 0;
+  return rank;
+}
+
+/// Finds this thread's slot a place among those with like taps. Each stretch is sorted by whether a slot has more in
+/// common with its first half or its second, and then the halves in turn. That groups better than sorting by the masks.
+template <int kSize = Patch::kSlots>
+__device__ int group_by_taps(std::uint32_t mask, int place, std::uint32_t (&masks)[Patch::kSlots],
+                             int (&keys)[Patch::kSlots]) {
+  for (int turn = 0; turn < (kSize > 32 ? 1 : 2); ++turn) {
+    masks[place] = mask;
+    __syncthreads();
+    const int first = place / kSize * kSize;
+    int leaning = 0;
+#pragma unroll 8
+    for (int i = first; i < first + kSize / 2; ++i)
+      leaning += __popc(mask & masks[i + kSize / 2]) - __popc(mask & masks[i]);
+    keys[place] = leaning * Patch::kSlots + place;
+    __syncthreads();
+    place = rank_among<kSize>(keys, place);
+  }
+  if constexpr (kSize > 2 * Patch::kMaskSlots) return group_by_taps<kSize / 2>(mask, place, masks, keys);
+  return place;
+}
+
+__global__ void __launch_bounds__(Patch::kSlots, 6) write_patches(Table table, const int* depths, Patch* patches) {
   __shared__ RowSet set;
-  __shared__ std::uint32_t keys[Patch::kSlots];
+  __shared__ std::uint32_t masks[Patch::kSlots];
+  __shared__ int keys[Patch::kSlots];
   Patch& patch = patches[blockIdx.x];
   const int own = static_cast<int>(threadIdx.x);
   const int slot = static_cast<int>(blockIdx.x) * Patch::kSlots + own;
@@ -51,7 +81,6 @@ __global__ void __launch_bounds__(Patch::kSlots) write_patches(Table table, cons
     entries[tap] = set.add(entries[tap], patch, full);
     mask |= 1U << tap;
   }
-  keys[own] = detail::RowOrder::gray_rank(mask);
   __syncthreads();
   if (own == 0) {
     patch.list.count = set.count;
@@ -61,30 +90,32 @@ __global__ void __launch_bounds__(Patch::kSlots) write_patches(Table table, cons
   }
   if (set.count > Patch::kMostRows) return;
 
-  int rank = 0;
-#pragma unroll 16
-  for (int other = 0; other < Patch::kSlots; ++other) rank += keys[other] < keys[own] + (other < own ? 1 : 0) ? 1 : 0;
+  const int rank = group_by_taps(mask, own, masks, keys);
   patch.index.places[0][own] = 0;
   patch.list.outputs[rank] = patch.index.outputs[rank] = table.outputs[slot];
 #pragma unroll
   for (int tap = 0; tap < Patch::kMostTaps; ++tap) {
     patch.index.places[1 + tap][rank] = entries[tap] < 0 ? 0 : set.places[entries[tap]];
   }
+
+  constexpr int kTeams = Patch::kSlots / Patch::kMaskSlots;
+  static_assert(kTeams == 32);
+  masks[rank] = mask;
   __syncthreads();
-  keys[rank] = mask;
-  __syncthreads();
-  if (own % Patch::kMaskSlots != 0) return;
+  if (own >= kTeams) return;
   mask = 0;
-  for (int i = 0; i < Patch::kMaskSlots; ++i) mask |= keys[own + i];
-  patch.index.masks[own / Patch::kMaskSlots] = mask;
+  for (int i = 0; i < Patch::kMaskSlots; ++i) mask |= masks[own * Patch::kMaskSlots + i];
+  patch.index.masks[own] = mask;
+  keys[own] = __popc(mask) * kTeams + own;
+  __syncwarp();
+  const int turn = rank_among<kTeams>(keys, own);
+  patch.index.turns[turn < kTeams / 2 ? turn : kTeams * 3 / 2 - 1 - turn] = own;
 }
 
 }  // namespace
 
 void make_patches(const Queue& queue, const Table& table, const int* depths, Patch* patches) {
-  if (table.slots == 0) return;
-  write_patches<<<table.slots / Patch::kSlots, Patch::kSlots, 0, queue.stream()>>>(table, depths, patches);
-  check(cudaGetLastError());
+  queue.launch_as({table.slots / Patch::kSlots, Patch::kSlots}, write_patches, table, depths, patches);
 }
 
 }  // namespace tapconv::cuda

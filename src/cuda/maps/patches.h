@@ -11,7 +11,7 @@ namespace tapconv::cuda {
 /// Consecutive slots of a table, told again in terms of the distinct rows that they name.
 struct Patch {
   static constexpr int kSlots = 128;
-  static constexpr int kMostTaps = 27;
+  static constexpr int kMostTaps = 28;
   /// A patch on a surface names about 240 rows, and one in a solid about 360.
   static constexpr int kMostRows = 448;
   static constexpr int kMaskSlots = 4;
@@ -24,9 +24,11 @@ struct Patch {
     int has_repeats;  ///< Whether an adjoint must visit repeats, which only the table can.
   };
 
-  /// What it takes to use them. The slots are in an order of the patch's own, sorted by their taps.
+  /// What it takes to use them. The slots are in an order of the patch's own, which groups like taps.
   struct alignas(16) Index {
     std::array<std::uint32_t, kSlots / kMaskSlots> masks;
+    /// The masks by how many taps they have, but the upper half from the top: warps 4 apart share a scheduler.
+    std::array<std::uint8_t, kSlots / kMaskSlots> turns;
     std::array<int, kSlots> outputs;
     /// By tap, after a line of zeros for no tap: one more than the place in `rows`, or zero.
     std::array<std::array<std::uint16_t, kSlots>, 1 + kMostTaps> places;

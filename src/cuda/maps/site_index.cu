@@ -115,8 +115,7 @@ void build_indexes(Queue& queue, std::span<SiteIndex> indexes) {
   const int blocks = std::min(ceil_div(most_rows, kThreads), queue.chip().multiprocessors * resident);
   if (queue.try_launch_together(fill_indexes, blocks, kThreads, 0, drafts, int{kClear}, int{kPhases})) return;
   for (int phase = kClear; phase < kPhases; ++phase) {
-    fill_indexes<<<blocks, kThreads, 0, queue.stream()>>>(drafts, phase, phase + 1);
-    check(cudaGetLastError());
+    queue.launch_as({blocks, kThreads}, fill_indexes, drafts, phase, phase + 1);
   }
 }
 

@@ -28,14 +28,8 @@ class SparseWeightLoader : public WeightCopier<Tile> {
       taps_of_[Base::slab_of(panel)] |= __reduce_or_sync(kWholeWarp, 1U << (tap - first_tap_));
       inputs_[panel] = table().at(min(tap, table().taps - 1), 0);
     });
-    if (problem_.interleaved) {
-      batch_ = job.split;
-      end_ = table().slabs();
-    } else {
-      batch_ = tapered_start(job.split);
-      end_ = job.split + 1 == problem_.splits.value ? table().slabs() : tapered_start(job.split + 1);
-    }
-    batch_ -= 32 * stride();
+    batch_ = first_slab(job.split) - 32;
+    end_ = first_slab(job.split + 1);
     open_batch();
   }
 
@@ -43,7 +37,7 @@ class SparseWeightLoader : public WeightCopier<Tile> {
 
   __device__ Step next() {
     const int index = __ffs(pending_) - 1;
-    const int slot = done() ? 0 : (batch_ + index * stride()) * kSlabRows + depth_ + team_ * kTeamRows;
+    const int slot = done() ? 0 : (batch_ + index) * kSlabRows + depth_ + team_ * kTeamRows;
     Step step = this->aimed(done(), __shfl_sync(kWholeWarp, live_, index));
     step.outputs = read_slots(table().outputs, slot);
 #pragma unroll
@@ -57,25 +51,25 @@ class SparseWeightLoader : public WeightCopier<Tile> {
  private:
   [[nodiscard]] __device__ const Table& table() const { return problem_.table; }
 
-  [[nodiscard]] __device__ int stride() const { return problem_.interleaved ? problem_.splits.value : 1; }
-
-  [[nodiscard]] __device__ int tapered_start(int split) const {
-    const float share = __fdividef(static_cast<float>(split), static_cast<float>(problem_.splits.value));
-    return min(static_cast<int>(static_cast<float>(table().slabs()) * share * fmaf(problem_.taper, 1 - share, 1)),
-               table().slabs());
+  /// Tapered splits shrink evenly, from 1.75 times their mean length to a quarter of it.
+  [[nodiscard]] __device__ int first_slab(int split) const {
+    const int even = split_start(problem_, table().slabs(), split);
+    if (!problem_.tapered) return even;
+    const std::int64_t slabs = table().slabs();
+    return even + static_cast<int>(3 * (slabs - even) * even / (4 * slabs));
   }
 
-  __device__ Pack<int, kTeamRows> read_slots(const int* rows, int slot) const {
+  __device__ static Pack<int, kTeamRows> read_slots(const int* rows, int slot) {
     rows = displaced(rows, slot, sizeof(int));
-    ptx::prefetch_l1(rows + stride() * kSlabRows);  // The next slab is usually the next step's.
+    ptx::prefetch_l1(rows + kSlabRows);  // The next slab is usually the next step's.
     return Pack<int, kTeamRows>::load(rows);
   }
 
   /// Looks through the map, a lane to a slab, until a batch of 32 has work or none is left.
   __device__ void open_batch() {
-    while (pending_ == 0 && batch_ + 32 * stride() < end_) {
-      batch_ += 32 * stride();
-      const int slab = batch_ + static_cast<int>(threadIdx.x % 32) * stride();
+    while (pending_ == 0 && batch_ + 32 < end_) {
+      batch_ += 32;
+      const int slab = batch_ + static_cast<int>(threadIdx.x % 32);
       const unsigned taps = slab < end_ ? table().mask_from(first_tap_, slab) : 0;
       live_ = 0;
       unsigned wanted = 0;
@@ -86,7 +80,7 @@ class SparseWeightLoader : public WeightCopier<Tile> {
       }
       pending_ = __ballot_sync(kWholeWarp, live_ != 0);
       if (table().masks != nullptr)
-        ptx::prefetch_l1(table().masks + std::int64_t{first_tap_ / 32} * table().slabs() + slab + 32 * stride());
+        ptx::prefetch_l1(table().masks + std::int64_t{first_tap_ / 32} * table().slabs() + slab + 32);
       if (live_ != 0) prefetch(slab, wanted);
     }
   }
