@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+import torch
 
 from problems import (
     ALGORITHMS,
@@ -93,6 +94,18 @@ def test_nan_stays_in_its_group(groups, device):
     for actual, expected in zip(instance.solve("fp16")[:2], instance.expected[:2], strict=True):
         assert expected.isnan().any(dim=0).sum() == 16 // groups
         assert actual.isnan().equal(expected.isnan())
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_a_depthwise_channel_that_overflows_leaves_the_others_right(precision, device):
+    instance = Problem(depthwise(1000, 64), device, PRECISIONS[precision])
+    clean = instance.solve(precision)
+    instance.check(clean, precision)
+    instance.operands.features[5, 0] = instance.operands.output_grad[700, 0] = float("inf")
+    results = instance.solve(precision)
+    for actual, expected, axis in zip(results[:3], clean[:3], (1, 1, 0), strict=True):
+        assert not actual.select(axis, 0).isfinite().all()
+        torch.testing.assert_close(actual.narrow(axis, 1, 63), expected.narrow(axis, 1, 63))
 
 
 @pytest.mark.sanitizer
