@@ -65,12 +65,12 @@ TileGrid to_tiles(const TensorGrid& tensors, const char* name) {
   return grid;
 }
 
-/// A new tensor for each tile of the product. Grids that do not fit together are left for the library to refuse.
+/// A new tensor for each tile of the product.
 TensorGrid empty_product(const TensorGrid& a_tensors, const TileGrid& a, const TileGrid& b) {
+  tiled_output_shape(a, b);  // Or a product beyond the limits would fail for lack of memory.
   TensorGrid c(a.size());
-  if (a.empty() || a[0].empty() || b.empty()) return c;
   const nb::object new_empty = a_tensors[0][0].attr("new_empty");
-  for (std::size_t row = 0; row < a.size() && !a[row].empty(); ++row) {
+  for (std::size_t row = 0; row < a.size(); ++row) {
     c[row].reserve(b[0].size());
     for (const MatrixView& tile : b[0]) c[row].push_back(new_empty(a[row][0].rows, tile.columns));
   }

@@ -45,6 +45,17 @@ ConvOptions to_options(const ConvOptionsFields& fields) {
 }
 
 void bind_sites(nb::module_& module) {
+  module.attr("MAX_ROWS") = kMaxRows;
+  module.attr("MAX_CHANNELS") = kMaxChannels;
+
+  module.def(
+      "check_grid",
+      [](const Extents& grid, std::optional<std::int64_t> batch_size) {
+        const View no_coords{nullptr, DType::kInt32, Device::cpu(), {0, 1 + std::ssize(grid)}};
+        check_sites(Context{}, {no_coords, Shape(grid)}, batch_size);
+      },
+      "grid"_a, "batch_size"_a.none());
+
   module.def(
       "check_sites",
       [](nb::handle coords, const Extents& grid, std::optional<std::int64_t> batch_size) {
@@ -98,6 +109,10 @@ void bind_conv(nb::module_& module) {
       .value("implicit_split_k", Algorithm::kImplicitSplitK)
       .value("masked_split_k", Algorithm::kMaskedSplitK)
       .value("explicit", Algorithm::kExplicit);
+
+  module.def("check_conv_widths", [](std::int64_t in_channels, const Extents& weight, int groups) {
+    check_conv_widths(in_channels, Shape(weight), groups);
+  });
 
   module.def(
       "conv",

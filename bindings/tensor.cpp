@@ -76,6 +76,15 @@ StridedView view_by_attributes(nb::handle tensor, const std::string& name) {
   return {view, Shape(nb::cast<std::vector<std::int64_t>>(tensor.attr("stride")()))};
 }
 
+/// Whether PyTorch has yet to negate the values in memory, as in `z.conj().imag`. Asking takes time, so only tensors
+/// that could be one half of complex numbers are asked.
+bool is_negated(nb::handle tensor, const StridedView& strided) {
+  for (int axis = 0; axis < strided.strides.rank(); ++axis) {
+    if (strided.strides[axis] == 1 && strided.view.shape[axis] > 1) return false;
+  }
+  return nb::cast<bool>(tensor.attr("is_neg")());
+}
+
 nb::object empty_bytes(std::size_t bytes, Device device) {
   const nb::handle torch = pytorch().module;
   return torch.attr("empty")(bytes, "dtype"_a = torch.attr("uint8"), "device"_a = to_string(device));
@@ -112,8 +121,12 @@ StridedView to_strided_view(nb::handle tensor, const char* name) {
   if (PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(pytorch().tensor_type.ptr())) == 0) {
     throw nb::type_error((std::string(name) + " must be a tensor, not " + nb::inst_name(tensor).c_str()).c_str());
   }
-  if (const std::optional<StridedView> view = view_by_dlpack(tensor)) return *view;
-  return view_by_attributes(tensor, name);
+  std::optional<StridedView> view = view_by_dlpack(tensor);
+  if (!view) view = view_by_attributes(tensor, name);
+  if (is_negated(tensor, *view)) {
+    throw std::invalid_argument(std::string(name) + " is a negative view: call resolve_neg() on it first");
+  }
+  return *view;
 }
 
 View to_view(nb::handle tensor, const char* name) {

@@ -40,6 +40,9 @@ struct ConvOptions {
   int splits = 0;
 };
 
+/// Makes the passes' checks of the widths, for a caller who has yet to build the map and allocate the output.
+void check_conv_widths(std::int64_t in_channels, const Shape& weight, int groups);
+
 void conv(const Context& context, const Map& map, const View& input, const View& weight,
           const std::optional<View>& bias, const View& output, const ConvOptions& options = {});
 

@@ -6,10 +6,25 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from tapconv._core import MAX_CHANNELS, MAX_ROWS
+from tapconv._tracing import is_tracing
+
+_INT64_MAX = 2**63 - 1
+
 
 def require_tensor(value: object, name: str) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+
+
+def require_size(name: str, rows: int = 0, channels: int = 0) -> None:
+    """The library has the same limits, but sees an array only once it has been copied or allocated, which may fail."""
+    if is_tracing():  # Comparing a symbolic size would constrain it.
+        return
+    if rows > MAX_ROWS:
+        raise ValueError(f"{name} has {rows} rows, but the limit is {MAX_ROWS}")
+    if channels > MAX_CHANNELS:
+        raise ValueError(f"{name} has {channels} channels, but the limit is {MAX_CHANNELS}")
 
 
 def may_autocast(tensor: Tensor) -> bool:
@@ -32,6 +47,22 @@ def autocast(tensor: Tensor) -> Tensor:
     return tensor.to(dtype) if dtype and tensor.is_floating_point() and tensor.dtype is not torch.float64 else tensor
 
 
+def positive_int(value: int, name: str, limit: int, allow_zero: bool = False) -> int:
+    try:
+        result = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
+    if result < (0 if allow_zero else 1):
+        raise ValueError(f"{name} must {'not be negative' if allow_zero else 'be positive'}, but is {result}")
+    if result > limit:
+        raise ValueError(f"{name} is {result}, but the limit is {limit}")
+    return result
+
+
+def checked_groups(groups: int) -> int:
+    return positive_int(groups, "groups", MAX_CHANNELS)
+
+
 def positive_ints(values: Iterable[int], name: str, allow_zero: bool = False) -> tuple[int, ...]:
     try:
         result = tuple(map(operator.index, values))
@@ -39,12 +70,14 @@ def positive_ints(values: Iterable[int], name: str, allow_zero: bool = False) ->
         raise TypeError(f"{name} must hold integers, not {values!r}") from None
     if result and min(result) < (0 if allow_zero else 1):
         raise ValueError(f"{name} must be {'zero or ' if allow_zero else ''}positive, not {result}")
+    if result and not is_tracing() and max(result) > _INT64_MAX:
+        raise ValueError(f"{name} is {result}, which is beyond the limit of 64 bits")
     return result
 
 
 def per_axis(value: int | Sequence[int], dimensions: int, name: str, allow_zero: bool = False) -> tuple[int, ...]:
     """A positive integer for each axis, from either that or a single one for all."""
-    if type(value) is int and value > 0:  # The usual cases are spared the slower test for `Iterable`.
+    if type(value) is int and 0 < value <= _INT64_MAX:  # The usual cases are spared the slower test for `Iterable`.
         return (value,) * dimensions
     values = value if type(value) is tuple or isinstance(value, Iterable) else (value,) * dimensions
     result = positive_ints(values, name, allow_zero)

@@ -7,6 +7,8 @@ from typing import TypeAlias, final
 from torch import Tensor
 
 __version__: str
+MAX_ROWS: int
+MAX_CHANNELS: int
 
 @final
 class Map:
@@ -29,6 +31,9 @@ _Extents: TypeAlias = Sequence[int]
 _Geometry: TypeAlias = tuple[_Extents, _Extents, _Extents, _Extents, bool]
 _ConvOptions: TypeAlias = tuple[int, Algorithm, bool, str, int]
 
+def check_grid(grid: _Extents, batch_size: int | None) -> None:
+    """`check_sites` without coordinates."""
+
 def check_sites(coords: Tensor, grid: _Extents, batch_size: int | None) -> int: ...
 def reached_sites(
     coords: Tensor, grid: _Extents, geometry: _Geometry, batch_size: int | None
@@ -49,6 +54,7 @@ def conv_map(
     /,
 ) -> Map: ...
 def count_pairs(map: Map, /) -> int: ...
+def check_conv_widths(in_channels: int, weight: _Extents, groups: int, /) -> None: ...
 def conv(
     map: Map, input: Tensor, weight: Tensor, bias: Tensor | None, output: Tensor, options: _ConvOptions
 ) -> None: ...

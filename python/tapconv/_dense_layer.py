@@ -1,6 +1,5 @@
 """The geometry of a dense convolution and the layouts of its results, worked out once for each shape."""
 
-import operator
 from collections.abc import Sequence
 from itertools import chain, islice
 from typing import NamedTuple
@@ -8,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tapconv import _core
-from tapconv._arguments import per_axis
+from tapconv._arguments import checked_groups, per_axis, positive_ints
 from tapconv._tracing import is_tracing, memoized
 
 Axes = int | Sequence[int]
@@ -75,7 +74,8 @@ def _layer(
             f"not {list(weight_shape)}"
         )
     stride, dilation = _per_axis(stride, dimensions, "stride"), _per_axis(dilation, dimensions, "dilation")
-    geometry = Geometry(stride, *_paddings(padding, weight_shape[2:], stride, dilation), dilation, _groups(groups))
+    paddings = _paddings(padding, weight_shape[2:], stride, dilation)
+    geometry = Geometry(stride, *paddings, dilation, checked_groups(groups))
     output_shape = (_traced_output_shape if is_tracing() else _core.dense_output_shape)(
         input_shape, weight_shape, geometry
     )
@@ -105,13 +105,6 @@ def _per_axis(value: Axes, dimensions: int, name: str, allow_zero: bool = False)
     )
 
 
-def _groups(groups: int) -> int:
-    try:
-        return operator.index(groups)
-    except TypeError:
-        raise TypeError(f"groups must be an integer, not {groups!r}") from None
-
-
 def _paddings(
     padding: Axes | str, kernel: tuple[int, ...], stride: tuple[int, ...], dilation: tuple[int, ...]
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
@@ -119,7 +112,8 @@ def _paddings(
     if padding == "same":
         if any(step != 1 for step in stride):
             raise ValueError(f'padding="same" needs a stride of 1, not {stride}')
-        totals = [(extent - 1) * step for extent, step in zip(kernel, dilation, strict=True)]
+        spans = (max(extent - 1, 0) * step for extent, step in zip(kernel, dilation, strict=True))
+        totals = positive_ints(spans, "the kernel's span with this dilation", allow_zero=True)
         return tuple(total // 2 for total in totals), tuple(total - total // 2 for total in totals)
     if padding == "valid":
         padding = 0

@@ -1,6 +1,5 @@
 """Sites: coordinates, and the maps that have been built on them."""
 
-import operator
 import weakref
 from collections.abc import Hashable, Sequence
 from typing import TypeVar
@@ -8,8 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from tapconv import _settings
-from tapconv._arguments import positive_ints, require_tensor
+from tapconv import _core, _settings
+from tapconv._arguments import positive_int, positive_ints, require_size, require_tensor
 from tapconv._tracing import is_tracing
 from tapconv.backends import traced
 from tapconv.backends.choice import TRACED, for_device, for_values, is_capturing
@@ -51,12 +50,14 @@ class Sites:
     ) -> None:
         spatial_shape = positive_ints(spatial_shape, "spatial_shape")
         _check_layout(coords, spatial_shape)
-        if batch_size is not None and (batch_size := operator.index(batch_size)) < 0:
-            raise ValueError(f"batch_size must not be negative, but is {batch_size}")
+        if batch_size is not None:
+            batch_size = positive_int(batch_size, "batch_size", _INT32_MAX + 1, allow_zero=True)
 
         if is_tracing():
             self._own(traced.own_sites(coords, spatial_shape, batch_size, check), spatial_shape, batch_size)
             return
+        _core.check_grid(spatial_shape, batch_size)
+        require_size("coords", rows=coords.shape[0])
         narrow = coords.dtype is torch.int32
         if not narrow:
             coords = coords.long()

@@ -1,12 +1,13 @@
 """SparseTensor: a row of features at each site."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 
 from tapconv import _direct_autograd
-from tapconv._arguments import require_tensor
+from tapconv._arguments import require_size, require_tensor
 from tapconv._sites import Sites
 from tapconv.backends.choice import for_device
 
@@ -56,6 +57,7 @@ class SparseTensor:
             raise ValueError(
                 f"dense must be [batch, channels, *spatial_shape] with 1 to 4 dimensions, not {list(dense.shape)}"
             )
+        require_size("dense, with a row for each cell,", dense.shape[0] * math.prod(dense.shape[2:]), dense.shape[1])
         cells = _widened(dense).contiguous()
         sites = Sites._adopt(for_device(cells.device).nonzero_sites(cells), tuple(dense.shape[2:]), dense.shape[0])
         return SparseTensor._on(sites, _direct_autograd.from_dense(sites.coords, cells).to(dense.dtype))
@@ -126,8 +128,10 @@ def _widened(values: Tensor) -> Tensor:
 
 def _checked(features: Tensor, sites: Sites) -> Tensor:
     require_tensor(features, "features")
-    if features.ndim != 2 or features.shape[0] != sites._coords.shape[0]:
-        raise ValueError(f"features must be [{len(sites)}, channels], one row per site, not {list(features.shape)}")
+    shape = features.shape
+    if len(shape) != 2 or shape[0] != sites._coords.shape[0]:
+        raise ValueError(f"features must be [{len(sites)}, channels], one row per site, not {list(shape)}")
     if features.device != sites._device:
         raise ValueError(f"features are on {features.device}, but coords are on {sites.coords.device}")
+    require_size("features", channels=shape[1])
     return features

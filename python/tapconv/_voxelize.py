@@ -8,6 +8,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from tapconv._arguments import require_size
 from tapconv._tensor import SparseTensor
 from tapconv.backends.choice import for_values
 
@@ -31,6 +32,7 @@ def voxelize(
     """
     if not isinstance(points, Tensor):
         points = torch.from_numpy(np.array(points, dtype=np.float32))
+    require_size("points", *points.shape[:2])
     size = np.asarray(voxel_size, dtype=np.float64)
     if size.shape not in ((), (3,)):
         raise ValueError(f"voxel_size must be one number or three, not {voxel_size!r}")

@@ -3,6 +3,8 @@
 #include "tapconv/conv.h"
 
 #include <algorithm>
+#include <span>
+#include <utility>
 
 #include "core/backend.h"
 #include "core/check.h"
@@ -16,12 +18,16 @@ using detail::require;
 
 constexpr bool is_16_bit(DType dtype) { return dtype == DType::kFloat16 || dtype == DType::kBFloat16; }
 
+void check_channels(const char* name, std::int64_t channels) {
+  require(channels >= 1 && channels <= kMaxChannels, name, " must have between 1 and ", kMaxChannels, " channels, not ",
+          channels);
+}
+
 void check_features(const Argument& features) {
   const auto& [name, view] = features;
   detail::check_floating(name, view.dtype);
   detail::check_table(features, "channels");
-  require(view.shape[1] >= 1 && view.shape[1] <= kMaxChannels, name, " must have between 1 and ", kMaxChannels,
-          " channels, not ", view.shape[1]);
+  check_channels(name, view.shape[1]);
 }
 
 /// `side` is what messages call these `rows` of a map that has two sets of sites.
@@ -44,30 +50,41 @@ void check_like(const Argument& argument, const Argument& features, Precision pr
   detail::check_like(argument, {features.name, model});
 }
 
+/// What messages call the operands of a pass.
+struct Names {
+  const char* input = "input";
+  const char* weight = "weight";
+  const char* output = "output";
+};
+
+void check_widths(const Names& names, std::int64_t in_channels, const Shape& weight, int groups) {
+  require(groups >= 1, "groups must be positive, not ", groups);
+  for (const auto& [name, channels] : {std::pair{names.input, in_channels}, std::pair{names.output, weight[0]}}) {
+    check_channels(name, channels);
+    require(channels % groups == 0, name, " has ", channels, " channels, which do not divide into ", groups, " groups");
+  }
+  require(weight.back() == in_channels / groups, names.input, " has ", in_channels, " channels, but ", names.weight,
+          " of shape ", weight, " takes ", weight.back(), " per group, and groups is ", groups);
+  // The input gradient sums over output channels, so the limit binds both widths.
+  const std::int64_t taps = Shape(std::span(weight.begin() + 1, weight.end() - 1)).volume();
+  require(taps <= kMaxFanIn / std::max(weight[0] / groups, weight.back()), names.weight, " has shape ", weight,
+          ", but the limit on taps times channels is ", kMaxFanIn);
+}
+
 /// Checks what all three passes have: features on either side of the map, and weights between them.
 void check_layer(const detail::MapData& map, const Argument& input, const Argument& weight, const Argument& output,
                  int groups, Precision weight_precision = Precision::kSame) {
-  require(groups >= 1, "groups must be positive, not ", groups);
   check_features(input, map, map.input_rows, " input");
   check_like(weight, input, weight_precision);
   const Shape& shape = weight.view.shape;
   require(shape.rank() == map.kernel.rank() + 2 && std::equal(map.kernel.begin(), map.kernel.end(), shape.begin() + 1),
           weight.name, " must have shape [C_out, *kernel, C_in / groups] with the kernel ", map.kernel, ", not ",
           shape);
-  const std::int64_t in_channels = input.view.shape[1];
-  require(in_channels % groups == 0, input.name, " has ", in_channels, " channels, which do not divide into ", groups,
-          " groups");
-  require(shape.back() == in_channels / groups, input.name, " has ", in_channels, " channels, but ", weight.name,
-          " of shape ", shape, " takes ", shape.back(), " per group, and groups is ", groups);
+  check_widths({input.name, weight.name, output.name}, input.view.shape[1], shape, groups);
   check_features(output, map, map.output_rows, " output");
   detail::check_like(output, input);
   require(shape[0] == output.view.shape[1], output.name, " has ", output.view.shape[1], " channels, but ", weight.name,
           " of shape ", shape, " gives ", shape[0]);
-  require(shape[0] % groups == 0, output.name, " has ", shape[0], " channels, which do not divide into ", groups,
-          " groups");
-  // The input gradient sums over output channels, so the limit binds both widths.
-  require(map.kernel.volume() * std::max(shape[0] / groups, shape.back()) <= kMaxFanIn, weight.name, " has shape ",
-          shape, ", but the limit on taps times channels is ", kMaxFanIn);
   detail::check_memory(weight);
 }
 
@@ -85,6 +102,11 @@ void check_options(const ConvOptions& options, Device device) {
 }
 
 }  // namespace
+
+void check_conv_widths(std::int64_t in_channels, const Shape& weight, int groups) {
+  require(weight.rank() >= 3, "weight must have shape [C_out, *kernel, C_in / groups], not ", weight);
+  check_widths({}, in_channels, weight, groups);
+}
 
 void conv(const Context& context, const Map& map, const View& input, const View& weight,
           const std::optional<View>& bias, const View& output, const ConvOptions& options) {

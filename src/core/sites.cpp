@@ -139,9 +139,15 @@ Shape output_grid(const Shape& input_grid, const Geometry& geometry) {
 Array reached_sites(const Context& context, const Sites& input, const Geometry& geometry,
                     std::optional<std::int64_t> batch_size) {
   detail::SiteSet inputs = checked_map_sites(input, batch_size);
-  detail::Grid grid = checked_grid(output_grid(input.grid, geometry), batch_size);
+  const Shape extents = output_grid(input.grid, geometry);
+  detail::Grid grid = checked_grid(extents, batch_size);
   share_samples(inputs.grid, grid);
-  return detail::backend_for(input.coords.device).reached_sites(context, inputs, grid, stencil_of(geometry));
+  const detail::Stencil stencil = stencil_of(geometry);
+  // The true count is known only after all the work, which would run out of memory first.
+  const std::int64_t most =
+      std::min(grid.samples * extents.volume(), input.coords.shape[0] * stencil.reversed().most_sources());
+  require(most <= kMaxRows, "the layer could create ", most, " sites, but the limit is ", kMaxRows);
+  return detail::backend_for(input.coords.device).reached_sites(context, inputs, grid, stencil);
 }
 
 Map submanifold_map(const Context& context, const Sites& sites, const Shape& kernel, const Shape& dilation,

@@ -119,38 +119,60 @@ void check_equal(const Extent& extent, const Extent& model) {
           model.count, model.unit);
 }
 
-/// The positive ones among `count` extents.
-std::vector<int> positive_extents(std::size_t count, const auto& extent_at) {
-  std::vector<int> extents;
-  extents.reserve(count);
+/// The sum of `count` extents.
+std::int64_t checked_total(std::size_t count, const auto& extent_at) {
   std::int64_t total = 0;
   for (std::size_t index = 0; index < count; ++index) {
     const Extent extent = extent_at(index);
     require(extent.count <= kMaxRows - total, "the tiles up to ", extent.name, " have more than the limit of ",
             kMaxRows, extent.unit);
-    if (extent.count <= 0) continue;
-    total += extent.count;
-    extents.push_back(static_cast<int>(extent.count));
+    total += std::max<std::int64_t>(extent.count, 0);
+  }
+  return total;
+}
+
+/// The positive ones among `count` extents.
+std::vector<int> positive_extents(std::size_t count, const auto& extent_at) {
+  std::vector<int> extents;
+  extents.reserve(count);
+  for (std::size_t index = 0; index < count; ++index) {
+    if (const std::int64_t extent = extent_at(index).count; extent > 0) extents.push_back(static_cast<int>(extent));
   }
   return extents;
 }
 
+auto heights_of(const TileGrid& a) {
+  return [&a](std::size_t i) { return rows_of(a, {"a", i, 0}); };
+}
+auto widths_of(const TileGrid& b) {
+  return [&b](std::size_t j) { return columns_of(b, {"b", 0, j}); };
+}
+auto depths_of(const TileGrid& a) {
+  return [&a](std::size_t l) { return columns_of(a, {"a", 0, l}); };
+}
+
 }  // namespace
 
-void tiled_matmul(const Context& context, const TileGrid& a, const TileGrid& b, const TileGrid& c,
-                  const KernelOptions& options) {
+Shape tiled_output_shape(const TileGrid& a, const TileGrid& b) {
   check_grid(a, "a");
   check_grid(b, "b");
   require(a[0].size() == b.size(), "a has ", a[0].size(), " columns of tiles, but b has ", b.size(), " rows of tiles");
+  checked_total(b.size(), depths_of(a));
+  return {checked_total(a.size(), heights_of(a)), checked_total(b[0].size(), widths_of(b))};
+}
+
+void tiled_matmul(const Context& context, const TileGrid& a, const TileGrid& b, const TileGrid& c,
+                  const KernelOptions& options) {
+  const Shape product = tiled_output_shape(a, b);
   check_grid(c, "out");
   require(c.size() == a.size() && c[0].size() == b[0].size(), "out must have ", a.size(), " by ", b[0].size(),
           " tiles, not ", c.size(), " by ", c[0].size());
   const MatrixView& first = a[0][0];
   detail::check_floating("a[0][0]", first.dtype);
 
-  const auto height = [&](std::size_t i) { return rows_of(a, {"a", i, 0}); };
-  const auto width = [&](std::size_t j) { return columns_of(b, {"b", 0, j}); };
-  const auto depth = [&](std::size_t l) { return columns_of(a, {"a", 0, l}); };
+  const auto height = heights_of(a);
+  const auto width = widths_of(b);
+  const auto depth = depths_of(a);
   const std::vector<int> heights = positive_extents(a.size(), height);
   const std::vector<int> widths = positive_extents(b[0].size(), width);
   const std::vector<int> depths = positive_extents(b.size(), depth);
@@ -183,7 +205,7 @@ void tiled_matmul(const Context& context, const TileGrid& a, const TileGrid& b, 
   check_apart(footprints);
   detail::check_kernel_choice(first.device, options.kernel, options.splits);
 
-  if (c_tiles.empty()) return;
+  if (product.volume() == 0) return;
   const detail::Method method{first.dtype, first.device, options.allow_tf32, options.kernel, options.splits};
   detail::backend_for(first.device).tiled_matmul(context, {method, heights, widths, depths, a_tiles, b_tiles, c_tiles});
 }

@@ -142,7 +142,7 @@ def test_weights_are_not_cached(device):
         (lambda x, w: {"dilation": (1, 2)}, ValueError, "dilation must be one integer or 3"),
         (lambda x, w: {"dilation": 2**40}, ValueError, "limit"),
         (lambda x, w: {"groups": 0}, ValueError, "groups must be positive"),
-        (lambda x, w: {"groups": 2**40}, ValueError, "divide the 4 channels"),
+        (lambda x, w: {"groups": 2**40}, ValueError, "groups is 1099511627776, but the limit"),
         (lambda x, w: {"groups": 2}, ValueError, "groups"),
         (lambda x, w: {"groups": 4, "weight": w[..., :1]}, ValueError, "groups"),
         (lambda x, w: {"algorithm": "fastest"}, ValueError, "auto, implicit, masked.*not 'fastest'"),

@@ -1,16 +1,15 @@
 """Sparse convolutions."""
 
-import operator
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from tapconv import _autograd
-from tapconv._arguments import autocast_dtype, may_autocast, per_axis, require_tensor
+from tapconv import _autograd, _core
+from tapconv._arguments import autocast_dtype, checked_groups, may_autocast, per_axis, require_tensor
 from tapconv._sites import Geometry, Sites
 from tapconv._tensor import SparseTensor, require_sparse, sites_of
-from tapconv._tracing import memoized
+from tapconv._tracing import is_tracing, memoized
 from tapconv.backends.interface import Algorithm, Layer
 
 _ALGORITHMS = dict(Algorithm.__members__)
@@ -43,10 +42,10 @@ def submanifold_conv(
     Returns:
         Features `[N, C_out]` on the same sites, in the same order.
     """
-    features = _checked_features(x, weight, bias, groups)
+    features = _checked_features(x, weight, bias)
     sites = x._sites
     geometry, channelwise, method = _plan(
-        len(sites._spatial_shape), weight.shape, 1, 0, dilation, groups, algorithm, False
+        len(sites._spatial_shape), features.shape[1], weight.shape, 1, 0, dilation, groups, algorithm, False
     )
     layer = Layer(sites._submanifold_map(geometry.kernel, geometry.dilation, channelwise), groups, method)
     return SparseTensor._on(sites, _autograd.conv(layer, features, weight, bias))
@@ -115,10 +114,10 @@ def _conv_between(
     transposed: bool,
 ) -> SparseTensor:
     # Creating sites leaves the GPU idle until the next launch, so whatever can come before it does.
-    features = _checked_features(x, weight, bias, groups)
+    features = _checked_features(x, weight, bias)
     dimensions = len(x._sites._spatial_shape)
     geometry, channelwise, method = _plan(
-        dimensions, weight.shape, stride, padding, dilation, groups, algorithm, transposed
+        dimensions, features.shape[1], weight.shape, stride, padding, dilation, groups, algorithm, transposed
     )
     reversible = features.requires_grad and torch.is_grad_enabled()
     sites = x._sites._reached(geometry) if sites is None else sites_of(sites)
@@ -129,6 +128,7 @@ def _conv_between(
 @memoized
 def _plan(
     dimensions: int,
+    channels: int,
     weight_shape: torch.Size,
     stride: int | Sequence[int],
     padding: int | Sequence[int],
@@ -137,14 +137,17 @@ def _plan(
     algorithm: str,
     transposed: bool,
 ) -> tuple[Geometry, bool, Algorithm]:
-    """A layer's geometry, whether it is depthwise, and its algorithm, after the checks that the library cannot make."""
-    if algorithm not in _ALGORITHMS:
+    """A layer's geometry, whether it is depthwise, and its algorithm, after all checks that need no map."""
+    if not isinstance(algorithm, str) or algorithm not in _ALGORITHMS:
         raise ValueError(f"algorithm must be one of {', '.join(_ALGORITHMS)}, not {algorithm!r}")
     if len(weight_shape) != dimensions + 2:
         raise ValueError(
             f"weight must be [C_out, *kernel, C_in / groups] with a {dimensions}-dimensional kernel, "
             f"not {list(weight_shape)}"
         )
+    groups = checked_groups(groups)
+    if not is_tracing():
+        _core.check_conv_widths(channels, weight_shape, groups)
     geometry = Geometry(
         tuple(weight_shape[1:-1]),
         per_axis(stride, dimensions, "stride"),
@@ -155,13 +158,11 @@ def _plan(
     return geometry, bool(groups > 1 and weight_shape[0] == groups and weight_shape[-1] == 1), _ALGORITHMS[algorithm]
 
 
-def _checked_features(x: SparseTensor, weight: Tensor, bias: Tensor | None, groups: int) -> Tensor:
+def _checked_features(x: SparseTensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The features in the dtype to compute in. The weight and bias must have it too, unless autocast may cast them."""
     require_sparse(x)
     require_tensor(weight, "weight")
     features = x._features
-    if groups != 1 and not 1 < operator.index(groups) <= features.shape[1]:
-        raise ValueError(f"groups must be positive and divide the {features.shape[1]} channels, but is {groups}")
     dtype = features.dtype
     allowed: tuple[torch.dtype, ...] = (dtype,)
     if may_autocast(features) and (narrow := autocast_dtype(x._sites._device)) and dtype in _AUTOCAST_DTYPES:

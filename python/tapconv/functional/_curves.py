@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tapconv._arguments import positive_ints, require_tensor
+from tapconv._arguments import positive_ints, require_size, require_tensor
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor, sites_of
 from tapconv.backends.choice import for_device
@@ -29,11 +29,12 @@ def encode_sites(sites: Sites | SparseTensor, curve: str = "z_order") -> Tensor:
 def decode_sites(codes: Tensor, spatial_shape: Sequence[int], curve: str = "z_order") -> Tensor:
     """The inverse of `encode_sites`: int32 coordinates `[N, 1 + D]`. A negative code gives a row of -1."""
     require_tensor(codes, "codes")
+    require_size("codes", rows=codes.numel())
     codes = codes.long() if codes.dtype is torch.int32 else codes
     return for_device(codes.device).decode_sites(_named(curve), codes, positive_ints(spatial_shape, "spatial_shape"))
 
 
 def _named(curve: str) -> Curve:
-    if curve not in _CURVES:
+    if not isinstance(curve, str) or curve not in _CURVES:
         raise ValueError(f"curve must be {' or '.join(_CURVES)}, not {curve!r}")
     return _CURVES[curve]

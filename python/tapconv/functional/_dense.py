@@ -131,7 +131,7 @@ def _prepare(
     require_tensor(weight, "weight")
     if bias is not None:
         require_tensor(bias, "bias")
+    layer = layer_for(input, weight, stride, padding, dilation, groups)
     if may_autocast(input):
         input, weight, bias = autocast(input), autocast(weight), None if bias is None else autocast(bias)
-    layer = layer_for(input, weight, stride, padding, dilation, groups)
     return tuned(layer, input, weight, bias) if tune else layer, input, weight, bias

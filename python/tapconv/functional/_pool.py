@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tapconv._arguments import per_axis
+from tapconv._arguments import per_axis, require_size
 from tapconv._direct_autograd import reduce
 from tapconv._sites import Geometry
 from tapconv._tensor import SparseTensor, require_sparse
@@ -73,5 +73,6 @@ def _pool(
 
 def _global_pool(x: SparseTensor, reduction: Reduction) -> Tensor:
     require_sparse(x)
+    require_size("the result, with a row for each sample,", rows=x.batch_size)
     samples = RowTable(x.coords[:, :1].contiguous(), scatters=True)
     return reduce(samples, reduction, x.features, x.batch_size)

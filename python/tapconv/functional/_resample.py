@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tapconv._arguments import per_axis, require_tensor
+from tapconv._arguments import per_axis, require_size, require_tensor
 from tapconv._direct_autograd import gather
 from tapconv._sites import Geometry, Sites
 from tapconv._tensor import SparseTensor, require_sparse, sites_of
@@ -86,6 +86,7 @@ def sample(x: SparseTensor, points: Tensor, mode: str = "linear") -> Tensor:
         raise ValueError(
             f"points must be [..., {columns}], the sample's index and then a position, not {list(points.shape)}"
         )
+    require_size("points", rows=points.numel() // columns)
     flat = points.detach().reshape(-1, columns).to(torch.promote_types(points.dtype, torch.float32))
     if mode == "nearest":
         values = _read_cells(x, flat)

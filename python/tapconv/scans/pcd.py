@@ -24,7 +24,6 @@ _COLOUR_SHIFTS = {
 
 
 def read(data: bytes) -> Fields:
-    pypcd4 = require("pypcd4", "PCD")
     with decoding("PCD"):
         lines, body = split_header(data, "DATA")
         header = _complete({key: values for key, *values in lines})
@@ -40,6 +39,7 @@ def read(data: bytes) -> Fields:
         else:
             raise ScanError(f"DATA must be ascii, binary or binary_compressed, not {encoding}")
 
+        pypcd4 = require("pypcd4", "PCD")
         text = "".join(f"{key} {' '.join(values)}\n" for key, values in header.items())
         records = np.atleast_1d(pypcd4.PointCloud.from_fileobj(io.BytesIO(text.encode() + body)).pc_data)
 

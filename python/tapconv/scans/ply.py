@@ -21,7 +21,6 @@ _TYPE_BYTES = {"char": 1, "short": 2, "int": 4, "float": 4, "double": 8}
 
 
 def read(data: bytes) -> Fields:
-    trimesh_ply = require("trimesh.exchange.ply", "PLY")
     with decoding("PLY"):
         lines, body = split_header(data, "end_header")
         encoding = next((line[1] for line in lines if line[0] == "format"), None)
@@ -44,6 +43,7 @@ def read(data: bytes) -> Fields:
             else:
                 body = binary_records(body, count, sum(_type_bytes(words[1]) for words in properties))
 
+        trimesh_ply = require("trimesh.exchange.ply", "PLY")  # Only now: it takes seconds, and a refusal must not.
         declarations = (" ".join(words) for element in elements.values() for words in element)
         header = "\n".join(["ply", f"format {encoding} 1.0", *declarations, "end_header", ""])
         mesh = trimesh_ply.load_ply(io.BytesIO(header.encode() + body), fix_texture=False, skip_materials=True)

@@ -32,7 +32,7 @@ def decoding(format_name: str) -> Iterator[None]:
     """Turns whatever a library raises on a malformed file into a `ScanError` of one line."""
     try:
         yield
-    except (ScanError, MemoryError):
+    except (ScanError, MemoryError, ImportError):
         raise
     except Exception as error:
         reason = " ".join(f"{type(error).__name__}: {error}".split())
