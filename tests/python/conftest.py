@@ -7,6 +7,10 @@ from problems import DEVICES  # noqa: E402
 from tapconv.backends import native  # noqa: E402
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, default=200, help="how many random calls test_properties.py makes")
+
+
 def pytest_configure():
     # The reference is thousands of small operations, and on a busy machine each would wait for its slowest thread.
     # The tests of threading ask for more.

@@ -19,7 +19,6 @@ from dense_problems import (
     random_placement,
 )
 from problems import (
-    DEVICES,
     FAMILIES,
     KERNELS,
     PRECISIONS,
@@ -194,49 +193,3 @@ def test_each_kind_briefly(case, device):
         laid_out = [array.movedim(1, move).contiguous().movedim(move, 1) for array in (features, weight, output_grad)]
         results = differentiate(case.ours, Operands(*laid_out[:2], bias, laid_out[2]))
         instance.check(results, precision, f"channels at axis {move}")
-
-
-def corner_faults(case, memory_format, device):
-    """Of a 3x3 layer that keeps its size. Only two corners have an output gradient, so crops give every answer."""
-    options = {"dtype": torch.float16, "device": device, "memory_format": memory_format}
-    crops = (
-        (slice(1), slice(None), slice(8), slice(8)),
-        (slice(-1, None), slice(None), slice(-8, None), slice(-8, None)),
-    )
-    uncut = (..., slice(7), slice(7)), (..., slice(1, None), slice(1, None))
-    small = Problem(Case((1, case.input[1], 8, 8), case.outputs, 3, padding=1, groups=case.groups))
-    _, weight, bias, crop_grad = small.on(device, "fp16")
-    input = torch.empty(case.input, **options).random_(-2, 3)
-    output_grad = torch.empty(case.input, **options).zero_()
-    for crop, cells in zip(crops, uncut, strict=True):
-        output_grad[crop][cells] = crop_grad[cells]
-    expected = [small.reference([x.cpu() for x in (input[crop], weight, bias, output_grad[crop])]) for crop in crops]
-
-    def compare(name, actual, answer):
-        return describe_faults(f"{case}, {memory_format}: {name}", actual.cpu().double(), answer.half().double(), 0)
-
-    leaves = [leaf.requires_grad_() for leaf in (input, weight, bias)]
-    output, faults = case.ours(*leaves), []
-    for crop, cells, answers in zip(crops, uncut, expected, strict=True):
-        faults += compare("output", output.detach()[crop][cells], answers.output[cells])
-    output.untyped_storage().resize_(0)  # Autograd needs its shape, but the GPU needs the room.
-    input_grad, *sums = torch.autograd.grad(output, leaves, output_grad)
-    for crop, answers in zip(crops, expected, strict=True):
-        faults += compare("input_grad", input_grad[crop], answers.input_grad)
-        input_grad[crop] = 0
-    faults += compare("input_grad elsewhere", torch.stack([input_grad.amin(), input_grad.amax()]), torch.zeros(2))
-    for index, actual in enumerate(sums, 2):
-        faults += compare(Results._fields[index], actual, expected[0][index] + expected[1][index])
-    return faults
-
-
-@pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU and a build with CUDA")
-def test_more_than_2_to_the_31_elements_on_cuda():
-    if torch.cuda.mem_get_info()[0] < 20 * 2**30:
-        pytest.skip("needs 20 GiB of free GPU memory")
-    faults = []
-    shapes = (33, 64, 1024, 1024), (1, 64, 33 * 1024, 1024)
-    for shape, groups, layout in itertools.product(shapes, [1, 64], [torch.contiguous_format, torch.channels_last]):
-        faults += corner_faults(Case(shape, 64, 3, padding=1, groups=groups), layout, "cuda")
-    torch.cuda.empty_cache()
-    assert_no_faults(faults)

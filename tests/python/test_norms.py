@@ -93,7 +93,7 @@ def test_group_norm_refuses_another_width():
 
 
 @pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU and a build with CUDA")
-def test_group_norm_can_be_captured_so_it_never_synchronises():
+def test_a_cuda_graph_captures_group_norm_so_it_never_synchronises():
     layer, x = nn.GroupNorm(3, 12, device="cuda"), make_input(1000, "cuda", torch.float32)
     graph = torch.cuda.CUDAGraph()
     with torch.no_grad():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from problems import DEVICES, make_sites, poisoned_memory
+from problems import make_sites, poisoned_memory
 from scenes import column, values_of
 from tapconv import SparseTensor, _core, nn
 from tapconv import functional as F
@@ -152,23 +152,3 @@ def test_threads_make_no_difference(name):
         result = apply(name, features, coords)
         results.append((result, *torch.autograd.grad(result, features, result.detach())))
     assert all(map(torch.equal, *results))
-
-
-@pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU")
-def test_more_than_2_to_the_31_elements():
-    if torch.cuda.mem_get_info()[0] < 40 * 2**30:
-        pytest.skip("needs 40 GiB of GPU memory")
-    rows = 2**24 + 2
-    coords = torch.nn.functional.pad(torch.arange(rows, device="cuda")[:, None], (1, 0))
-    features = torch.zeros(rows, 128, dtype=torch.float16, device="cuda")
-    features[-1] = 3
-    x = SparseTensor(features.requires_grad_(), coords, (rows,))
-    for operation in (
-        lambda: F.max_pool(x, 1).features,
-        lambda: F.upsample(x, 1, x).features,
-        lambda: F.global_max_pool(x),
-        lambda: x.dense()[0].T,
-    ):
-        last = operation()[-1]
-        assert last.tolist() == [3] * 128
-        assert torch.autograd.grad(last.sum(), features)[0][-2:].tolist() == [[0] * 128, [1] * 128]

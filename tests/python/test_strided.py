@@ -240,7 +240,7 @@ COARSE, MIDDLE, FINE = (180, 180, 5), (719, 719, 21), (1439, 1439, 41)
     ],
     ids=str,
 )
-def test_bevfusion_layers_at_full_size(case, samples, grid, precision):
+def test_bevfusion_layers_at_full_size_on_cuda(case, samples, grid, precision):
     """On uniformly random sites."""
     drawn = torch.stack([torch.randint(extent, (2 * case.rows,), device="cuda") for extent in (samples, *grid)], dim=1)
     coords = drawn.unique(dim=0).int()

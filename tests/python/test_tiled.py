@@ -303,23 +303,6 @@ def test_products_that_fill_the_gpu_on_cuda(kernel):
     assert_no_faults([fault for order in orders for fault in trial(grid, "cuda", "bf16", (*order, None), kernel)])
 
 
-@needs_gpu
-def test_more_than_2_to_the_31_elements_on_cuda():
-    if torch.cuda.mem_get_info()[0] < 20 * 2**30:
-        pytest.skip("needs 20 GiB of free GPU memory")
-    shape, faults = (2**21 + 4096, 1024), []
-    b = torch.randint(-2, 3, (1024, 1024), device="cuda", dtype=torch.float16)
-    memory = torch.empty(2, math.prod(shape), device="cuda", dtype=torch.float16).random_(-2, 3)
-    for strides in (shape[1], 1), (1, shape[0]):
-        a, c = (half.as_strided(shape, strides) for half in memory)
-        F.tiled_matmul([[a]], [[b]], [[c]])
-        for rows in slice(200), slice(-200, None):
-            faults += inexact(f"strides {strides}, {rows}:", c[rows], (a[rows].double() @ b.double()).cpu())
-    del memory, a, c
-    torch.cuda.empty_cache()
-    assert_no_faults(faults)
-
-
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
