@@ -191,12 +191,13 @@ def test_a_bad_line_is_named(read, name, value, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "module"), [("a.ply", "trimesh.exchange.ply"), ("a.pcd", "pypcd4"), ("a.las", "laspy")]
+    ("name", "module"), [("ascii.ply", "trimesh.exchange.ply"), ("ascii.pcd", "pypcd4"), ("a.las", "laspy")]
 )
 def test_a_missing_library_names_the_extra(read, monkeypatch, name, module):
+    data = FILES[name]() if name in FILES else b"anything"
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=r"tapconv\[scans\]"):
-        read(name, b"anything")
+        read(name, data)
 
 
 def test_nuscenes_files_have_five_columns_and_a_renamed_one_is_noticed(read):
