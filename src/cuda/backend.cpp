@@ -3,6 +3,7 @@
 #include "core/backend.h"
 
 #include "cuda/dense_conv.h"
+#include "cuda/direct/narrow.h"
 #include "cuda/direct/sums.h"
 #include "cuda/direct/voxelize.h"
 #include "cuda/maps/map.h"
@@ -24,7 +25,7 @@ class CudaBackend final : public detail::Backend {
  public:
   [[nodiscard]] std::vector<std::string> kernel_names(Device device) const override {
     std::vector<std::string> names = variant_names(chip_of(device));
-    names.emplace_back(kDirectKernel);
+    names.insert(names.end(), kNarrowKernels.begin(), kNarrowKernels.end());
     return names;
   }
 

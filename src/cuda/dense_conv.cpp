@@ -26,7 +26,7 @@ using detail::Strided;
 bool is_narrow(const DenseCall& call) {
   const DenseShape& shape = call.shape;
   const std::int64_t pairs = std::int64_t{shape.group_inputs()} * shape.group_outputs();
-  if (call.method.kernel == kDirectKernel || pairs == 1) return true;
+  if (call.method.kernel.starts_with("direct") || pairs == 1) return true;
   return call.method.kernel.empty() && pairs <= (shape.groups > 1 ? 64 : 16);
 }
 
@@ -187,7 +187,7 @@ void dense_conv_grads(Queue& queue, const DenseCall& call, const detail::DenseGr
 }
 
 std::string dense_kernel(const detail::Chip& chip, const DenseCall& call) {
-  if (is_narrow(call)) return std::string(kDirectKernel);
+  if (is_narrow(call)) return std::string(narrow_kernel(chip, call));
   const DenseShape& shape = call.shape;
   const auto pointwise = Pointwise::find(call, call.input, call.output, false);
   const detail::Plan plan = pointwise ? plan_tiled(chip, pointwise->call(), shape.samples)

@@ -8,9 +8,6 @@
 
 namespace tapconv::cuda {
 
-/// The name that forces the kernels for narrow groups.
-inline constexpr std::string_view kDirectKernel = "direct";
-
 void dense_conv(Queue& queue, const detail::DenseCall& call);
 void dense_conv_grads(Queue& queue, const detail::DenseCall& call, const detail::DenseGrads& grads);
 std::string dense_kernel(const detail::Chip& chip, const detail::DenseCall& call);

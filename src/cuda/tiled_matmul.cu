@@ -72,6 +72,8 @@ class Builder {
       piece.boxes = static_cast<int>(used_);
       used_ += sizeof(boxes);
     }
+    // Threads copy whole chunks, which must not reach past a line's end.
+    piece.in_chunks = piece.in_chunks && length * size_ % kChunkBytes == 0;
     append(piece);
   }
 

@@ -159,8 +159,9 @@ __device__ void multiply_stages(const typename Tile::Problem& problem, Ring<Tile
     std::uint32_t previous = 0;
     do {
       ring.wait_until_full();
-      ptx::load_shared(header, ring.header());
-      header = __shfl_sync(kWholeWarp, header, 0);  // Tells the compiler that the branches below are uniform.
+      // The lane that will release the stage reads it. Sharing it tells the compiler that the branches are uniform.
+      if (threadIdx.x % 32 == Tile::rank()) ptx::load_shared(header, ring.header());
+      header = __shfl_sync(kWholeWarp, header, Tile::rank());
       if (!Tile::kMixed || (header & kAllBoxed) == 0) ptx::fence_async_proxy();
 #pragma unroll
       for (int i = 0; i < kOwnSlabs; ++i) {

@@ -49,10 +49,6 @@ __device__ inline void copy16(std::uint32_t to, const void* from, bool present) 
   }
 #undef TAPCONV_COPY16
 }
-/// The same for the first `bytes` alone. The rest become zeros.
-__device__ inline void copy_bytes(std::uint32_t to, const void* from, unsigned bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
-}
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 /// Waits until at most `kPending` of this thread's committed groups are in flight.
 template <int kPending>

@@ -159,8 +159,7 @@ class TiledLoader : public Copier {
     if (piece.in_chunks) {
 #pragma unroll 4
       for (int i = 0; i < kLines; i += kTeams) {
-        at_line(i,
-                [](std::uint32_t to, const Bits* from, int count) { ptx::copy_bytes(to, from, count * sizeof(Bits)); });
+        at_line(i, [](std::uint32_t to, const Bits* from, int count) { ptx::copy16(to, from, count > 0); });
       }
       return;
     }
