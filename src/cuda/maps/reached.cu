@@ -7,7 +7,6 @@
 #include <bit>
 #include <numeric>
 
-#include "core/check.h"
 #include "cuda/maps/lines.cuh"
 #include "cuda/maps/map.h"
 #include "cuda/maps/sort.h"
@@ -19,16 +18,6 @@ struct Reach {
   DeviceSites input;
   detail::Grid grid;        ///< Of the output.
   detail::Stencil stencil;  ///< From the inputs to the outputs.
-
-  /// The most cells that one input reaches.
-  [[nodiscard]] int most() const {
-    int cells = 1;
-    for (int axis = 0; axis < kMaxDimensions; ++axis) {
-      const int period = stencil.stride[axis] / std::gcd(stencil.stride[axis], stencil.dilation[axis]);
-      cells *= stencil.transposed ? ceil_div(stencil.size[axis], period) : stencil.size[axis];
-    }
-    return cells;
-  }
 
   template <class Visit>
   __device__ void for_each_cell(std::int64_t row, Visit visit) const {
@@ -90,11 +79,9 @@ Strips find_strips(Queue& queue, const Reach& reach) {
   const auto& extent = reach.grid.extent;
   const std::int64_t cells = std::accumulate(extent.begin(), extent.end(), reach.grid.samples, std::multiplies{});
   const std::int64_t words = ceil_div<std::int64_t>(cells, 32);
-  const std::int64_t candidates = std::int64_t{reach.input.count} * reach.most();
+  const std::int64_t candidates = std::int64_t{reach.input.count} * reach.stencil.most_sources();
   // A word of bitmap costs about a quarter of what a candidate does, and the first million less than a sort's launches.
   const bool bitmap = words <= std::clamp<std::int64_t>(4 * candidates, 1 << 20, kMaxRows);
-  const std::int64_t most_sites = bitmap ? std::min(cells, candidates) : candidates;
-  detail::require(most_sites <= kMaxRows, "the layer could create ", most_sites, " sites, but the limit is ", kMaxRows);
 
   Strips strips{static_cast<int>(bitmap ? words : candidates)};
   if (bitmap) {
