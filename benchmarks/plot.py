@@ -12,7 +12,7 @@ DRAWN = {"forward", "input gradient", "weight gradient", "inference", "step", "d
 
 def plot(results: Results, path: Path) -> None:
     suites = by_suite(results)
-    heights = [1.5 + 0.5 * len(cases) for cases in suites.values()]
+    heights = [1.5 + 0.4 * len(cases) for cases in suites.values()]
     figure = Figure(figsize=(8, 0.4 + sum(heights)), layout="constrained")
     figure.suptitle(f"tapconv on {results['setup']['device']}, {results['setup']['dtype']}")
     for axes, suite in zip(
@@ -45,7 +45,7 @@ def _series(suite: str, cases: Cases) -> tuple[dict[str, dict[str, float]], str]
     """Speed-ups over this run's peers, else over recorded ones, else tapconv's own times."""
     for source, when in (("measured", "in the same run"), ("recorded", "as recorded earlier")):
         if series := {title: column for title, column in comparison(cases, source).items() if title in DRAWN}:
-            return series, f"Speed-up over {rival(suite)}, {when}"
+            return series, f"Speed-up over {rival(suite, cases, source)}, {when}"
     ours = {name: case["measured"]["tapconv"] for name, case in cases.items()}
     times = {
         title: {name: figures[key] for name, figures in ours.items() if key in figures}

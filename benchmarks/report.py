@@ -14,6 +14,13 @@ Results = dict[str, Any]
 Cases = dict[str, dict[str, Any]]
 
 SOURCES = ("measured", "recorded")
+NAMES = {
+    "flexgemm": "FlexGEMM",
+    "spconv": "spconv",
+    "spconv_triton": "spconv-triton",
+    "pytorch": "plain PyTorch",
+    "full": "tapconv's full convolution",
+}
 TIMES = {
     "forward_ms": "forward",
     "backward_ms": "backward",
@@ -49,10 +56,11 @@ def by_suite(results: Results) -> dict[str, Cases]:
     return suites
 
 
-def rival(suite: str) -> str:
+def rival(suite: str, cases: Cases, source: str) -> str:
     if suite in SUMMARIES:
         return "PyTorch"
-    return "tapconv's full convolution" if suite == "depthwise" else "the faster peer"
+    peers = {library for case in cases.values() for library in case[source]} - {"tapconv"}
+    return NAMES[peers.pop()] if len(peers) == 1 else "the faster peer"
 
 
 def unit(suite: str) -> str:
@@ -95,7 +103,7 @@ def markdown(results: Results) -> str:
     for suite, cases in by_suite(results).items():
         sections += [f"## {suite.capitalize()}", f"### Times in {unit(suite)}", _figures_table(cases)]
         titles = {
-            "measured": f"Against {rival(suite)}, measured in this run",
+            "measured": f"Against {rival(suite, cases, 'measured')}, measured in this run",
             "recorded": f"Against times recorded earlier on {setup['recorded_device']}, not in this run",
         }
         for source, title in titles.items():
