@@ -1,10 +1,11 @@
-"""Sparse convolution for PyTorch, on CPUs and NVIDIA GPUs."""
+"""Sparse convolution, dense convolution and tiled matrix products for PyTorch, on CPUs and NVIDIA GPUs."""
 
 from typing import TYPE_CHECKING
 
 from tapconv import _operators as _operators  # Registers them, as an exported program needs before it is loaded.
 from tapconv import compat, functional, nn
 from tapconv._core import __version__
+from tapconv._fuse import fuse
 from tapconv._settings import set_attn_backend, set_debug
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor
@@ -18,6 +19,7 @@ __all__ = [
     "compat",
     "conv_backend",
     "functional",
+    "fuse",
     "nn",
     "read_points",
     "set_attn_backend",
