@@ -3,7 +3,8 @@
 The submanifold and strided suites are tables of FOLDER/workloads.py, except that the CPU's submanifold cases are that
 file's lidar, room and object256 geometry at 16 to 128 channels. The depthwise suite compares each pass with a full
 convolution, and the networks suite runs three published networks. The dense and tiled suites are tables too, and their
-peer is PyTorch. The exit status is 1 if tapconv fails a case or gets one wrong.
+peer is PyTorch. The scaling suite runs one layer on ever more sites. The exit status is 1 if tapconv fails a
+case or gets one wrong.
 """
 
 import argparse

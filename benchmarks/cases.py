@@ -12,11 +12,12 @@ from benchmarks import networks
 from benchmarks.dense import DenseCase, DenseLayer, TileSizes
 from benchmarks.problems import Conv, Sites
 
-SUITES = ("submanifold", "strided", "depthwise", "networks", "dense", "tiled")
+SUITES = ("submanifold", "strided", "depthwise", "networks", "dense", "tiled", "scaling")
 CPU_GEOMETRIES = ("lidar", "room", "object256")
 CPU_WIDTHS = (16, 32, 64, 128)
 DEPTHWISE_GEOMETRIES = ("object256", "object512", "object1024")
 DEPTHWISE_WIDTHS = (64, 256)
+SCALING_BATCHES = {"cuda": (3, 31, 310), "cpu": (1, 10)}  # Of LiDAR scans, up to 20 million sites.
 DTYPE_NAMES = {"float16": "fp16", "bfloat16": "bf16"}
 LARGE_PRODUCT_FLOPS = 1e11
 CPU_SHRINKAGE = 4  # Of every side of a large product's tiles.
@@ -52,6 +53,10 @@ class Workloads:
                 f"depthwise-{name}-{width}": Case(suite, name, 1, Conv(width, width, groups=width))
                 for name in DEPTHWISE_GEOMETRIES
                 for width in DEPTHWISE_WIDTHS
+            }
+        if suite == "scaling":
+            return {
+                f"scans-{batch}": Case(suite, "lidar", batch, Conv(32, 32)) for batch in SCALING_BATCHES[device.type]
             }
         if suite == "submanifold" and device.type == "cpu":
             return {

@@ -1,4 +1,4 @@
-"""What a user waits for once: the process's first convolution, and the first call on a new shape."""
+"""Figures that belong to no case: first calls, the host's time for a layer, and the rate of a plain product."""
 
 from typing import Any
 
@@ -7,15 +7,17 @@ import torch
 from benchmarks.libraries import Tapconv
 from benchmarks.measure import Layer
 from benchmarks.problems import Conv, Problem, Sites
-from tapconv._measure import batch_ms
+from tapconv import nn
+from tapconv._measure import batch_ms, wall_ms
 
 GRID = (32, 32, 32)
 # Rows, input channels and output channels, chosen to reach narrow, wide, unaligned and split kernels.
 NEW_SHAPES = ((30011, 5, 24), (20021, 48, 48), (9001, 33, 65), (3001, 160, 320), (307, 640, 384))
+MATMUL_SIDES = {"cuda": (4096, 8192), "cpu": (1024, 2048)}
 
 
-def measure_startup(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    """Must run before any other convolution in the process. Every time includes building the map."""
+def measure_costs(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    """Must run before any other convolution in the process. The first calls include building the map."""
     # The first gradient in a process imports much of PyTorch, whatever it is the gradient of.
     one = torch.ones(1, device=device, requires_grad=True)
     torch.autograd.grad(one * 2, one, one)
@@ -25,7 +27,22 @@ def measure_startup(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
         "first_convolution_ms": batch_ms(first, device),
         "first_step_ms": _step_ms(first),
         "new_shapes": [_new_shape(*shape, device, dtype) for shape in NEW_SHAPES],
+        "small_layer_us": _small_layer_us(device, dtype),
+        "matmul_tflops": max(_matmul_tflops(side, device, dtype) for side in MATMUL_SIDES[device.type]),
     }
+
+
+@torch.no_grad()
+def _small_layer_us(device: torch.device, dtype: torch.dtype) -> float:
+    """The device has next to nothing to do, so back-to-back calls take the host's time."""
+    module = nn.SubmanifoldConv3d(8, 8, 3, device=device, dtype=dtype)
+    x = _layer(16, 8, 8, device, dtype).input()
+    return 1e3 * wall_ms(lambda: module(x), device)
+
+
+def _matmul_tflops(side: int, device: torch.device, dtype: torch.dtype) -> float:
+    a, b, product = torch.randn(3, side, side, device=device, dtype=dtype)
+    return 2 * side**3 / wall_ms(lambda: torch.mm(a, b, out=product), device) / 1e9
 
 
 def _new_shape(rows: int, c_in: int, c_out: int, device: torch.device, dtype: torch.dtype) -> dict[str, float]:

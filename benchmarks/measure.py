@@ -1,6 +1,7 @@
 """What is measured of one library on one case.
 
 forward_ms, backward_ms  With the map built: the lower of back-to-back wall time and summed kernel time.
+*_tflops                 Those passes' useful work per second: the products of the pairs in the map, and no zeros.
 map_ms                   Wall time from coordinates to all that forward needs, created sites included.
 inference_ms             Wall time of a network from coordinates, eager, without gradients.
 step_ms                  Wall time of sites, maps, forward and all gradients, eager.
@@ -62,13 +63,14 @@ def measure_layer(layer: Layer, expected: Sequence[Tensor], training: bool) -> F
             figures["map_ms"] = wall_ms(build_map, device)
         y = layer(x := layer.input())
 
+    flops = 2 * problem.pairs * problem.conv.c_in * problem.conv.c_out
     if (mapped := layer.library.with_map(problem.conv, x, y)) is not None:
         with torch.no_grad():
             figures |= _pass_times("forward", lambda: layer(mapped), device)
-        products = problem.pairs * problem.conv.c_in * problem.conv.c_out
-        figures["forward_tflops"] = 2 * products / figures["forward_ms"] / 1e9
+        figures["forward_tflops"] = flops / figures["forward_ms"] / 1e9
     if training:
         figures |= _pass_times("backward", lambda: problem.gradients(y.features, keep_graph=True), device)
+        figures["backward_tflops"] = 2 * flops / figures["backward_ms"] / 1e9
         figures |= _step_figures(layer.training_step, device)
     return figures
 

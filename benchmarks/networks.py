@@ -94,9 +94,22 @@ def shape_decoder(widths: Sequence[int] = (1024, 512, 256, 128, 64)) -> Network:
     return layers
 
 
+def convolutions_of(network: Network) -> Network:
+    """Only the convolutions, and the subdivisions that take them from grid to grid."""
+    layers: list[Layer] = []
+    for layer in network:
+        if isinstance(layer, Residual):
+            layers += convolutions_of(layer.body)
+        elif isinstance(layer, Conv | Subdivide):
+            layers.append(layer)
+    return layers
+
+
 # The geometry of each network's finest grid, and the batch size.
 NETWORKS = {
     "lidar-encoder": ("lidar_sweeps", 4, lidar_encoder()),
+    "lidar-encoder-single": ("lidar_sweeps", 1, lidar_encoder()),
     "segmentation-unet": ("room", 3, segmentation_unet()),
     "shape-decoder": ("object1024", 1, shape_decoder()),
+    "decoder-convolutions": ("object1024", 1, convolutions_of(shape_decoder())),
 }

@@ -5,6 +5,7 @@
 `results["cases"][case]["recorded"][peer]` holds those of the workloads folder.
 """
 
+import itertools
 import statistics
 from typing import Any
 
@@ -60,7 +61,7 @@ def rival(suite: str, cases: Cases, source: str) -> str:
     if suite in SUMMARIES:
         return "PyTorch"
     peers = {library for case in cases.values() for library in case[source]} - {"tapconv"}
-    return NAMES[peers.pop()] if len(peers) == 1 else "the faster peer"
+    return NAMES.get(peer := peers.pop(), peer) if len(peers) == 1 else "the faster peer"
 
 
 def unit(suite: str) -> str:
@@ -102,6 +103,8 @@ def markdown(results: Results) -> str:
     ]
     for suite, cases in by_suite(results).items():
         sections += [f"## {suite.capitalize()}", f"### Times in {unit(suite)}", _figures_table(cases)]
+        if suite == "scaling":
+            sections += ["### Growth for ten times the sites", _growth_table(cases)]
         titles = {
             "measured": f"Against {rival(suite, cases, 'measured')}, measured in this run",
             "recorded": f"Against times recorded earlier on {setup['recorded_device']}, not in this run",
@@ -111,8 +114,8 @@ def markdown(results: Results) -> str:
                 sections += [f"### {title}", "Above 1, tapconv is the better.", _ratios_table(cases, columns)]
                 if suite in SUMMARIES:
                     sections.append(_summary_table(suite, cases, source))
-    if "startup" in results:
-        sections += ["## First calls", *_startup(results["startup"])]
+    if "costs" in results:
+        sections += ["## Fixed costs", *_costs(results["costs"])]
     if results["notes"]:
         sections += ["## Notes", "\n".join(f"- {note}" for note in results["notes"])]
     return "\n\n".join(sections) + "\n"
@@ -142,6 +145,7 @@ def _figures_table(cases: Cases) -> str:
     runs = [(name, library, run) for name, case in cases.items() for library, run in case["measured"].items()]
     columns = {figure: (title, "{:.1f}" if figure.endswith("_us") else "{:.3f}") for figure, title in TIMES.items()} | {
         "forward_tflops": ("forward TFLOP/s", "{:.3g}"),
+        "backward_tflops": ("backward TFLOP/s", "{:.3g}"),
         "peak_mib": ("peak MiB", "{:.0f}"),
         "first_call_ms": ("first call", "{:.1f}"),
     }
@@ -153,21 +157,34 @@ def _figures_table(cases: Cases) -> str:
     return format_table(["case", "library", *(title for title, _ in shown.values()), "error"], rows, labels=2)
 
 
+def _growth_table(cases: Cases) -> str:
+    titles = TIMES | {"peak_mib": "peak memory"}
+    runs = [(case["rows"], case["measured"]["tapconv"]) for case in cases.values()]
+    shown = [key for key in titles if all(key in figures for _, figures in runs)]
+    rows = [
+        [f"{few} to {many}", *(f"{10 * (large[key] / many) / (small[key] / few):.1f}x" for key in shown)]
+        for (few, small), (many, large) in itertools.pairwise(runs)
+    ]
+    return format_table(["sites", *(titles[key] for key in shown)], rows)
+
+
 def _verdict(figures: dict[str, Any]) -> str:
     if "failure" in figures:
         return "FAILED"
     return f"{max(figures['errors'].values()):.1e}" if figures["correct"] else "WRONG"
 
 
-def _startup(startup: dict[str, Any]) -> list[str]:
+def _costs(costs: dict[str, Any]) -> list[str]:
     rows = [
         [f"{s['rows']} rows, {s['c_in']} to {s['c_out']} channels", f"{s['first_ms']:.2f}", f"{s['second_ms']:.2f}"]
-        for s in startup["new_shapes"]
+        for s in costs["new_shapes"]
     ]
     return [
-        f"With the device started, the process's first convolution took {startup['first_convolution_ms']:.1f} ms, "
-        f"and its first training step {startup['first_step_ms']:.1f} ms.",
+        f"With the device started, the process's first convolution took {costs['first_convolution_ms']:.1f} ms, "
+        f"and its first training step {costs['first_step_ms']:.1f} ms.",
         format_table(["new shape", "first step, ms", "second step, ms"], rows),
+        f"A small layer on a built map took {costs['small_layer_us']:.1f} µs without gradients.",
+        f"A square `torch.mm` reached {costs['matmul_tflops']:.3g} TFLOP/s.",
     ]
 
 

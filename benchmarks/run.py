@@ -15,6 +15,7 @@ import torch
 
 from benchmarks import report
 from benchmarks.cases import Case, Workloads
+from benchmarks.costs import measure_costs
 from benchmarks.dense import DenseCase
 from benchmarks.libraries import PEERS, Library, PlainTorch, Tapconv
 from benchmarks.measure import Figures, Layer, infer, kernel_times, measure_layer, measure_network, measure_passes
@@ -22,7 +23,6 @@ from benchmarks.model import Model
 from benchmarks.networks import Network
 from benchmarks.problems import Conv, Problem, Sites
 from benchmarks.race import Runner, conditions, race
-from benchmarks.startup import measure_startup
 from tapconv._measure import PRECISIONS, Precision, device_name
 
 Libraries = dict[str, type[Library]]
@@ -52,7 +52,7 @@ class Run:
     def measure(self, cases: dict[str, Case | DenseCase]) -> None:
         libraries: Libraries = {}
         if any(isinstance(case, Case) for case in cases.values()):
-            self.results["startup"] = measure_startup(self._settings.device, self._precision.dtype)
+            self.results["costs"] = measure_costs(self._settings.device, self._precision.dtype)
             libraries = self._importable_libraries()
         # Handing each backward call to autograd's thread costs more than a small layer does, and varies widely.
         with torch.autograd.set_multithreading_enabled(False):

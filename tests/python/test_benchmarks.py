@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from benchmarks import cases, libraries, networks, problems, report, startup
+from benchmarks import cases, costs, libraries, networks, problems, report
 from benchmarks.__main__ import main
 from benchmarks.measure import infer
 from benchmarks.model import Model
@@ -52,7 +52,8 @@ class Absent(libraries.PlainTorch):
 
 @pytest.fixture
 def run_benchmark(tmp_path, monkeypatch):
-    monkeypatch.setattr(startup, "NEW_SHAPES", [(100, 5, 24)])
+    monkeypatch.setattr(costs, "NEW_SHAPES", [(100, 5, 24)])
+    monkeypatch.setattr(costs, "MATMUL_SIDES", {"cpu": [64], "cuda": [64]})
     (tmp_path / "workloads.py").write_text(WORKLOADS)
 
     def run(*options, cases=("room-16",)):
@@ -70,6 +71,10 @@ def test_a_run_checks_times_and_saves_each_library(run_benchmark, tmp_path):
     assert ours["correct"]
     assert theirs["correct"]
     assert list(ours["errors"]) == ["output", "input_grad", "weight_grad", "bias_grad"]
+    assert ours["backward_tflops"] * ours["backward_ms"] == pytest.approx(
+        2 * ours["forward_tflops"] * ours["forward_ms"]
+    )
+    assert min(results["costs"]["small_layer_us"], results["costs"]["matmul_tflops"]) > 0
     speedup = results["speedups"]["submanifold"]["measured"]["step"]["geometric mean"]
     assert speedup == pytest.approx(theirs["step_ms"] / ours["step_ms"])
     assert f"{speedup:.2f}x" in (tmp_path / "results.md").read_text()
@@ -85,6 +90,13 @@ def test_several_suites_share_the_output_files(run_benchmark, tmp_path):
     assert depthwise == {"forward", "input gradient", "weight gradient"}
     assert network >= {"inference", "step"}
     assert all(f"## {suite.capitalize()}" in (tmp_path / "results.md").read_text() for suite in cases.SUITES[1:4])
+
+
+def test_the_scaling_suite_gives_the_growth_for_ten_times_the_sites(run_benchmark, tmp_path):
+    status, results = run_benchmark("--suites", "scaling", "--peers", "none", "--device", "cpu", cases=["*"])
+    few, many = (case["measured"]["tapconv"]["forward_ms"] / case["rows"] for case in results["cases"].values())
+    assert status == 0
+    assert f"{10 * many / few:.1f}x" in (tmp_path / "results.md").read_text().partition("Growth")[2]
 
 
 def test_dense_and_tiled_suites_race_pytorch(run_benchmark, tmp_path, device):
@@ -121,8 +133,9 @@ def test_a_peer_may_create_sites_in_any_order(run_benchmark, monkeypatch):
         (networks.lidar_encoder(), 21),
         (networks.segmentation_unet(), 60),
         (networks.shape_decoder((8, 8, 4, 4, 2)), 40 + 64),
+        (networks.convolutions_of(networks.shape_decoder((8, 8, 4, 4, 2))), 40),
     ],
-    ids=["encoder", "unet", "decoder with 32 MLPs"],
+    ids=["encoder", "unet", "decoder with 32 MLPs", "decoder's convolutions"],
 )
 def test_networks_agree_with_plain_pytorch(network, convolutions, device):
     coords, _ = make_sites(60)
