@@ -8,6 +8,7 @@
 #include "cpu/depthwise.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/map.h"
+#include "cpu/memory.h"
 #include "cpu/operations.h"
 
 namespace tapconv {
@@ -35,6 +36,10 @@ SiteSurvey survey_rows(const View& coords, const Grid& grid) {
     }
   }
   return survey;
+}
+
+std::size_t bytes_of(const DenseCall& call, std::size_t channels, std::size_t cells) {
+  return call.shape.samples * channels * cells * size_of(call.method.dtype);
 }
 
 class CpuBackend final : public detail::Backend {
@@ -76,6 +81,7 @@ class CpuBackend final : public detail::Backend {
   void conv(const Context& context, const MapData& map, const View& input, const View& weight,
             const std::optional<View>& bias, const View& output, const ConvOptions& options) const override {
     const InstructionSet& simd = instruction_set(options.kernel);
+    prefer_huge_pages(output.data, output.bytes());
     if (is_depthwise(weight, options.groups)) {
       depthwise(context, simd, tiled(map), input, weight, bias, output);
     } else {
@@ -86,6 +92,7 @@ class CpuBackend final : public detail::Backend {
   void conv_input_grad(const Context& context, const MapData& map, const View& output_grad, const View& weight,
                        const View& input_grad, const ConvOptions& options) const override {
     const InstructionSet& simd = instruction_set(options.kernel);
+    prefer_huge_pages(input_grad.data, input_grad.bytes());
     if (is_depthwise(weight, options.groups)) {
       depthwise_input_grad(context, simd, tiled(map), output_grad, weight, input_grad);
     } else {
@@ -108,12 +115,16 @@ class CpuBackend final : public detail::Backend {
   }
 
   void dense_conv(const Context& context, const DenseCall& call) const override {
+    prefer_huge_pages(call.output.data, bytes_of(call, call.shape.output_channels, call.shape.output_cells()));
     cpu::dense_conv(context, instruction_set(call.method.kernel), call);
   }
 
   void dense_conv_grads(const Context& context, const DenseCall& call, const DenseGrads& grads) const override {
     const InstructionSet& simd = instruction_set(call.method.kernel);
-    if (grads.input.data != nullptr) dense_input_grad(context, simd, call, grads.input);
+    if (grads.input.data != nullptr) {
+      prefer_huge_pages(grads.input.data, bytes_of(call, call.shape.input_channels, call.shape.input_cells()));
+      dense_input_grad(context, simd, call, grads.input);
+    }
     if (grads.weight.data != nullptr) dense_weight_grad(context, simd, call, grads.weight);
     if (grads.bias != nullptr) dense_bias_grad(context, simd, call, grads.bias);
   }
