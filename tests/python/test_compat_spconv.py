@@ -23,6 +23,7 @@ from compat_support import (
     with_integers,
 )
 from tapconv.compat.spconv import pytorch as spconv
+from tapconv.compat.spconv.pytorch.identity import Identity
 
 
 def make_tensor(device, **options):
@@ -157,7 +158,7 @@ def test_dense_tensors_and_sums(device):
     assert_equal(dense_of(spconv.SparseConvTensor.from_dense(x.dense(channels_first=False))), dense_of(x))
     assert_equal((x + x + x.features).features, 3 * x.features)
 
-    branches = spconv.ConcatTable().add(spconv.Identity()).add(spconv.SparseReLU())
+    branches = spconv.ConcatTable().add(Identity()).add(spconv.SparseReLU())
     assert_equal(spconv.SparseSequential(branches, spconv.AddTable())(x).features, x.features + x.features.relu())
     assert_equal(spconv.JoinTable()(branches(x)).features, torch.cat([x.features, x.features.relu()], dim=1))
 
@@ -169,6 +170,30 @@ def test_dense_tensors_and_sums(device):
     assert not union.indice_dict and whole.indices is keyed.indices and "key" in whole.indice_dict
     with pytest.raises(AssertionError, match="same indices"):
         spconv.AddTable()([head, tail])
+
+
+def test_a_misaligned_sum_loses_no_site_where_another_repeats(device):
+    def tensor(positions, values):
+        indices = torch.tensor([[0, position] for position in positions], dtype=torch.int32, device=device)
+        return spconv.SparseConvTensor(torch.tensor(values, device=device)[:, None], indices, [4], 1)
+
+    total = spconv.functional.sparse_add(tensor([1, 1, 0], [1.0, 2.0, 4.0]), tensor([3], [8.0]))
+    assert total.indices[:, 1].tolist() == [0, 1, 3] and total.features.flatten().tolist() == [4, 1, 8]
+
+
+@pytest.mark.parametrize("kind", ["SubMConv3d", "SparseConv3d", "SparseConvTranspose3d"])
+def test_a_keys_pairs_reproduce_its_layer(device, kind):
+    x = make_tensor(device)
+    layer = with_integers(getattr(spconv, kind)(3, 4, 3, 2, 1, bias=False, indice_key="key"), device)
+    y = layer(x)
+    pairs = y.indice_dict["key"].indice_pairs
+    assert pairs.shape == (2, 27, len(x.indices)) and pairs.dtype == torch.int32
+    total = torch.zeros_like(y.features)
+    for inputs, outputs, weight in zip(*pairs, layer.weight.flatten(1, 3).unbind(1), strict=True):
+        count = int((inputs >= 0).sum())
+        assert (inputs[count:] == -1).all() and (outputs[count:] == -1).all()
+        total.index_add_(0, outputs[:count], x.features[inputs[:count]] @ weight.T)
+    assert_equal(total, y.features)
 
 
 def test_keys_are_checked(device):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tapconv import SparseTensor, functional
-from tapconv.compat._tables import blank_at, blank_of
+from tapconv.compat._tables import blank_at, blank_of, neighbor_rows, pair_lists, tap_offsets
 
 _Self = TypeVar("_Self", bound="IndexedTensor")
 
@@ -58,6 +58,18 @@ class IndiceData(NamedTuple):
     @property
     def out_spatial_shape(self) -> list[int]:
         return list(self.output.blank.spatial_shape)
+
+    @property
+    def indice_pairs(self) -> Tensor:
+        """int32 `[2, taps, input rows]`: each tap's input rows and their output rows, then -1. Built on each read."""
+        source = self.input.blank
+        origins, searched = (source, self.reached) if self.transposed else (self.reached, source)
+        scaled = origins.coords * origins.coords.new_tensor([1, *self.stride])
+        table = neighbor_rows(searched, scaled, tap_offsets(self.ksize, self.dilation, self.padding))
+        if self.is_subm:
+            table[:, table.shape[1] // 2] = torch.arange(len(table), device=table.device)
+        pairs = pair_lists(table, len(source.sites))
+        return pairs.flip(0) if self.transposed else pairs
 
     def require_fit(self, x: "IndexedTensor", key: Hashable, **geometry: list[int]) -> None:
         """Raises unless `x` can be this layer's output. As in spconv, the coordinates are not compared."""

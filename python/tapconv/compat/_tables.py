@@ -60,6 +60,14 @@ def neighbor_rows(x: SparseTensor, origins: Tensor, offsets: Tensor) -> Tensor:
     return table
 
 
+def pair_lists(table: Tensor, length: int) -> Tensor:
+    """int32 `[2, V, length]`: each column's entries that are not negative and the rows they stand in, then -1."""
+    columns = torch.nn.functional.pad(table.T, (0, max(length - len(table), 0)), value=-1)
+    order = (columns < 0).int().argsort(dim=1, stable=True)[:, :length]
+    named = columns.gather(1, order)
+    return torch.stack([named, order.int().masked_fill(named < 0, -1)])
+
+
 class Pairs:
     """A convolution over any list of distinct (output row, tap) pairs.
 
