@@ -1,5 +1,6 @@
 """From a point cloud to a sparse tensor."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ def voxelize(
     """Bins points into voxels, with the same bits on every run and device. Not differentiable; waits for the GPU.
 
     Args:
-        points: `[N, 3 + attributes]`, x y z first. They are converted to float32.
+        points: `[N, 3 + attributes]`, x y z first. They are rounded to float32, with a warning if that is coarse.
         voxel_size: A voxel's edge, for all axes or for each.
         bounds: The grid's lower and upper corner, as `((x, y, z), (x, y, z))` or as six numbers. The upper is excluded.
             By default the grid starts at the least finite position and ends with the voxel that holds the greatest.
@@ -31,7 +32,9 @@ def voxelize(
         row as int32 `[N]`, which is -1 if its position is not finite or out of bounds.
     """
     if not isinstance(points, Tensor):
-        points = torch.from_numpy(np.array(points, dtype=np.float32))
+        points = torch.from_numpy(
+            np.array(points, np.float32 if getattr(points, "dtype", None) == np.float32 else float)
+        )
     require_size("points", *points.shape[:2])
     size = np.asarray(voxel_size, dtype=np.float64)
     if size.shape not in ((), (3,)):
@@ -39,6 +42,8 @@ def voxelize(
     coords, features, point_rows, grid = for_values(points.device).voxelize(
         points.detach().float(), np.broadcast_to(size, 3).tolist(), None if bounds is None else _corners(bounds)
     )
+    if points.dtype is torch.float64:
+        _warn_of_rounding(points.detach()[point_rows >= 0, :3], size.min())
     return SparseTensor(features, coords, grid, batch_size=1, check=False), point_rows
 
 
@@ -48,3 +53,9 @@ def _corners(bounds: npt.ArrayLike) -> tuple[list[float], list[float]]:
         raise ValueError(f"bounds must be a lower and an upper corner of three numbers each, not {bounds!r}")
     lower, upper = corners.reshape(2, 3).tolist()
     return lower, upper
+
+
+def _warn_of_rounding(positions: Tensor, voxel_size: float) -> None:
+    blur = (positions - positions.float()).abs().max().item() if len(positions) else 0
+    if blur > voxel_size / 100:
+        warnings.warn(f"float32 moves points by up to {blur:.2g} this far from zero; subtract an origin", stacklevel=3)

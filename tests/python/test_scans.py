@@ -11,6 +11,8 @@ from tapconv.scans import ScanError
 
 POINTS = np.array([[1.5, -2.25, 3, 7], [np.nan, np.nan, np.nan, 0], [-4, 5.5, -6, 9], [0, 1, 2, 200]], np.float32)
 BILLIONS = 4_000_000_000
+FACES = "element face 1\nproperty list uchar int vertex_indices\n"
+VERTICES = "element vertex 2\nproperty float x\nproperty float y\nproperty float z\n"
 
 
 def ply(encoding, points=POINTS, count=None, faces=()):
@@ -256,3 +258,24 @@ def test_survey_coordinates_keep_their_millimetres_given_an_origin(read):
         np.testing.assert_allclose(read("tile.las", data)[:, :3], local + origin, rtol=1e-7)
     np.testing.assert_allclose(read("tile.las", data, origin="corner")[:, :3], local, atol=1e-5)
     np.testing.assert_allclose(read("tile.las", data, origin=origin)[:, :3], local, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("library", "header"),
+    [
+        ("pypcd4", "VERSION 0.7\nFIELDS x y z\nSIZE 4 4 4\nTYPE F F F\nPOINTS 2\nDATA ascii\n"),
+        ("trimesh", f"ply\nformat ascii 1.0\n{VERTICES}end_header\n"),
+        ("trimesh", f"ply\nformat ascii 1.0\n{FACES}{VERTICES}end_header\n3 0 1 1\n"),
+    ],
+    ids=["pcd", "ply", "faces first"],
+)
+def test_text_keeps_its_digits_until_the_origin_is_subtracted(tmp_path, library, header):
+    pytest.importorskip(library)
+    (tmp_path / "scan").write_text(header + "\n1 5000000.125 3\n \r\n1 5000000.375 4\n")
+    assert read_points(tmp_path / "scan", origin="corner").tolist() == [[0, 0, 0], [0, 0.25, 1]]
+
+
+@pytest.mark.filterwarnings("ignore:Stored array in format 3.0")
+def test_numpy_fields_may_have_any_name(tmp_path):
+    np.save(tmp_path / "scan.npy", np.array([(1, 2, 3, 4)], [(name, "f4") for name in ("x", "y", "z", "强度")]))
+    assert read_points(tmp_path / "scan.npy").tolist() == [[1, 2, 3, 4]]

@@ -100,3 +100,12 @@ def test_bad_arguments(change, message, device):
     arguments = {"points": torch.from_numpy(cloud(100)), "voxel_size": 0.1, **change}
     with pytest.raises(ValueError, match=message):
         tapconv.voxelize(arguments.pop("points").to(device), **arguments)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+def test_survey_coordinates_in_float64_get_a_warning(convert):
+    points = np.array([[0.01, 0.01, 0], [0.01, 0.22, 0], [np.nan, 0, 0]])
+    assert tapconv.voxelize(convert(points), 0.1)[1].tolist() == [0, 1, -1]
+    with pytest.warns(UserWarning, match=r"float32 moves points by up to 0\.22"):
+        tapconv.voxelize(convert(points + np.array([5e5, 5e6, 0])), 0.1)

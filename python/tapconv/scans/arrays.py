@@ -45,8 +45,8 @@ def read_npy(data: bytes) -> Fields:
         check_count(shape[0], (len(data) - file.tell()) // (math.prod(shape[1:]) * dtype.itemsize))
         array = np.load(io.BytesIO(data), allow_pickle=False)
 
-    if dtype.names:
-        return {name: array[name] for name in dtype.names if dtype[name].kind in "fiub"}
+    if array.dtype.names:
+        return {name: array[name] for name in array.dtype.names if array.dtype[name].kind in "fiub"}
     if 3 <= len(array) <= 8 and array.shape[1] > 64:
         raise ScanError(f"the shape {list(shape)} looks transposed: each point must be a row")
     return _fields_of(array)

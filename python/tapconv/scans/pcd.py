@@ -32,6 +32,9 @@ def read(data: bytes) -> Fields:
         record_size = sum(int(size) * count for size, count in zip(header["SIZE"], counts, strict=True))
         if encoding == "ascii":
             body = text_records(body, points, sum(counts))
+            for index, name in enumerate(header["FIELDS"]):
+                if name in ("x", "y", "z"):  # Text often has more digits than its declared type.
+                    header["TYPE"][index], header["SIZE"][index] = "F", "8"
         elif encoding == "binary":
             body = binary_records(body, points, record_size)
         elif encoding == "binary_compressed":

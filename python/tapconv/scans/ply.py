@@ -43,6 +43,12 @@ def read(data: bytes) -> Fields:
             else:
                 body = binary_records(body, count, sum(_type_bytes(words[1]) for words in properties))
 
+        if encoding == "ascii":
+            body = re.sub(rb"(?m)^\s*\n", b"", body)
+            for words in properties:
+                if words[2] in ("x", "y", "z"):
+                    words[1] = "double"  # Text often has more digits than its declared type.
+
         trimesh_ply = require("trimesh.exchange.ply", "PLY")  # Only now: it takes seconds, and a refusal must not.
         declarations = (" ".join(words) for element in elements.values() for words in element)
         header = "\n".join(["ply", f"format {encoding} 1.0", *declarations, "end_header", ""])
