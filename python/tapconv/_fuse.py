@@ -1,6 +1,7 @@
 """Folding batch norms into the sparse convolutions before them."""
 
 import copy
+import inspect
 import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -25,15 +26,28 @@ def fuse(model: _Model) -> _Model:
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     containers, layouts, norms = _known_forwards()
-    model = copy.deepcopy(model)
+    model = _copied(model)
     for container in list(model.modules()):
-        if type(container).forward not in containers:
+        if type(container).forward not in containers or "forward" in vars(container):
             continue
         for (conv_name, conv), (norm_name, norm) in itertools.pairwise(list(container._modules.items())):
             if _forward_of(conv) in layouts and _forward_of(norm) in norms and _can_fold(conv, norm):
                 container.add_module(conv_name, _folded(conv, norm, layouts[_forward_of(conv)]))
                 container.add_module(norm_name, torch.nn.Identity())
     return model.eval()
+
+
+def _copied(model: _Model) -> _Model:
+    results: dict[int, Any] = {}  # Pruning and weight norm keep results of autograd, which refuse to be copied.
+    for name, layer in model.named_modules():
+        if inspect.isfunction(vars(layer).get("forward")):
+            raise ValueError(
+                f"the forward of {name or 'the model'} was replaced by a function, which a copy would share with the "
+                "original: fuse first, and compile or wrap the result"
+            )
+        kept = (value for value in vars(layer).values() if isinstance(value, torch.Tensor) and not value.is_leaf)
+        results |= {id(value): value.detach().clone() for value in kept}
+    return copy.deepcopy(model, results)
 
 
 def _known_forwards() -> tuple[set[_Forward], dict[_Forward | None, str], set[_Forward]]:

@@ -121,3 +121,27 @@ def test_threads_on_shared_and_on_their_own_sites(model, device):
 
     with concurrent.futures.ThreadPoolExecutor(6) as pool:
         assert_equal(list(pool.map(work, range(18))), expected * 6)
+
+
+@pytest.mark.parametrize("kind", [nn.SubmanifoldConv3d, nn.SparseConv3d, nn.SparseConvTranspose3d, nn.Conv3d])
+def test_initialisation_can_be_skipped(kind):
+    state = torch.random.get_rng_state()
+    assert torch.nn.utils.skip_init(kind, 4, 4, 3).weight.device.type == "cpu"
+    assert torch.equal(torch.random.get_rng_state(), state)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("operation", ["sparse", "pool", "dense", "tiled"])
+def test_the_jit_tracer_is_refused(operation, device):
+    x = SparseTensor(torch.ones(2, 2, device=device), torch.tensor([[0, 0], [0, 1]], device=device), (2,))
+    weight = torch.ones(1, 1, 2, device=device)
+    call = {
+        "sparse": lambda values: F.submanifold_conv(x.with_features(values), weight).features,
+        "pool": lambda values: F.max_pool(x.with_features(values), 2).features,
+        "dense": lambda values: F.conv1d(values[:, None], weight),
+        "tiled": lambda values: F.tiled_matmul([[values]], [[values]])[0][0],
+    }[operation]
+    expected = call(x.features)  # So the maps exist already.
+    with pytest.raises(RuntimeError, match=r"cannot be recorded by torch\.jit\.trace"):
+        torch.jit.trace(call, x.features)
+    assert torch.equal(call(x.features), expected)

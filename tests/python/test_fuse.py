@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+from torch.nn.utils import prune
 
 import tapconv
 from compat_support import BATCH, make_input
@@ -83,17 +84,18 @@ class Backwards(nn.Sequential):
 
 
 def test_what_would_change_the_result_is_left_alone(device):
-    plain, hooked, parametrised = (nn.SubmanifoldConv3d(4, 4, 3) for _ in range(3))
+    plain, hooked, parametrised, pruned = (nn.SubmanifoldConv3d(4, 4, 3) for _ in range(4))
     hooked.register_forward_hook(lambda _, __, y: y.with_features(y.features.relu()))
     model = nn.Sequential(
         *(Rectified(4, 4, 3), nn.BatchNorm(4)),
         *(hooked, nn.BatchNorm(4)),
+        *(prune.l1_unstructured(pruned, "weight", 0.5), nn.BatchNorm(4)),
         *(torch.nn.utils.parametrizations.weight_norm(parametrised), nn.BatchNorm(4)),
         *(plain, nn.BatchNorm(4, track_running_stats=False)),
         *(plain, torch.nn.ReLU(), nn.BatchNorm(4)),
         Backwards(plain, nn.BatchNorm(4)),
     )
-    assert_fuses(trained(model, device), sparse_input(device), norms_left=6)
+    assert_fuses(trained(model, device), sparse_input(device), norms_left=7)
 
 
 def test_the_original_is_unchanged(device):
@@ -108,3 +110,10 @@ def test_the_original_is_unchanged(device):
 def test_only_modules_are_fused():
     with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, not OrderedDict"):
         tapconv.fuse(nn.BatchNorm(4).state_dict())
+
+
+def test_a_forward_that_holds_the_original_is_refused():
+    model = nn.Sequential(nn.Sequential(nn.SubmanifoldConv3d(4, 4, 3), nn.BatchNorm(4)))
+    model[0].forward = torch.no_grad()(model[0].forward)
+    with pytest.raises(ValueError, match="the forward of 0 was replaced by a function"):
+        tapconv.fuse(model)

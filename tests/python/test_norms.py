@@ -102,3 +102,19 @@ def test_a_cuda_graph_captures_group_norm_so_it_never_synchronises():
             output = layer(x).features
     graph.replay()
     assert torch.equal(output, expected)
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.BatchNorm(4), nn.SyncBatchNorm(4), nn.LayerNorm(4), nn.GroupNorm(2, 4), nn.ToDense()]
+)
+def test_a_plain_tensor_is_refused(layer):
+    with pytest.raises(TypeError, match=r"x must be a tapconv\.SparseTensor, not Tensor"):
+        layer(torch.ones(3, 4))
+
+
+def test_an_empty_batch_has_no_share_in_a_cumulative_average(device):
+    norm = nn.BatchNorm(1, momentum=None, device=device)
+    features, coords = torch.tensor([[1.0], [3.0]], device=device), torch.tensor([[0, 0], [0, 1]], device=device)
+    for rows in 0, 2:
+        norm(tapconv.SparseTensor(features[:rows], coords[:rows], (2,)))
+    assert (norm.running_mean.item(), norm.num_batches_tracked.item()) == (2, 1)

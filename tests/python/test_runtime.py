@@ -97,7 +97,9 @@ def test_public_names():
 def run_python(script):
     """Returns what a fresh interpreter prints, which must end well and without a word on stderr."""
     environment = {**os.environ, "PYTHONPATH": str(Path(tapconv.__file__).parents[1])}
-    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", textwrap.dedent(script)]
+    # PyTorch 2.4 warns of its own call to `torch.load` whenever a tensor is unpickled.
+    ignored = "-Wignore::DeprecationWarning", "-Wignore::FutureWarning:torch.storage"
+    command = [sys.executable, *ignored, "-c", textwrap.dedent(script)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
     assert (result.returncode, result.stderr) == (0, "")
     return result.stdout

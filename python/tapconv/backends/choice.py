@@ -45,12 +45,14 @@ def conv_backend(device: torch.device | str) -> str:
 
 def for_device(device: torch.device) -> Backend:
     """`device` is a tensor's, which has an index if it can."""
-    backend: Backend = TRACED if is_tracing() else _chosen.get(device) or _choose(device)
+    backend: Backend = TRACED if is_tracing() else for_values(device)
     return backend
 
 
 def for_values(device: torch.device) -> Backend:
     """Never `TRACED`: for what a tracer cannot follow, and within autograd functions and operators."""
+    if torch._C._is_tracing():  # It would record the allocation of a result, but not what fills it.
+        raise RuntimeError("tapconv's operations cannot be recorded by torch.jit.trace: use torch.export")
     return _chosen.get(device) or _choose(device)
 
 

@@ -95,10 +95,12 @@ class _SparseConv(_Conv):
         kernel_size: int | Sequence[int],
         stride: int | Sequence[int] = 1,
         padding: int | Sequence[int] = 0,
+        *,
+        device: torch.device | str | None = None,  # `torch.nn.utils.skip_init` looks for it by name.
         **options: Any,
     ) -> None:
         """The `options` are the keyword-only arguments of a submanifold layer."""
-        super().__init__(in_channels, out_channels, kernel_size, **options)
+        super().__init__(in_channels, out_channels, kernel_size, device=device, **options)
         self.stride = per_axis(stride, self._dimensions, "stride")
         self.padding = per_axis(padding, self._dimensions, "padding", allow_zero=True)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tapconv._direct_autograd import gather, reduce
-from tapconv._tensor import SparseTensor
+from tapconv._tensor import SparseTensor, require_sparse
 from tapconv._tracing import is_tracing
 from tapconv.backends.interface import Reduction, RowTable
 from tapconv.nn._containers import SparseModule
@@ -16,10 +16,14 @@ class BatchNorm(torch.nn.BatchNorm1d, SparseModule):
     """Normalises each channel over all rows. Without rows the running statistics stay as they are."""
 
     def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        require_sparse(x)
         if is_tracing():  # PyTorch asks whether there are fewer than two rows, which a tracer may not know.
             if not self.training and self.track_running_stats:
                 return x.with_features(super().forward(torch.nn.functional.pad(x.features, (0, 0, 0, 2)))[:-2])
-            torch._check(x.features.shape[0] > 1)
+            torch._check(x.features.shape[0] > 1, lambda: "a compiled batch norm needs two rows or more to train")
+        elif not len(x.sites):  # PyTorch would count this batch, which dilutes a cumulative average.
+            features = torch.nn.functional.batch_norm(x.features, None, None, self.weight, self.bias, training=True)
+            return x.with_features(features)
         return x.with_features(super().forward(x.features))
 
 
@@ -27,6 +31,7 @@ class SyncBatchNorm(torch.nn.SyncBatchNorm, SparseModule):
     """`BatchNorm` over the rows of all ranks."""
 
     def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        require_sparse(x)
         return x.with_features(super().forward(x.features))
 
     @classmethod
@@ -45,6 +50,7 @@ class LayerNorm(torch.nn.LayerNorm, SparseModule):
     """Normalises each row over its channels."""
 
     def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        require_sparse(x)
         return x.with_features(super().forward(x.features))
 
 
@@ -52,6 +58,7 @@ class GroupNorm(torch.nn.GroupNorm, SparseModule):
     """Normalises each group of channels over the rows of each sample, which may come in any order."""
 
     def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
+        require_sparse(x)
         features = x.features
         if features.shape[1] != self.num_channels:
             raise ValueError(f"the features must have {self.num_channels} channels, not {features.shape[1]}")

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tapconv import functional
 from tapconv._sites import Sites
-from tapconv._tensor import SparseTensor
+from tapconv._tensor import SparseTensor, require_sparse
 from tapconv.nn._containers import SparseModule
 
 
@@ -63,6 +63,7 @@ class ToDense(SparseModule):
     """See `SparseTensor.dense`."""
 
     def forward(self, x: SparseTensor) -> Tensor:
+        require_sparse(x)
         return x.dense()
 
 
