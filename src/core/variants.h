@@ -63,7 +63,7 @@ inline constexpr auto kVariants = [] {
   using enum Addressing;
   using enum Pipeline;
   using enum Product;
-  return std::to_array<Variant>({
+  const Variant rows[] = {  // Named, because nvcc 12.4 cannot convert a temporary at compile time.
     //                                          height width stages blocks groups cluster
     {"sm90/128x256",   kSparse, kSm90, kFeatures, 128,   256,  4,     1,     2},
     {"sm90/256x128",   kSparse, kSm90, kFeatures, 256,   128,  4,     1,     2},
@@ -110,7 +110,8 @@ inline constexpr auto kVariants = [] {
     {"sm90/64x64",     kTiled,  kSm90, kFeatures, 64,    64,   12,    1,     1},
     {"sm80/128x64",    kTiled,  kSm80, kFeatures, 128,   64,   3,     2},
     {"sm80/64x32",     kTiled,  kSm80, kFeatures, 64,    32,   3,     3},
-  });
+  };
+  return std::to_array(rows);
 }();
 // clang-format on
 

@@ -121,8 +121,8 @@ class Queue {
   bool try_launch_together(void (*kernel)(Parameters...), int blocks, int threads, std::size_t shared_bytes,
                            Parameters... arguments) const {
     std::array<void*, sizeof...(arguments)> addresses{static_cast<void*>(&arguments)...};
-    const cudaError_t status =
-        cudaLaunchCooperativeKernel(kernel, blocks, threads, addresses.data(), shared_bytes, stream());
+    const cudaError_t status = cudaLaunchCooperativeKernel(reinterpret_cast<const void*>(kernel), blocks, threads,
+                                                           addresses.data(), shared_bytes, stream());
     if (status == cudaErrorCooperativeLaunchTooLarge) {
       cudaGetLastError();
       return false;

@@ -30,7 +30,7 @@ Kernel find_kernel(int variant, Math math) {
   static const auto kernels = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
     return std::array{kernel_if_listed<Pipeline, Tile<kIndex / kMaths, static_cast<Math>(kIndex % kMaths)>>()...};
   }
-  (std::make_integer_sequence<int, detail::kVariants.size() * kMaths>{});
+  (std::make_integer_sequence<int, static_cast<int>(detail::kVariants.size()) * kMaths>{});
   return kernels[variant * kMaths + static_cast<int>(math)];
 }
 
