@@ -61,7 +61,9 @@ StridedView view_by_attributes(nb::handle tensor, const std::string& name) {
 
   const nb::object torch_dtype = tensor.attr("dtype");
   const auto* dtype = std::ranges::find_if(kDTypes, [&](auto known) { return to_torch(known.ours).is(torch_dtype); });
-  if (dtype == kDTypes.end()) throw refusal("be float16, bfloat16, float32, float64, int32 or int64", torch_dtype);
+  if (dtype == kDTypes.end()) {
+    throw refusal("be float16, bfloat16, float32 or float64 (for indices, int32 or int64)", torch_dtype);
+  }
 
   Device device = Device::cpu();
   if (nb::cast<bool>(tensor.attr("is_cuda"))) {

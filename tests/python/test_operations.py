@@ -108,6 +108,7 @@ def test_unchecked_sites_do_no_harm(name, device):
         (lambda x: F.upsample(x, 2, x), ValueError, r"\(4,\), is not \(4,\) upsampled by \(2,\)"),
         (lambda x: F.upsample(x, 2, x.coords), TypeError, "sites must be a tapconv.Sites"),
         (lambda x: F.prune(x, x.features[:, 0]), TypeError, "keep must hold booleans"),
+        (lambda x: F.prune(x.to(torch.bool), x.coords[:, 1] > 0), ValueError, r"or float64 \(for indices.*torch\.bool"),
         (lambda x: F.prune(x, x.features[:1, 0] > 0), ValueError, r"keep must have shape \[2\], not \[1\]"),
         (lambda x: F.add(x, F.cat([x, x])), ValueError, "cannot add 1 channels and 2"),
         (lambda x: F.cat([x, F.upsample(x, 2)]), ValueError, r"grids differ: \(4,\) and \(8,\)"),
