@@ -142,6 +142,7 @@ def test_the_jit_tracer_is_refused(operation, device):
         "tiled": lambda values: F.tiled_matmul([[values]], [[values]])[0][0],
     }[operation]
     expected = call(x.features)  # So the maps exist already.
+    trace = getattr(torch.jit, "trace", None) or torch.jit._get_trace_graph  # PyTorch 2.16 has only the second.
     with pytest.raises(RuntimeError, match=r"cannot be recorded by torch\.jit\.trace"):
-        torch.jit.trace(call, x.features)
+        trace(call, x.features)
     assert torch.equal(call(x.features), expected)

@@ -25,6 +25,7 @@ _chosen: dict[torch.device, Backend] = {}
 _faults: dict[torch.device, str | None] = {}
 _warned: set[torch.device] = set()
 _probing = threading.Lock()
+_is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # PyTorch is retiring TorchScript.
 
 
 def set_conv_backend(name: str | None) -> None:
@@ -51,7 +52,7 @@ def for_device(device: torch.device) -> Backend:
 
 def for_values(device: torch.device) -> Backend:
     """Never `TRACED`: for what a tracer cannot follow, and within autograd functions and operators."""
-    if torch._C._is_tracing():  # It would record the allocation of a result, but not what fills it.
+    if _is_jit_tracing():  # It would record the allocation of a result, but not what fills it.
         raise RuntimeError("tapconv's operations cannot be recorded by torch.jit.trace: use torch.export")
     return _chosen.get(device) or _choose(device)
 
