@@ -117,23 +117,24 @@ void bind_conv(nb::module_& module) {
   module.def(
       "conv",
       [](const Map& map, nb::handle input, nb::handle weight, nb::handle bias, nb::handle output,
-         const ConvOptionsFields& options) {
+         const ConvOptionsFields& options, nb::handle residual, bool relu) {
         run(map.device(), conv, map, to_view(input, "input"), to_view(weight, "weight"), to_optional_view(bias, "bias"),
-            to_view(output, "output"), to_options(options));
+            to_view(output, "output"), to_options(options),
+            Epilogue{to_optional_view(residual, "residual"), relu ? Activation::kRelu : Activation::kNone});
       },
-      "map"_a, "input"_a, "weight"_a, "bias"_a.none(), "output"_a, "options"_a);
+      "map"_a, "input"_a, "weight"_a, "bias"_a.none(), "output"_a, "options"_a, "residual"_a.none(), "relu"_a);
 
-  module.def("conv_input_grad", [](const Map& map, nb::handle output_grad, nb::handle weight, nb::handle input_grad,
-                                   const ConvOptionsFields& options) {
-    run(map.device(), conv_input_grad, map, to_view(output_grad, "output_grad"), to_view(weight, "weight"),
-        to_view(input_grad, "input_grad"), to_options(options));
-  });
-
-  module.def("conv_weight_grad", [](const Map& map, nb::handle input, nb::handle output_grad, nb::handle weight_grad,
-                                    const ConvOptionsFields& options) {
-    run(map.device(), conv_weight_grad, map, to_view(input, "input"), to_view(output_grad, "output_grad"),
-        to_view(weight_grad, "weight_grad"), to_options(options));
-  });
+  module.def(
+      "conv_grads",
+      [](const Map& map, nb::handle input, nb::handle weight, nb::handle output_grad, nb::handle input_grad,
+         nb::handle weight_grad, nb::handle bias_grad, const ConvOptionsFields& options) {
+        const ConvGrads grads{to_optional_view(input_grad, "input_grad"), to_optional_view(weight_grad, "weight_grad"),
+                              to_optional_view(bias_grad, "bias_grad")};
+        run(map.device(), conv_grads, map, to_optional_view(input, "input"), to_optional_view(weight, "weight"),
+            to_view(output_grad, "output_grad"), grads, to_options(options));
+      },
+      "map"_a, "input"_a.none(), "weight"_a.none(), "output_grad"_a, "input_grad"_a.none(), "weight_grad"_a.none(),
+      "bias_grad"_a.none(), "options"_a);
 
   module.def("conv_bias_grad", [](nb::handle output_grad, nb::handle bias_grad) {
     const View rows = to_view(output_grad, "output_grad");

@@ -1,6 +1,6 @@
 // Sparse convolution over a map, and its gradients:
 //
-//     output[row] = bias + sum over taps of weight[:, tap, :] * input[map(row, tap)]
+//     output[row] = activation(bias + sum over taps of weight[:, tap, :] * input[map(row, tap)] + residual[row])
 //
 // Features are [rows, channels] and weights [C_out, *kernel, C_in / groups], of one floating dtype on the map's device.
 // Results are overwritten, must not overlap the operands, and have the same bits on every run.
@@ -43,18 +43,33 @@ struct ConvOptions {
 /// Makes the passes' checks of the widths, for a caller who has yet to build the map and allocate the output.
 void check_conv_widths(std::int64_t in_channels, const Shape& weight, int groups);
 
+enum class Activation : std::uint8_t {
+  kNone,
+  kRelu,  ///< NaN stays NaN.
+};
+
+/// What the forward pass does to its sums before it rounds them. `conv_grads` knows nothing of it.
+struct Epilogue {
+  std::optional<View> residual{};  ///< Of the output's shape.
+  Activation activation = Activation::kNone;
+};
+
 void conv(const Context& context, const Map& map, const View& input, const View& weight,
-          const std::optional<View>& bias, const View& output, const ConvOptions& options = {});
+          const std::optional<View>& bias, const View& output, const ConvOptions& options = {},
+          const Epilogue& epilogue = {});
 
-/// Needs a reversible map.
-void conv_input_grad(const Context& context, const Map& map, const View& output_grad, const View& weight,
-                     const View& input_grad, const ConvOptions& options = {});
+/// Room for the gradients that are wanted. With 16-bit features the weight's and the bias's may be float32, which a sum
+/// over many rows often needs.
+struct ConvGrads {
+  std::optional<View> input{}, weight{}, bias{};
+};
 
-/// With 16-bit features `weight_grad` may be float32, which a sum over many rows often needs.
-void conv_weight_grad(const Context& context, const Map& map, const View& input, const View& output_grad,
-                      const View& weight_grad, const ConvOptions& options = {});
+/// Only the weight's gradient reads `input`. Only the input's gradient reads `weight`, and it needs a reversible map.
+void conv_grads(const Context& context, const Map& map, const std::optional<View>& input,
+                const std::optional<View>& weight, const View& output_grad, const ConvGrads& grads,
+                const ConvOptions& options = {});
 
-/// The sum of the rows. With 16-bit features `bias_grad` may be float32.
+/// The sum of the rows, which needs no map. With 16-bit features `bias_grad` may be float32.
 void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad);
 
 }  // namespace tapconv

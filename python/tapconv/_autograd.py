@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.autograd import Function, forward_ad
 
 from tapconv.backends.choice import TRACED, for_map, for_values
-from tapconv.backends.interface import Layer
+from tapconv.backends.interface import Form, Layer
 
 
 def conv(layer: Layer, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -31,13 +31,13 @@ def conv(layer: Layer, features: Tensor, weight: Tensor, bias: Tensor | None) ->
 def input_grad(layer: Layer, output_grad: Tensor, weight: Tensor) -> Tensor:
     if _is_recorded(output_grad, weight):
         return cast(Tensor, _InputGrad.apply(output_grad, weight, layer))
-    return for_map(layer.map).input_grad(layer, output_grad, weight)
+    return cast(Tensor, for_map(layer.map).conv_grads(layer, None, weight, output_grad)[0])
 
 
-def weight_grad(layer: Layer, features: Tensor, output_grad: Tensor, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+def weight_grad(layer: Layer, features: Tensor, output_grad: Tensor, form: Form) -> Tensor:
     if _is_recorded(features, output_grad):
-        return cast(Tensor, _WeightGrad.apply(features, output_grad, layer, shape, dtype))
-    return for_map(layer.map).weight_grad(layer, features, output_grad, shape, dtype)
+        return cast(Tensor, _WeightGrad.apply(features, output_grad, layer, form))
+    return cast(Tensor, for_map(layer.map).conv_grads(layer, features, None, output_grad, form)[1])
 
 
 def bias_grad(output_grad: Tensor, dtype: torch.dtype) -> Tensor:
@@ -65,20 +65,22 @@ class _Conv(Function):
     @staticmethod
     def forward(ctx: Any, features: Tensor, weight: Tensor, bias: Tensor | None, layer: Layer) -> Tensor:
         _save_factors(ctx, features, weight)
-        ctx.call = layer, weight.shape, weight.dtype, None if bias is None else bias.dtype
-        return for_map(layer.map).conv(layer, features, weight, bias)
+        backend = for_map(layer.map)
+        bias_dtype = bias.dtype if bias is not None and ctx.needs_input_grad[2] else None
+        ctx.call = backend, layer, (weight.shape, weight.dtype), bias_dtype
+        return backend.conv(layer, features, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         features, weight = ctx.saved_tensors
-        layer, shape, dtype, bias_dtype = ctx.call
-        needs = ctx.needs_input_grad
+        backend, layer, form, bias_dtype = ctx.call
+        if not _is_recorded(grad, features, weight):
+            return *backend.conv_grads(layer, features, weight, grad, form, bias_dtype), None
         grad = grad.contiguous()  # Once for all three.
-        # In this order for the lowest peak of memory.
         return (
-            input_grad(layer, grad, weight) if needs[0] else None,
-            weight_grad(layer, features, grad, shape, dtype) if needs[1] else None,
-            bias_grad(grad, bias_dtype) if needs[2] else None,
+            None if weight is None else input_grad(layer, grad, weight),
+            None if features is None else weight_grad(layer, features, grad, form),
+            None if bias_dtype is None else bias_grad(grad, bias_dtype),
             None,
         )
 
@@ -91,29 +93,27 @@ class _InputGrad(Function):
     @staticmethod
     def forward(ctx: Any, output_grad: Tensor, weight: Tensor, layer: Layer) -> Tensor:
         _save_factors(ctx, output_grad, weight)
-        ctx.call = layer, weight.shape, weight.dtype
-        return for_map(layer.map).input_grad(layer, output_grad, weight)
+        ctx.call = layer, (weight.shape, weight.dtype)
+        return cast(Tensor, for_map(layer.map).conv_grads(layer, None, weight, output_grad)[0])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         output_grad, weight = ctx.saved_tensors
-        layer, shape, dtype = ctx.call
+        layer, form = ctx.call
         needs = ctx.needs_input_grad
         return (
             conv(layer, grad, weight, None) if needs[0] else None,
-            weight_grad(layer, grad, output_grad, shape, dtype) if needs[1] else None,
+            weight_grad(layer, grad, output_grad, form) if needs[1] else None,
             None,
         )
 
 
 class _WeightGrad(Function):
     @staticmethod
-    def forward(
-        ctx: Any, features: Tensor, output_grad: Tensor, layer: Layer, shape: torch.Size, dtype: torch.dtype
-    ) -> Tensor:
+    def forward(ctx: Any, features: Tensor, output_grad: Tensor, layer: Layer, form: Form) -> Tensor:
         _save_factors(ctx, features, output_grad)
         ctx.call = layer
-        return for_map(layer.map).weight_grad(layer, features, output_grad, shape, dtype)
+        return cast(Tensor, for_map(layer.map).conv_grads(layer, features, None, output_grad, form)[1])
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -123,7 +123,6 @@ class _WeightGrad(Function):
         return (
             input_grad(layer, output_grad, grad) if needs[0] else None,
             conv(layer, features, grad, None) if needs[1] else None,
-            None,
             None,
             None,
         )

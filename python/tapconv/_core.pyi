@@ -56,13 +56,24 @@ def conv_map(
 def count_pairs(map: Map, /) -> int: ...
 def check_conv_widths(in_channels: int, weight: _Extents, groups: int, /) -> None: ...
 def conv(
-    map: Map, input: Tensor, weight: Tensor, bias: Tensor | None, output: Tensor, options: _ConvOptions
+    map: Map,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    output: Tensor,
+    options: _ConvOptions,
+    residual: Tensor | None,
+    relu: bool,
 ) -> None: ...
-def conv_input_grad(
-    map: Map, output_grad: Tensor, weight: Tensor, input_grad: Tensor, options: _ConvOptions, /
-) -> None: ...
-def conv_weight_grad(
-    map: Map, input: Tensor, output_grad: Tensor, weight_grad: Tensor, options: _ConvOptions, /
+def conv_grads(
+    map: Map,
+    input: Tensor | None,
+    weight: Tensor | None,
+    output_grad: Tensor,
+    input_grad: Tensor | None,
+    weight_grad: Tensor | None,
+    bias_grad: Tensor | None,
+    options: _ConvOptions,
 ) -> None: ...
 def conv_bias_grad(output_grad: Tensor, bias_grad: Tensor, /) -> None: ...
 def voxelize(

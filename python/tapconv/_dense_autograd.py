@@ -13,7 +13,8 @@ from torch.autograd import Function
 from tapconv._autograd import _is_recorded, _save_factors
 from tapconv._dense_layer import Layer
 from tapconv.backends.choice import TRACED, dense_of, for_device, for_values
-from tapconv.backends.dense import Gradients, Tiles
+from tapconv.backends.dense import Tiles
+from tapconv.backends.interface import Gradients
 
 
 def conv(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

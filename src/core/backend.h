@@ -62,11 +62,12 @@ class Backend {
   [[nodiscard]] virtual std::int64_t count_pairs(const Context& context, const MapData& map) const = 0;
 
   virtual void conv(const Context& context, const MapData& map, const View& input, const View& weight,
-                    const std::optional<View>& bias, const View& output, const ConvOptions& options) const = 0;
-  virtual void conv_input_grad(const Context& context, const MapData& map, const View& output_grad, const View& weight,
-                               const View& input_grad, const ConvOptions& options) const = 0;
-  virtual void conv_weight_grad(const Context& context, const MapData& map, const View& input, const View& output_grad,
-                                const View& weight_grad, const ConvOptions& options) const = 0;
+                    const std::optional<View>& bias, const View& output, const ConvOptions& options,
+                    const Epilogue& epilogue) const = 0;
+  /// `weight` is there and checked if `grads.input` is, and `input` if `grads.weight` is.
+  virtual void conv_grads(const Context& context, const MapData& map, const std::optional<View>& input,
+                          const std::optional<View>& weight, const View& output_grad, const ConvGrads& grads,
+                          const ConvOptions& options) const = 0;
   virtual void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad) const = 0;
 
   virtual void dense_conv(const Context& context, const DenseCall& call) const = 0;

@@ -3,6 +3,7 @@
 #include "tapconv/conv.h"
 
 #include <algorithm>
+#include <array>
 #include <span>
 #include <utility>
 
@@ -96,6 +97,34 @@ void check_bias(const Argument& bias, const Argument& output, Precision precisio
   detail::check_memory(bias);
 }
 
+void check_epilogue(const Epilogue& epilogue, const Argument& output) {
+  require(epilogue.activation <= Activation::kRelu, "unknown activation ", static_cast<int>(epilogue.activation));
+  if (!epilogue.residual) return;
+  const Argument residual{"residual", *epilogue.residual};
+  detail::check_like(residual, output);
+  require(residual.view.shape == output.view.shape, "residual must have the output's shape ", output.view.shape,
+          ", not ", residual.view.shape);
+  detail::check_memory(residual);
+  check_apart(output, residual);
+}
+
+/// The gradients may be computed at the same time, so none may overlap another, or another's operand.
+void check_grads_apart(const std::optional<View>& input, const std::optional<View>& weight, const Argument& output_grad,
+                       const ConvGrads& grads) {
+  const std::array results{std::pair{"input_grad", &grads.input}, std::pair{"weight_grad", &grads.weight},
+                           std::pair{"bias_grad", &grads.bias}};
+  for (const auto& [name, view] : results) {
+    if (!*view) continue;
+    const Argument result{name, **view};
+    check_apart(result, output_grad);
+    if (input && grads.weight) check_apart(result, {"input", *input});
+    if (weight && grads.input) check_apart(result, {"weight", *weight});
+    for (const auto& [other_name, other] : results) {
+      if (other != view && *other) check_apart(result, {other_name, **other});
+    }
+  }
+}
+
 void check_options(const ConvOptions& options, Device device) {
   require(options.algorithm <= Algorithm::kExplicit, "unknown algorithm ", static_cast<int>(options.algorithm));
   detail::check_kernel_choice(device, options.kernel, options.splits);
@@ -109,7 +138,7 @@ void check_conv_widths(std::int64_t in_channels, const Shape& weight, int groups
 }
 
 void conv(const Context& context, const Map& map, const View& input, const View& weight,
-          const std::optional<View>& bias, const View& output, const ConvOptions& options) {
+          const std::optional<View>& bias, const View& output, const ConvOptions& options, const Epilogue& epilogue) {
   const Argument result{"output", output};
   check_layer(map.data(), {"input", input}, {"weight", weight}, result, options.groups);
   check_apart(result, {"input", input});
@@ -118,30 +147,35 @@ void conv(const Context& context, const Map& map, const View& input, const View&
     check_bias({"bias", *bias}, result);
     check_apart(result, {"bias", *bias});
   }
+  check_epilogue(epilogue, result);
   check_options(options, map.device());
-  detail::backend_for(map.device()).conv(context, map.data(), input, weight, bias, output, options);
+  detail::backend_for(map.device()).conv(context, map.data(), input, weight, bias, output, options, epilogue);
 }
 
-void conv_input_grad(const Context& context, const Map& map, const View& output_grad, const View& weight,
-                     const View& input_grad, const ConvOptions& options) {
-  require(map.data().reversible, "an input gradient needs a map that was built with `reversible`");
-  const Argument result{"input_grad", input_grad};
-  check_layer(map.data(), result, {"weight", weight}, {"output_grad", output_grad}, options.groups);
-  check_apart(result, {"output_grad", output_grad});
-  check_apart(result, {"weight", weight});
+void conv_grads(const Context& context, const Map& map, const std::optional<View>& input,
+                const std::optional<View>& weight, const View& output_grad, const ConvGrads& grads,
+                const ConvOptions& options) {
+  const detail::MapData& data = map.data();
+  const Argument operand{"output_grad", output_grad};
+  if (grads.input) {
+    require(data.reversible, "an input gradient needs a map that was built with `reversible`");
+    if (!weight) detail::refuse("an input gradient needs the weight");
+    check_layer(data, {"input_grad", *grads.input}, {"weight", *weight}, operand, options.groups);
+  }
+  if (grads.weight) {
+    if (!input) detail::refuse("a weight gradient needs the input");
+    check_layer(data, {"input", *input}, {"weight_grad", *grads.weight}, operand, options.groups,
+                Precision::kSameOrFloat32);
+    if (grads.input) {
+      require(grads.input->shape == input->shape, "input_grad has shape ", grads.input->shape, ", but input has ",
+              input->shape);
+    }
+  }
+  check_features(operand, data, data.output_rows, " output");
+  if (grads.bias) check_bias({"bias_grad", *grads.bias}, operand, Precision::kSameOrFloat32);
+  check_grads_apart(input, weight, operand, grads);
   check_options(options, map.device());
-  detail::backend_for(map.device()).conv_input_grad(context, map.data(), output_grad, weight, input_grad, options);
-}
-
-void conv_weight_grad(const Context& context, const Map& map, const View& input, const View& output_grad,
-                      const View& weight_grad, const ConvOptions& options) {
-  const Argument result{"weight_grad", weight_grad};
-  check_layer(map.data(), {"input", input}, result, {"output_grad", output_grad}, options.groups,
-              Precision::kSameOrFloat32);
-  check_apart(result, {"input", input});
-  check_apart(result, {"output_grad", output_grad});
-  check_options(options, map.device());
-  detail::backend_for(map.device()).conv_weight_grad(context, map.data(), input, output_grad, weight_grad, options);
+  detail::backend_for(map.device()).conv_grads(context, data, input, weight, output_grad, grads, options);
 }
 
 void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad) {

@@ -79,35 +79,37 @@ class CpuBackend final : public detail::Backend {
   }
 
   void conv(const Context& context, const MapData& map, const View& input, const View& weight,
-            const std::optional<View>& bias, const View& output, const ConvOptions& options) const override {
+            const std::optional<View>& bias, const View& output, const ConvOptions& options,
+            const Epilogue& epilogue) const override {
     const InstructionSet& simd = instruction_set(options.kernel);
     prefer_huge_pages(output.data, output.bytes());
     if (is_depthwise(weight, options.groups)) {
-      depthwise(context, simd, tiled(map), input, weight, bias, output);
+      depthwise(context, simd, tiled(map), input, weight, bias, output, epilogue);
     } else {
-      cpu::conv(context, simd, tiled(map), options.groups, input, weight, bias, output);
+      cpu::conv(context, simd, tiled(map), options.groups, input, weight, bias, output, epilogue);
     }
   }
 
-  void conv_input_grad(const Context& context, const MapData& map, const View& output_grad, const View& weight,
-                       const View& input_grad, const ConvOptions& options) const override {
+  void conv_grads(const Context& context, const MapData& map, const std::optional<View>& input,
+                  const std::optional<View>& weight, const View& output_grad, const ConvGrads& grads,
+                  const ConvOptions& options) const override {
     const InstructionSet& simd = instruction_set(options.kernel);
-    prefer_huge_pages(input_grad.data, input_grad.bytes());
-    if (is_depthwise(weight, options.groups)) {
-      depthwise_input_grad(context, simd, tiled(map), output_grad, weight, input_grad);
-    } else {
-      cpu::conv_input_grad(context, simd, tiled(map), options.groups, output_grad, weight, input_grad);
+    if (grads.input && weight) {
+      prefer_huge_pages(grads.input->data, grads.input->bytes());
+      if (is_depthwise(*weight, options.groups)) {
+        depthwise_input_grad(context, simd, tiled(map), output_grad, *weight, *grads.input);
+      } else {
+        conv_input_grad(context, simd, tiled(map), options.groups, output_grad, *weight, *grads.input);
+      }
     }
-  }
-
-  void conv_weight_grad(const Context& context, const MapData& map, const View& input, const View& output_grad,
-                        const View& weight_grad, const ConvOptions& options) const override {
-    const InstructionSet& simd = instruction_set(options.kernel);
-    if (is_depthwise(weight_grad, options.groups)) {
-      depthwise_weight_grad(context, simd, tiled(map), input, output_grad, weight_grad);
-    } else {
-      cpu::conv_weight_grad(context, simd, tiled(map), options.groups, input, output_grad, weight_grad);
+    if (grads.weight && input) {
+      if (is_depthwise(*grads.weight, options.groups)) {
+        depthwise_weight_grad(context, simd, tiled(map), *input, output_grad, *grads.weight);
+      } else {
+        conv_weight_grad(context, simd, tiled(map), options.groups, *input, output_grad, *grads.weight);
+      }
     }
+    if (grads.bias) cpu::conv_bias_grad(context, simd, output_grad, *grads.bias);
   }
 
   void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad) const override {

@@ -9,6 +9,7 @@
 #include "cpu/groups.h"
 #include "cpu/matrix.h"
 #include "cpu/operations.h"
+#include "cpu/output.h"
 #include "cpu/parallel.h"
 #include "cpu/workspace.h"
 
@@ -76,11 +77,11 @@ class PackedWeights {
 template <class T>
 void convolve(const Context& context, const InstructionSet& simd, const Microkernels<T>& kernels, const TiledMap& map,
               Direction direction, int group_count, const View& input_view, const View& weight_view,
-              const std::optional<View>& bias, const View& output_view) {
+              const std::optional<View>& bias, const View& output_view, const Epilogue& epilogue) {
   const Tiling& tiles = direction == Direction::kForward ? map.forward : map.adjoint.value();
   if (tiles.tile_count() == 0) return;
   const Matrix<T> input(input_view, simd);
-  const Matrix<T> output(output_view, simd);
+  const Output<T> output(output_view, epilogue, simd);
   const Groups groups{group_count, input.columns() / group_count, output.columns() / group_count, map.taps(),
                       kernels.lanes};
   const PackedWeights<T> weights(context, kernels, {weight_view, simd}, groups, direction);
@@ -110,7 +111,7 @@ void convolve(const Context& context, const InstructionSet& simd, const Microker
     }
     for (const std::int32_t row : rows) output.prefetch(row, columns);
     for (std::size_t slot = 0; slot < rows.size(); ++slot) {
-      output.store(rows[slot], columns, sums.data + slot * sums.stride);
+      output.finish(rows[slot], columns, sums.data + slot * sums.stride);
     }
   });
 }
@@ -118,17 +119,17 @@ void convolve(const Context& context, const InstructionSet& simd, const Microker
 }  // namespace
 
 void conv(const Context& context, const InstructionSet& simd, const TiledMap& map, int groups, const View& input,
-          const View& weight, const std::optional<View>& bias, const View& output) {
+          const View& weight, const std::optional<View>& bias, const View& output, const Epilogue& epilogue) {
   with_microkernels(simd, input.dtype, [&](const auto& kernels) {
-    convolve(context, simd, kernels, map, Direction::kForward, groups, input, weight, bias, output);
+    convolve(context, simd, kernels, map, Direction::kForward, groups, input, weight, bias, output, epilogue);
   });
 }
 
 void conv_input_grad(const Context& context, const InstructionSet& simd, const TiledMap& map, int groups,
                      const View& output_grad, const View& weight, const View& input_grad) {
   with_microkernels(simd, output_grad.dtype, [&](const auto& kernels) {
-    convolve(context, simd, kernels, map, Direction::kTransposed, groups, output_grad, weight, std::nullopt,
-             input_grad);
+    convolve(context, simd, kernels, map, Direction::kTransposed, groups, output_grad, weight, std::nullopt, input_grad,
+             {});
   });
 }
 

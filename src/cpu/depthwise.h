@@ -5,6 +5,7 @@
 
 #include "cpu/map.h"
 #include "cpu/simd.h"
+#include "tapconv/conv.h"
 
 namespace tapconv::cpu {
 
@@ -12,7 +13,7 @@ namespace tapconv::cpu {
 bool is_depthwise(const View& weight, int groups);
 
 void depthwise(const Context& context, const InstructionSet& simd, const TiledMap& map, const View& input,
-               const View& weight, const std::optional<View>& bias, const View& output);
+               const View& weight, const std::optional<View>& bias, const View& output, const Epilogue& epilogue);
 
 void depthwise_input_grad(const Context& context, const InstructionSet& simd, const TiledMap& map,
                           const View& output_grad, const View& weight, const View& input_grad);

@@ -6,6 +6,7 @@
 #include "cpu/map.h"
 #include "cpu/simd.h"
 #include "tapconv/context.h"
+#include "tapconv/conv.h"
 #include "tapconv/view.h"
 #include "tapconv/voxelize.h"
 
@@ -15,7 +16,7 @@ Array reached_sites(const Context& context, const detail::SiteSet& input, const 
                     const detail::Stencil& stencil);
 
 void conv(const Context& context, const InstructionSet& simd, const TiledMap& map, int groups, const View& input,
-          const View& weight, const std::optional<View>& bias, const View& output);
+          const View& weight, const std::optional<View>& bias, const View& output, const Epilogue& epilogue);
 
 void conv_input_grad(const Context& context, const InstructionSet& simd, const TiledMap& map, int groups,
                      const View& output_grad, const View& weight, const View& input_grad);

@@ -64,21 +64,17 @@ class CudaBackend final : public detail::Backend {
   }
 
   void conv(const Context& context, const MapData& map, const View& input, const View& weight,
-            const std::optional<View>& bias, const View& output, const ConvOptions& options) const override {
+            const std::optional<View>& bias, const View& output, const ConvOptions& options,
+            const Epilogue& epilogue) const override {
     Queue queue(context, map.device);
-    cuda::conv(queue, device_map(map), input, weight, bias, output, options);
+    cuda::conv(queue, device_map(map), input, weight, bias, output, options, epilogue);
   }
 
-  void conv_input_grad(const Context& context, const MapData& map, const View& output_grad, const View& weight,
-                       const View& input_grad, const ConvOptions& options) const override {
+  void conv_grads(const Context& context, const MapData& map, const std::optional<View>& input,
+                  const std::optional<View>& weight, const View& output_grad, const ConvGrads& grads,
+                  const ConvOptions& options) const override {
     Queue queue(context, map.device);
-    cuda::conv_input_grad(queue, device_map(map), output_grad, weight, input_grad, options);
-  }
-
-  void conv_weight_grad(const Context& context, const MapData& map, const View& input, const View& output_grad,
-                        const View& weight_grad, const ConvOptions& options) const override {
-    Queue queue(context, map.device);
-    cuda::conv_weight_grad(queue, device_map(map), input, output_grad, weight_grad, options);
+    cuda::conv_grads(queue, device_map(map), input, weight, output_grad, grads, options);
   }
 
   void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad) const override {

@@ -50,9 +50,8 @@ struct Layer {
     const Map map = wiring.map(context);
     const ConvOptions options{.groups = groups, .kernel = kernel};
     conv(context, map, input.view(), weight.view(), bias.view(), output.view(), options);
-    conv_input_grad(context, map, output_grad.view(), weight.view(), input_grad.view(), options);
-    conv_weight_grad(context, map, input.view(), output_grad.view(), weight_grad.view(), options);
-    conv_bias_grad(context, output_grad.view(), bias_grad.view());
+    conv_grads(context, map, input.view(), weight.view(), output_grad.view(),
+               {input_grad.view(), weight_grad.view(), bias_grad.view()}, options);
     return {output.values(), input_grad.values(), weight_grad.values(), bias_grad.values()};
   }
 };

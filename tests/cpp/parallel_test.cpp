@@ -121,7 +121,7 @@ TEST(Context, AllocatorIsCalledOnTheCallersThreadAndGetsEverythingBack) {
     budget = failures;
     try {
       const Map map = wiring.map(context);
-      conv_weight_grad(context, map, features.view(), features.view(), weight.view());
+      conv_grads(context, map, features.view(), {}, features.view(), {.weight = weight.view()});
       conv(context, map, features.view(), weight.view(), {}, output.view());
       done = true;
     } catch (const std::length_error&) {

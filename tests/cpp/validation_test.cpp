@@ -136,8 +136,9 @@ TEST(ConvMap, RefusesWhatItCannotDo) {
   const Tensor input(DType::kFloat32, {2, 1});
   const Tensor weight(DType::kFloat32, {1, 2, 1});
   const Tensor output(DType::kFloat32, {1, 1});
-  EXPECT_NO_THROW(conv_weight_grad({}, map, input.view(), output.view(), weight.view()));
-  EXPECT_TRUE(refuses([&] { conv_input_grad({}, map, output.view(), weight.view(), input.view()); }, "`reversible`"));
+  EXPECT_NO_THROW(conv_grads({}, map, input.view(), {}, output.view(), {.weight = weight.view()}));
+  EXPECT_TRUE(
+      refuses([&] { conv_grads({}, map, {}, weight.view(), output.view(), {.input = input.view()}); }, "`reversible`"));
   EXPECT_TRUE(refuses([&] { static_cast<void>(map.transposed()); }, "`reversible`"));
   EXPECT_TRUE(refuses([&] { conv({}, map, output.view(), weight.view(), {}, input.view()); },
                       "input has 1 rows, but there are 2 input sites"));
@@ -149,8 +150,8 @@ TEST(ConvMap, RefusesWhatItCannotDo) {
 class ConvArguments : public testing::Test {
  protected:
   [[nodiscard]] auto forward(const View& x, const View& w, const std::optional<View>& b, const View& y,
-                             const ConvOptions& options = {}) const {
-    return [=, this] { conv({}, map, x, w, b, y, options); };
+                             const ConvOptions& options = {}, const Epilogue& epilogue = {}) const {
+    return [=, this] { conv({}, map, x, w, b, y, options, epilogue); };
   }
 
   const Map map = Wiring{{8}, {3}, {1}, {0, 1, 0, 2}}.map();
@@ -235,18 +236,44 @@ TEST_F(ConvArguments, Options) {
       refuses(forward(input, weight, bias, output, {.kernel = "sm90"}), "no kernel on cpu starts with \"sm90\""));
 }
 
+TEST_F(ConvArguments, Epilogues) {
+  const Tensor tensor(DType::kFloat16, {2, 6});
+  const View residual = tensor.view();
+  const auto with = [&](const Epilogue& epilogue) { return forward(input, weight, bias, output, {}, epilogue); };
+  EXPECT_NO_THROW(with({residual, Activation::kRelu})());
+  EXPECT_TRUE(refuses(with({input}), "residual must have the output's shape [2, 6], not [2, 4]"));
+  EXPECT_TRUE(refuses(with({retyped(residual, DType::kBFloat16)}), "residual is bfloat16, but output is float16"));
+  EXPECT_TRUE(refuses(with({on_gpu(residual)}), "residual is on cuda:1"));
+  EXPECT_TRUE(refuses(with({moved(residual, nullptr)}), "residual has shape [2, 6] but null data"));
+  EXPECT_TRUE(refuses(with({output}), "output overlaps residual"));
+}
+
 TEST_F(ConvArguments, Gradients) {
+  const std::vector<Tensor> room{{DType::kFloat16, {2, 4}}, {DType::kFloat32, {6, 3, 4}}, {DType::kFloat16, {6}}};
+  const View dx = room[0].view();
+  const View dw = room[1].view();
+  const View db = room[2].view();
+  const auto backward = [&](const ConvGrads& grads) {
+    return [=, this] { conv_grads({}, map, input, weight, output, grads); };
+  };
+  EXPECT_NO_THROW(backward({dx, dw, db})());
+  EXPECT_NO_THROW(backward({})());
+  EXPECT_TRUE(refuses([&] { conv_grads({}, map, input, {}, output, {.input = dx}); }, "needs the weight"));
+  EXPECT_TRUE(refuses([&] { conv_grads({}, map, {}, weight, output, {.weight = dw}); }, "needs the input"));
+  EXPECT_TRUE(refuses([&] { conv_grads({}, map, {}, {}, reshaped(output, {1, 6}), {.bias = db}); }, "has 1 rows"));
   EXPECT_TRUE(refuses(
       [&] {
-        conv_input_grad({}, map, output, weight, reshaped(input, {2, 3}));
+        conv_grads({}, map, reshaped(input, {2, 2}), weight, output, {dx, reshaped(dw, {6, 3, 2})});
       },
-      "input_grad has 3 channels"));
-  EXPECT_TRUE(refuses([&] { conv_input_grad({}, map, output, weight, moved(input, output.data)); },
-                      "input_grad overlaps output_grad"));
-  EXPECT_TRUE(refuses([&] { conv_weight_grad({}, map, input, output, retyped(weight, DType::kFloat64)); },
-                      "weight_grad is float64, but input is float16"));
-  EXPECT_TRUE(refuses([&] { conv_weight_grad({}, map, moved(input, weight.data), output, weight); },
-                      "weight_grad overlaps input"));
+      "input_grad has shape [2, 4], but input has [2, 2]"));
+  EXPECT_TRUE(refuses(backward({.input = reshaped(dx, {2, 3})}), "input_grad has 3 channels"));
+  EXPECT_TRUE(
+      refuses(backward({.weight = retyped(dw, DType::kFloat64)}), "weight_grad is float64, but input is float16"));
+  EXPECT_TRUE(refuses(backward({.bias = reshaped(db, {4})}), "bias_grad must have shape [6]"));
+  EXPECT_TRUE(refuses(backward({.input = moved(dx, output.data)}), "input_grad overlaps output_grad"));
+  EXPECT_TRUE(refuses(backward({input, dw}), "input_grad overlaps input"));
+  EXPECT_TRUE(refuses(backward({dx, weight}), "weight_grad overlaps weight"));
+  EXPECT_TRUE(refuses(backward({dx, dw, moved(db, dw.data)}), "weight_grad overlaps bias_grad"));
   EXPECT_TRUE(refuses([&] { conv_bias_grad({}, output, reshaped(bias, {1, 6})); }, "bias_grad must have shape [6]"));
   EXPECT_TRUE(refuses([&] { conv_bias_grad({}, output, moved(bias, output.data)); }, "bias_grad overlaps output_grad"));
 }

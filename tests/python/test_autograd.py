@@ -9,7 +9,8 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 
-from problems import PRECISIONS, Case, Operands, Problem, Results, assert_same_bits, cases, differentiate, problem
+from problems import PRECISIONS, Case, Operands, Problem, assert_same_bits, cases, differentiate, problem
+from tapconv import _core
 from tapconv.backends import native
 
 
@@ -34,13 +35,14 @@ def test_first_and_second_derivatives(case, frozen_weight, device):
 
 @pytest.mark.parametrize("wanted", [*itertools.product([False, True], repeat=3)][1:], ids=str)
 @cases(Case(200, 4, 6), Case(200, 4, 6, stride=2))
-def test_only_wanted_gradients_are_computed_and_in_order(case, wanted, device):
+def test_only_wanted_gradients_are_computed_and_in_one_call(case, wanted, device):
     instance = problem(case, device, None)
     inputs = leaves(instance, wanted)
-    spy = mock.Mock(wraps=native)
-    with mock.patch.multiple("tapconv._autograd", for_map=lambda _: spy, for_values=lambda _: spy):
-        instance.convolve(*inputs).backward(instance.operands.output_grad)
-    assert [name for name, _, _ in spy.method_calls] == ["conv", *itertools.compress(Results._fields[1:], wanted)]
+    output = instance.convolve(*inputs)
+    with mock.patch.object(native, "_core", wraps=_core) as spy:
+        output.backward(instance.operands.output_grad)
+    [(name, arguments, _)] = spy.method_calls
+    assert (name, *(room is not None for room in arguments[4:7])) == ("conv_grads", *wanted)
     for leaf, expected in itertools.compress(zip(inputs, instance.expected[1:], strict=True), wanted):
         assert torch.equal(leaf.grad.double(), expected)
 

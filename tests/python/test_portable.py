@@ -228,6 +228,7 @@ def record_every_operation():
         F.decode_sites(F.encode_sites(x, "hilbert"), x.spatial_shape, "hilbert")
         map = x.sites._submanifold_map((3, 3, 3), (1, 1, 1))
         choice.for_map(map).count_pairs(map)
+        choice.for_map(map).bias_grad(x.features, torch.float16)
     assert called == set(portable.__all__) - {"NAME"}
     return recorder
 

@@ -1,7 +1,7 @@
 """Operators on sparse features. Each is followed by the shapes that it gives a tracer, and by its first derivatives."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -37,7 +37,7 @@ def sparse_conv_input_grad(
     output_grad: Tensor, weight: Tensor, coords: Sequence[Tensor], recipe: Sequence[int], groups: int, algorithm: str
 ) -> Tensor:
     layer = Layer(links_from(coords, _reversible(recipe)), groups, Algorithm[algorithm])
-    return for_map(layer.map).input_grad(layer, output_grad, weight)
+    return cast(Tensor, for_map(layer.map).conv_grads(layer, None, weight, output_grad)[0])
 
 
 @sparse_conv_input_grad.register_fake
@@ -57,7 +57,7 @@ def sparse_conv_weight_grad(
     algorithm: str,
 ) -> Tensor:
     layer = Layer(links_from(coords, recipe), groups, Algorithm[algorithm])
-    return for_map(layer.map).weight_grad(layer, features, output_grad, shape, dtype)
+    return cast(Tensor, for_map(layer.map).conv_grads(layer, features, None, output_grad, (shape, dtype))[1])
 
 
 @sparse_conv_weight_grad.register_fake

@@ -12,9 +12,9 @@ from torch import Tensor
 from tapconv import _core
 from tapconv._dense_layer import Layer
 from tapconv.backends import native
+from tapconv.backends.interface import Gradients
 
 Tiles = Sequence[Sequence[Tensor]]
-Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 # Where this exists it reflects both of cuDNN's switches, and reading `allow_tf32` raises once the two are mixed.

@@ -10,7 +10,7 @@ from tapconv._core import Algorithm, Curve, Reduction
 
 if TYPE_CHECKING:
     from tapconv._dense_layer import Layer as DenseLayer
-    from tapconv.backends.dense import ConvPlan, Gradients, Tiles
+    from tapconv.backends.dense import ConvPlan, Tiles
 
 __all__ = [
     "Algorithm",
@@ -18,7 +18,9 @@ __all__ = [
     "Bounds",
     "Curve",
     "DenseBackend",
+    "Form",
     "Geometry",
+    "Gradients",
     "Layer",
     "Links",
     "Map",
@@ -29,6 +31,8 @@ __all__ = [
 # Each back end has a class of its own, with `input_rows`, `output_rows` and `transposed()`, and reads no other.
 Map: TypeAlias = Any
 Bounds: TypeAlias = tuple[Sequence[float], Sequence[float]]
+Form: TypeAlias = tuple[Sequence[int], torch.dtype]  # A shape and a dtype.
+Gradients: TypeAlias = tuple[Tensor | None, Tensor | None, Tensor | None]  # Of the input, the weight and the bias.
 
 
 class Geometry(NamedTuple):
@@ -103,13 +107,20 @@ class Backend(Hashable, Protocol):
     def conv(self, layer: Layer, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """The weight and bias are cast to the features' dtype."""
 
-    def input_grad(self, layer: Layer, output_grad: Tensor, weight: Tensor) -> Tensor:
-        """The weight is cast to the gradient's dtype."""
+    def conv_grads(
+        self,
+        layer: Layer,
+        features: Tensor | None,
+        weight: Tensor | None,
+        output_grad: Tensor,
+        weight_form: Form | None = None,
+        bias_dtype: torch.dtype | None = None,
+    ) -> Gradients:
+        """The gradients of the features, the weight and the bias, or None for each whose arguments are missing.
 
-    def weight_grad(
-        self, layer: Layer, features: Tensor, output_grad: Tensor, shape: Sequence[int], dtype: torch.dtype
-    ) -> Tensor:
-        """The gradient of a weight that has this shape and dtype."""
+        The first takes `weight`, which is cast to the dtype of `output_grad`. The second takes `features` and
+        `weight_form`, and the third `bias_dtype`.
+        """
 
     def bias_grad(self, output_grad: Tensor, dtype: torch.dtype) -> Tensor:
         """The gradient of a bias that has this dtype."""
@@ -163,7 +174,7 @@ class DenseBackend(Protocol):
         weight: Tensor | None,
         output_grad: Tensor,
         wanted: Sequence[bool],
-    ) -> "Gradients": ...
+    ) -> Gradients: ...
 
     def conv_plan(self, layer: "DenseLayer", input: Tensor, weight: Tensor, bias: Tensor | None) -> "ConvPlan": ...
 

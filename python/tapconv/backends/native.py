@@ -23,7 +23,7 @@ from tapconv.backends.direct import (
     reduce_grad,
     to_dense,
 )
-from tapconv.backends.interface import Algorithm, Bounds, Geometry, Layer
+from tapconv.backends.interface import Algorithm, Bounds, Form, Geometry, Gradients, Layer
 
 __all__ = [
     "NAME",
@@ -34,6 +34,7 @@ __all__ = [
     "bias_grad",
     "check_sites",
     "conv",
+    "conv_grads",
     "conv_map",
     "count_pairs",
     "cuda_architectures",
@@ -43,7 +44,6 @@ __all__ = [
     "find_rows",
     "force",
     "from_dense",
-    "input_grad",
     "kernel_names",
     "nonzero_sites",
     "prune_sites",
@@ -53,7 +53,6 @@ __all__ = [
     "submanifold_map",
     "to_dense",
     "voxelize",
-    "weight_grad",
 ]
 
 NAME = "native"
@@ -95,28 +94,50 @@ def check_sites(coords: Tensor, grid: Sequence[int], batch_size: int | None) -> 
     return _core.check_sites(coords.contiguous(), grid, batch_size)
 
 
-def conv(layer: Layer, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    dtype = features.dtype
-    output = features.new_empty(layer.map.output_rows, weight.shape[0])
+def conv(
+    layer: Layer,
+    features: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None = None,
+    relu: bool = False,
+) -> Tensor:
+    """Only this back end has the epilogue: the `residual` is added, and ReLU applied, before the one rounding."""
+    dtype, map = features.dtype, layer.map
+    output = features.new_empty(map.output_rows, weight.shape[0])
     bias = None if bias is None else _operand(bias, dtype)
-    _core.conv(layer.map, features.contiguous(), _operand(weight, dtype), bias, output, _options(layer, dtype))
+    residual = None if residual is None else residual.contiguous()
+    _core.conv(
+        map, features.contiguous(), _operand(weight, dtype), bias, output, _options(layer, dtype), residual, relu
+    )
     return output
 
 
-def input_grad(layer: Layer, output_grad: Tensor, weight: Tensor) -> Tensor:
-    dtype = output_grad.dtype
-    result = output_grad.new_empty(layer.map.input_rows, weight.shape[-1] * layer.groups)
-    _core.conv_input_grad(layer.map, output_grad.contiguous(), _operand(weight, dtype), result, _options(layer, dtype))
-    return result
-
-
-def weight_grad(
-    layer: Layer, features: Tensor, output_grad: Tensor, shape: Sequence[int], dtype: torch.dtype
-) -> Tensor:
-    result = _empty_sum(features, shape, dtype)
-    options = _options(layer, features.dtype)
-    _core.conv_weight_grad(layer.map, features.contiguous(), output_grad.contiguous(), result, options)
-    return _operand(result, dtype)
+def conv_grads(
+    layer: Layer,
+    features: Tensor | None,
+    weight: Tensor | None,
+    output_grad: Tensor,
+    weight_form: Form | None = None,
+    bias_dtype: torch.dtype | None = None,
+) -> Gradients:
+    dtype, map = output_grad.dtype, layer.map
+    of_input = of_weight = of_bias = None
+    if weight is not None:
+        weight = _operand(weight, dtype)
+        of_input = output_grad.new_empty(map.input_rows, weight.shape[-1] * layer.groups)
+    if features is not None and weight_form is not None:
+        features = features.contiguous()
+        of_weight = _empty_sum(output_grad, *weight_form)
+    if bias_dtype is not None:
+        of_bias = _empty_sum(output_grad, (output_grad.shape[1],), bias_dtype)
+    options = _options(layer, dtype)
+    _core.conv_grads(map, features, weight, output_grad.contiguous(), of_input, of_weight, of_bias, options)
+    if of_weight is not None and weight_form is not None and of_weight.dtype is not weight_form[1]:
+        of_weight = of_weight.to(weight_form[1])
+    if of_bias is not None and of_bias.dtype is not bias_dtype:
+        of_bias = of_bias.to(bias_dtype)
+    return of_input, of_weight, of_bias
 
 
 def bias_grad(output_grad: Tensor, dtype: torch.dtype) -> Tensor:

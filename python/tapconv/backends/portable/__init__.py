@@ -7,7 +7,7 @@ back end up to rounding, and in the same order. Unlike that one, it often waits 
 from tapconv.backends.portable.curves import decode_sites, encode_sites
 from tapconv.backends.portable.lookup import find_corners, find_rows, from_dense, nonzero_sites, prune_sites, to_dense
 from tapconv.backends.portable.maps import check_sites, conv_map, count_pairs, reached_sites, submanifold_map
-from tapconv.backends.portable.products import bias_grad, conv, input_grad, weight_grad
+from tapconv.backends.portable.products import bias_grad, conv, conv_grads
 from tapconv.backends.portable.reductions import reduce, reduce_grad
 from tapconv.backends.portable.voxels import voxelize
 
@@ -16,6 +16,7 @@ __all__ = [
     "bias_grad",
     "check_sites",
     "conv",
+    "conv_grads",
     "conv_map",
     "count_pairs",
     "decode_sites",
@@ -23,7 +24,6 @@ __all__ = [
     "find_corners",
     "find_rows",
     "from_dense",
-    "input_grad",
     "nonzero_sites",
     "prune_sites",
     "reached_sites",
@@ -32,7 +32,6 @@ __all__ = [
     "submanifold_map",
     "to_dense",
     "voxelize",
-    "weight_grad",
 ]
 
 NAME = "pytorch"

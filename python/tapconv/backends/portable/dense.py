@@ -8,7 +8,8 @@ from torch import Tensor
 
 from tapconv import _core
 from tapconv._dense_layer import Form, Geometry, Layer
-from tapconv.backends.dense import ConvPlan, Gradients, Tiles
+from tapconv.backends.dense import ConvPlan, Tiles
+from tapconv.backends.interface import Gradients
 from tapconv.backends.portable.checks import require_device, without_rows, without_values
 from tapconv.backends.portable.sums import sum_dtype, widened, without_autocast
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tapconv import _core
-from tapconv.backends.interface import Layer
+from tapconv.backends.interface import Form, Gradients, Layer
 from tapconv.backends.portable.checks import require_device, without_rows, without_values
 from tapconv.backends.portable.sums import add_rows, sum_dtype, widened, without_autocast
 
@@ -22,7 +22,26 @@ def conv(layer: Layer, features: Tensor, weight: Tensor, bias: Tensor | None) ->
     return (sums if bias is None else sums.add_(widened(bias, dtype))).to(dtype)
 
 
-def input_grad(layer: Layer, output_grad: Tensor, weight: Tensor) -> Tensor:
+def conv_grads(
+    layer: Layer,
+    features: Tensor | None,
+    weight: Tensor | None,
+    output_grad: Tensor,
+    weight_form: Form | None = None,
+    bias_dtype: torch.dtype | None = None,
+) -> Gradients:
+    return (
+        None if weight is None else _input_grad(layer, output_grad, weight),
+        None if features is None or weight_form is None else _weight_grad(layer, features, output_grad, *weight_form),
+        None if bias_dtype is None else bias_grad(output_grad, bias_dtype),
+    )
+
+
+def bias_grad(output_grad: Tensor, dtype: torch.dtype) -> Tensor:
+    return output_grad.sum(0, dtype=sum_dtype(output_grad.dtype)).to(dtype)
+
+
+def _input_grad(layer: Layer, output_grad: Tensor, weight: Tensor) -> Tensor:
     dtype = output_grad.dtype
     sums = output_grad.new_zeros(layer.map.input_rows, weight.shape[-1] * layer.groups, dtype=sum_dtype(dtype))
     with without_autocast(output_grad.device):
@@ -32,7 +51,7 @@ def input_grad(layer: Layer, output_grad: Tensor, weight: Tensor) -> Tensor:
     return sums.to(dtype)
 
 
-def weight_grad(
+def _weight_grad(
     layer: Layer, features: Tensor, output_grad: Tensor, shape: Sequence[int], dtype: torch.dtype
 ) -> Tensor:
     groups = layer.groups
@@ -50,10 +69,6 @@ def weight_grad(
     return result
 
 
-def bias_grad(output_grad: Tensor, dtype: torch.dtype) -> Tensor:
-    return output_grad.sum(0, dtype=sum_dtype(output_grad.dtype)).to(dtype)
-
-
 def _check(layer: Layer, features: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     """The gradients need no check: autograd gives them the shapes of a forward pass."""
     require_device(weight, "weight", features, "input")
@@ -62,7 +77,7 @@ def _check(layer: Layer, features: Tensor, weight: Tensor, bias: Tensor | None) 
         bias = without_values(bias, features.dtype)
     input, weight = without_rows(features), without_values(weight, features.dtype)
     options = layer.groups, layer.algorithm, False, "", 0
-    _core.conv(layer.map.stand_in, input, weight, bias, input.new_empty(0, weight.shape[0]), options)
+    _core.conv(layer.map.stand_in, input, weight, bias, input.new_empty(0, weight.shape[0]), options, None, False)
 
 
 def _by_tap(weight: Tensor, groups: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
