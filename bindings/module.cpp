@@ -4,22 +4,20 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cstdint>
 #include <optional>
-#include <string_view>
 #include <tuple>
 #include <utility>
 #include <vector>
 
 #include "context.h"
+#include "conv.h"
 #include "dense.h"
 #include "direct.h"
 #include "pytorch.h"
-#include "tapconv/conv.h"
 #include "tapconv/runtime.h"
 #include "tapconv/sites.h"
 #include "tapconv/voxelize.h"
@@ -32,16 +30,10 @@ using namespace nb::literals;
 using Extents = std::vector<std::int64_t>;
 // Structures arrive as tuples of their fields, which is quicker than making an object for every call.
 using GeometryFields = std::tuple<Extents, Extents, Extents, Extents, bool>;
-using ConvOptionsFields = std::tuple<int, Algorithm, bool, std::string_view, int>;
 
 Geometry to_geometry(const GeometryFields& fields) {
   const auto& [kernel, stride, padding, dilation, transposed] = fields;
   return {Shape(kernel), Shape(stride), Shape(padding), Shape(dilation), transposed};
-}
-
-ConvOptions to_options(const ConvOptionsFields& fields) {
-  const auto& [groups, algorithm, allow_tf32, kernel, splits] = fields;
-  return {groups, algorithm, allow_tf32, kernel, splits};
 }
 
 void bind_sites(nb::module_& module) {
@@ -99,47 +91,6 @@ void bind_maps(nb::module_& module) {
 
   module.def("count_pairs",
              [](const Map& map) { return run_unlocked(current_context(map.device()), count_pairs, map); });
-}
-
-void bind_conv(nb::module_& module) {
-  nb::enum_<Algorithm>(module, "Algorithm")
-      .value("auto", Algorithm::kAuto)
-      .value("implicit", Algorithm::kImplicit)
-      .value("masked", Algorithm::kMasked)
-      .value("implicit_split_k", Algorithm::kImplicitSplitK)
-      .value("masked_split_k", Algorithm::kMaskedSplitK)
-      .value("explicit", Algorithm::kExplicit);
-
-  module.def("check_conv_widths", [](std::int64_t in_channels, const Extents& weight, int groups) {
-    check_conv_widths(in_channels, Shape(weight), groups);
-  });
-
-  module.def(
-      "conv",
-      [](const Map& map, nb::handle input, nb::handle weight, nb::handle bias, nb::handle output,
-         const ConvOptionsFields& options, nb::handle residual, bool relu) {
-        run(map.device(), conv, map, to_view(input, "input"), to_view(weight, "weight"), to_optional_view(bias, "bias"),
-            to_view(output, "output"), to_options(options),
-            Epilogue{to_optional_view(residual, "residual"), relu ? Activation::kRelu : Activation::kNone});
-      },
-      "map"_a, "input"_a, "weight"_a, "bias"_a.none(), "output"_a, "options"_a, "residual"_a.none(), "relu"_a);
-
-  module.def(
-      "conv_grads",
-      [](const Map& map, nb::handle input, nb::handle weight, nb::handle output_grad, nb::handle input_grad,
-         nb::handle weight_grad, nb::handle bias_grad, const ConvOptionsFields& options) {
-        const ConvGrads grads{to_optional_view(input_grad, "input_grad"), to_optional_view(weight_grad, "weight_grad"),
-                              to_optional_view(bias_grad, "bias_grad")};
-        run(map.device(), conv_grads, map, to_optional_view(input, "input"), to_optional_view(weight, "weight"),
-            to_view(output_grad, "output_grad"), grads, to_options(options));
-      },
-      "map"_a, "input"_a.none(), "weight"_a.none(), "output_grad"_a, "input_grad"_a.none(), "weight_grad"_a.none(),
-      "bias_grad"_a.none(), "options"_a);
-
-  module.def("conv_bias_grad", [](nb::handle output_grad, nb::handle bias_grad) {
-    const View rows = to_view(output_grad, "output_grad");
-    run(rows.device, conv_bias_grad, rows, to_view(bias_grad, "bias_grad"));
-  });
 }
 
 void bind_voxelize(nb::module_& module) {

@@ -37,6 +37,7 @@ const PyTorch& pytorch() { return found; }
 void find_pytorch() {
   found.module = nb::module_::import_("torch").release();
   found.tensor_type = nb::getattr(found.module, "Tensor").release();
+  found.new_empty = PyUnicode_InternFromString("new_empty");
   found.get_num_threads = nb::getattr(found.module, "get_num_threads").release();
   found.get_raw_stream = nb::getattr(found.module.attr("_C"), "_cuda_getCurrentRawStream", nb::none()).release();
   use_c_interfaces(true);

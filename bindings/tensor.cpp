@@ -30,7 +30,11 @@ constexpr std::array<KnownDType, 6> kDTypes{{
     {DType::kInt64, {dlpack::DataType::kInt, 64}},
 }};
 
-nb::object to_torch(DType dtype) { return pytorch().module.attr(to_string(dtype).c_str()); }
+void require_tensor(nb::handle object, const char* name) {
+  if (PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(pytorch().tensor_type.ptr())) == 0) {
+    throw nb::type_error((std::string(name) + " must be a tensor, not " + nb::inst_name(object).c_str()).c_str());
+  }
+}
 
 /// The fast way. It gives up on anything unusual, and leaves the explanation to `view_by_attributes`.
 std::optional<StridedView> view_by_dlpack(nb::handle object) {
@@ -120,9 +124,7 @@ bool StridedView::is_contiguous(std::optional<int> innermost) const {
 }
 
 StridedView to_strided_view(nb::handle tensor, const char* name) {
-  if (PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(pytorch().tensor_type.ptr())) == 0) {
-    throw nb::type_error((std::string(name) + " must be a tensor, not " + nb::inst_name(tensor).c_str()).c_str());
-  }
+  require_tensor(tensor, name);
   std::optional<StridedView> view = view_by_dlpack(tensor);
   if (!view) view = view_by_attributes(tensor, name);
   if (is_negated(tensor, *view)) {
@@ -140,6 +142,23 @@ View to_view(nb::handle tensor, const char* name) {
 std::optional<View> to_optional_view(nb::handle tensor, const char* name) {
   if (tensor.is_none()) return {};
   return to_view(tensor, name);
+}
+
+Operand to_operand(nb::handle tensor, const char* name, std::optional<DType> dtype) {
+  require_tensor(tensor, name);
+  const std::optional<StridedView> found = view_by_dlpack(tensor);
+  if (found && found->is_contiguous() && (!dtype || dtype == found->view.dtype) && !is_negated(tensor, *found)) {
+    return {nb::borrow(tensor), found->view};
+  }
+  const nb::object copy = (dtype ? tensor.attr("to")(to_torch(*dtype)) : nb::borrow(tensor)).attr("contiguous")();
+  return {copy, to_view(copy, name)};
+}
+
+nb::handle to_torch(DType dtype) {
+  static std::array<nb::handle, kDTypes.size()> known;  // The GIL guards it.
+  nb::handle& found = known[static_cast<std::size_t>(dtype)];
+  if (!found.is_valid()) found = nb::getattr(pytorch().module, to_string(dtype).c_str()).release();
+  return found;
 }
 
 Buffer allocate_tensor(std::size_t bytes, Device device) {

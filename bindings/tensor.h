@@ -31,6 +31,18 @@ StridedView to_strided_view(nb::handle tensor, const char* name);
 View to_view(nb::handle tensor, const char* name);
 /// Likewise, or nothing for None.
 std::optional<View> to_optional_view(nb::handle tensor, const char* name);
+
+/// A view, and the tensor that keeps it alive.
+struct Operand {
+  nb::object tensor;
+  View view;
+};
+
+/// Views a tensor if it is contiguous and of any given `dtype`, and otherwise a copy that is.
+Operand to_operand(nb::handle tensor, const char* name, std::optional<DType> dtype = {});
+/// The `torch.dtype`.
+nb::handle to_torch(DType dtype);
+
 inline Sites to_sites(nb::handle coords, std::span<const std::int64_t> grid) {
   return {to_view(coords, "coords"), Shape(grid)};
 }

@@ -22,31 +22,31 @@ from tapconv.backends.interface import Form, Layer
 
 def conv(layer: Layer, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     backend = for_map(layer.map)
-    if _is_recorded(features, weight, bias) and backend is not TRACED:
+    if is_recorded(features, weight, bias) and backend is not TRACED:
         apply: Any = _Conv.apply if torch._C._are_functorch_transforms_active() else _apply_conv
         return cast(Tensor, apply(features, weight, bias, layer))
     return backend.conv(layer, features, weight, bias)
 
 
 def input_grad(layer: Layer, output_grad: Tensor, weight: Tensor) -> Tensor:
-    if _is_recorded(output_grad, weight):
+    if is_recorded(output_grad, weight):
         return cast(Tensor, _InputGrad.apply(output_grad, weight, layer))
     return cast(Tensor, for_map(layer.map).conv_grads(layer, None, weight, output_grad)[0])
 
 
 def weight_grad(layer: Layer, features: Tensor, output_grad: Tensor, form: Form) -> Tensor:
-    if _is_recorded(features, output_grad):
+    if is_recorded(features, output_grad):
         return cast(Tensor, _WeightGrad.apply(features, output_grad, layer, form))
     return cast(Tensor, for_map(layer.map).conv_grads(layer, features, None, output_grad, form)[1])
 
 
 def bias_grad(output_grad: Tensor, dtype: torch.dtype) -> Tensor:
-    if _is_recorded(output_grad):
+    if is_recorded(output_grad):
         return cast(Tensor, _BiasGrad.apply(output_grad, dtype))
     return for_values(output_grad.device).bias_grad(output_grad, dtype)
 
 
-def _is_recorded(*operands: Tensor | None) -> bool:
+def is_recorded(*operands: Tensor | None) -> bool:
     if torch.is_grad_enabled():
         for operand in operands:
             if operand is not None and operand.requires_grad:
@@ -74,7 +74,7 @@ class _Conv(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         features, weight = ctx.saved_tensors
         backend, layer, form, bias_dtype = ctx.call
-        if not _is_recorded(grad, features, weight):
+        if not is_recorded(grad, features, weight):
             return *backend.conv_grads(layer, features, weight, grad, form, bias_dtype), None
         grad = grad.contiguous()  # Once for all three.
         return (

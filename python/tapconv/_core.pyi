@@ -4,6 +4,7 @@ import enum
 from collections.abc import Sequence
 from typing import TypeAlias, final
 
+import torch
 from torch import Tensor
 
 __version__: str
@@ -55,26 +56,26 @@ def conv_map(
 ) -> Map: ...
 def count_pairs(map: Map, /) -> int: ...
 def check_conv_widths(in_channels: int, weight: _Extents, groups: int, /) -> None: ...
+
+# These two take operands with any strides, cast the weight and the bias, and allocate their results.
 def conv(
     map: Map,
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    output: Tensor,
     options: _ConvOptions,
     residual: Tensor | None,
     relu: bool,
-) -> None: ...
+) -> Tensor: ...
 def conv_grads(
     map: Map,
     input: Tensor | None,
     weight: Tensor | None,
     output_grad: Tensor,
-    input_grad: Tensor | None,
-    weight_grad: Tensor | None,
-    bias_grad: Tensor | None,
+    weight_form: tuple[_Extents, torch.dtype] | None,
+    bias_dtype: torch.dtype | None,
     options: _ConvOptions,
-) -> None: ...
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]: ...
 def conv_bias_grad(output_grad: Tensor, bias_grad: Tensor, /) -> None: ...
 def voxelize(
     points: Tensor, voxel_size: Sequence[float], bounds: tuple[Sequence[float], Sequence[float]] | None

@@ -10,7 +10,7 @@ from typing import Any, cast
 from torch import Tensor
 from torch.autograd import Function
 
-from tapconv._autograd import _is_recorded, _save_factors
+from tapconv._autograd import _save_factors, is_recorded
 from tapconv._dense_layer import Layer
 from tapconv.backends.choice import TRACED, dense_of, for_device, for_values
 from tapconv.backends.dense import Tiles
@@ -19,7 +19,7 @@ from tapconv.backends.interface import Gradients
 
 def conv(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     backend = dense_of(for_device(input.device))
-    if _is_recorded(input, weight, bias) and backend is not TRACED:
+    if is_recorded(input, weight, bias) and backend is not TRACED:
         return cast(Tensor, _Conv.apply(input, weight, bias, layer))
     return backend.conv(layer, input, weight, bias)
 
@@ -27,14 +27,14 @@ def conv(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None) -> Te
 def conv_grads(
     layer: Layer, input: Tensor | None, weight: Tensor | None, output_grad: Tensor, wanted: Sequence[bool]
 ) -> Gradients:
-    if _is_recorded(input, weight, output_grad):
+    if is_recorded(input, weight, output_grad):
         return cast(Gradients, _ConvGrads.apply(input, weight, output_grad, layer, wanted))
     return dense_of(for_values(output_grad.device)).conv_grads(layer, input, weight, output_grad, wanted)
 
 
 def tiled_matmul(a: Tiles, b: Tiles) -> list[list[Tensor]]:
     backend = dense_of(for_device(a[0][0].device))
-    if _is_recorded(*chain(*a, *b)) and backend is not TRACED:
+    if is_recorded(*chain(*a, *b)) and backend is not TRACED:
         lengths = [len(row) for row in a], [len(row) for row in b]
         return _in_rows(iter(_TiledMatmul.apply(lengths, *chain(*a, *b))), [len(b[0])] * len(a))
     return backend.tiled_matmul(a, b)

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from tapconv._autograd import _is_recorded
+from tapconv._autograd import is_recorded
 from tapconv.backends.choice import TRACED, for_device, for_map, for_values
 from tapconv.backends.interface import Backend, Links, Reduction, RowTable
 
 
 def reduce(links: Links, reduction: Reduction, features: Tensor, rows: int) -> Tensor:
     backend = for_device(features.device) if isinstance(links, RowTable) else for_map(links)
-    if _is_recorded(features) and backend is not TRACED:
+    if is_recorded(features) and backend is not TRACED:
         return cast(Tensor, _Reduce.apply(features, links, reduction, rows))
     return backend.reduce(links, reduction, features, rows)
 
@@ -30,14 +30,14 @@ def gather(table: RowTable, features: Tensor) -> Tensor:
 
 def to_dense(coords: Tensor, features: Tensor, shape: Sequence[int]) -> Tensor:
     backend = for_device(coords.device)
-    if _is_recorded(features) and backend is not TRACED:
+    if is_recorded(features) and backend is not TRACED:
         return cast(Tensor, _ToDense.apply(features, coords, shape))
     return backend.to_dense(coords, features, shape)
 
 
 def from_dense(coords: Tensor, dense: Tensor) -> Tensor:
     backend = for_device(coords.device)
-    if _is_recorded(dense) and backend is not TRACED:
+    if is_recorded(dense) and backend is not TRACED:
         return cast(Tensor, _FromDense.apply(dense, coords))
     return backend.from_dense(coords, dense)
 
@@ -65,7 +65,7 @@ class _Reduce(Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         links, reduction, rows = ctx.call
         (trace,) = ctx.saved_tensors
-        if _is_recorded(grad):
+        if is_recorded(grad):
             return _ReduceGrad.apply(grad, links, reduction, rows, trace), None, None, None
         return backend_of(links).reduce_grad(links, reduction, grad, rows, trace), None, None, None
 

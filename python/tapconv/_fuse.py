@@ -1,4 +1,4 @@
-"""Folding batch norms into the sparse convolutions before them."""
+"""Giving sparse convolutions the work of the batch norms, residual additions and ReLUs that follow them."""
 
 import copy
 import inspect
@@ -11,6 +11,7 @@ from torch.nn import Module, Parameter
 
 from tapconv import nn
 from tapconv.compat._checkpoints import convert_weight
+from tapconv.nn._containers import Absorbed
 
 _Model = TypeVar("_Model", bound=Module)
 # Layers are known by their `forward`, so a subclass that computes something else is left alone.
@@ -18,23 +19,93 @@ _Forward = Callable[..., Any]
 
 
 def fuse(model: _Model) -> _Model:
-    """A copy of `model` for inference, in which sparse convolutions do the work of the batch norms that follow them.
+    """A copy of `model` for inference, in which sparse convolutions do the work of the layers that follow them.
 
-    The two must be neighbours in a sequential container: tapconv's, PyTorch's or an adapter's. The norm becomes an
-    `Identity`. The copy is in eval mode, and gives the results of `model.eval()` up to rounding.
+    A batch norm must be the convolution's neighbour in a sequential container: tapconv's, PyTorch's or an adapter's.
+    tapconv's own convolutions also take over the addition of an `nn.Residual` whose body they end, and a ReLU that
+    follows in an `nn.Sequential`. What is taken over becomes an `Identity`. The copy is in eval mode, and gives the
+    results of `model.eval()` up to rounding.
     """
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    containers, layouts, norms = _known_forwards()
     model = _copied(model)
-    for container in list(model.modules()):
-        if type(container).forward not in containers or "forward" in vars(container):
-            continue
-        for (conv_name, conv), (norm_name, norm) in itertools.pairwise(list(container._modules.items())):
-            if _forward_of(conv) in layouts and _forward_of(norm) in norms and _can_fold(conv, norm):
-                container.add_module(conv_name, _folded(conv, norm, layouts[_forward_of(conv)]))
-                container.add_module(norm_name, torch.nn.Identity())
+    containers, layouts, norms = _known_forwards()
+    for layer in _inside_out(model):
+        forward = None if "forward" in vars(layer) else type(layer).forward
+        if forward in containers:
+            _fold_norms(layer, layouts, norms)
+        if forward is nn.Sequential.forward:
+            _absorb_relus(layer)
+        elif forward is nn.Residual.forward:
+            _absorb_addition(layer)
     return model.eval()
+
+
+def _inside_out(model: Module) -> list[Module]:
+    """Every layer once, after all that it contains."""
+    inner = (layer for child in model.children() for layer in _inside_out(child))
+    return list({id(layer): layer for layer in (*inner, model)}.values())
+
+
+def _fold_norms(container: Module, layouts: dict[_Forward | None, str], norms: set[_Forward]) -> None:
+    for (conv_name, conv), (norm_name, norm) in itertools.pairwise(list(container._modules.items())):
+        if _forward_of(conv) in layouts and _forward_of(norm) in norms and _can_fold(conv, norm):
+            container.add_module(conv_name, _folded(conv, norm, layouts[_forward_of(conv)]))
+            container.add_module(norm_name, Absorbed())
+
+
+def _absorb_relus(container: Module) -> None:
+    for (name, layer), (relu_name, relu) in itertools.pairwise(_working_layers(container)):
+        if (
+            _forward_of(relu) is torch.nn.ReLU.forward
+            and (path := _path_to_last_conv(layer, into_sums=True)) is not None
+        ):
+            conv = _twin(layer.get_submodule(".".join(path)))
+            conv._relu = True
+            container.add_module(name, _replaced(layer, path, conv))
+            container.add_module(relu_name, Absorbed())
+
+
+def _absorb_addition(block: Any) -> None:
+    if "adding" not in block._modules and (path := _path_to_last_conv(block.body, into_sums=False)) is not None:
+        conv = block.body.get_submodule(".".join(path))
+        if not conv._relu:  # The epilogue's ReLU comes after its addition.
+            block.body, block.adding = _replaced(block.body, path, Absorbed()), conv
+
+
+def _working_layers(container: Module) -> list[tuple[str, Any]]:
+    return [item for item in container._modules.items() if _forward_of(item[1]) is not torch.nn.Identity.forward]
+
+
+def _path_to_last_conv(layer: Any, into_sums: bool) -> list[str] | None:
+    """The names that lead to the convolution whose result `layer` returns, if there is one that nothing observes."""
+    forward = _forward_of(layer)
+    if forward in (nn.SubmanifoldConv3d.forward, nn.SparseConv3d.forward):
+        return []
+    if forward is nn.Residual.forward and into_sums and "adding" in layer._modules:
+        name, last = "adding", layer.adding
+    elif forward in (nn.Sequential.forward, torch.nn.Sequential.forward) and (layers := _working_layers(layer)):
+        name, last = layers[-1]
+    else:
+        return None
+    path = _path_to_last_conv(last, into_sums)
+    return None if path is None else [name, *path]
+
+
+def _replaced(layer: Any, path: list[str], new: Module) -> Module:
+    """`layer` with `new` at the end of the path. It is left as it is, because the model may use it elsewhere too."""
+    if not path:
+        return new
+    twin: Module = _twin(layer)
+    twin.add_module(path[0], _replaced(layer._modules[path[0]], path[1:], new))
+    return twin
+
+
+def _twin(layer: Module) -> Any:
+    """Another layer with the same parameters and children."""
+    twin = copy.copy(layer)
+    vars(twin).update({name: copy.copy(value) for name, value in vars(layer).items() if isinstance(value, dict | set)})
+    return twin
 
 
 def _copied(model: _Model) -> _Model:
@@ -75,7 +146,8 @@ def _forward_of(layer: Module | None) -> _Forward | None:
 
 
 def _can_fold(conv: Any, norm: Any) -> bool:
-    return norm.running_var is not None and bool(norm.num_features == conv.out_channels)
+    rectified = getattr(conv, "_relu", False)  # In a model that was fused before.
+    return norm.running_var is not None and not rectified and bool(norm.num_features == conv.out_channels)
 
 
 @torch.no_grad()

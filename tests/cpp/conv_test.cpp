@@ -101,6 +101,27 @@ TEST(Conv, EveryChannelCountUpToTwoPanels) {
   }
 }
 
+TEST(Conv, TheEpilogueComesBeforeTheRounding) {
+  std::mt19937 random(20);
+  const Wiring wiring = cube(8, 300, Repeats::kNone, random);
+  for (const Layer& layer : {Layer{wiring, 3, 5}, Layer{wiring, 40, 135}, Layer{wiring, 6, 18, 6}}) {
+    const Operands operands = layer.draw(small_integers, random);
+    Values expected = layer.expect(operands).output;
+    for (std::size_t i = 0; i < expected.size(); ++i)
+      expected[i] = std::max(expected[i] + operands.output_grad[i], 0.0);
+    for (const DType dtype : kDTypes) {
+      const Tensor input(dtype, {wiring.input.rows(), layer.in_channels}, operands.input);
+      const Tensor weight(dtype, layer.weight_shape(), operands.weight);
+      const Tensor bias(dtype, {layer.out_channels}, operands.bias);
+      const Tensor residual(dtype, {wiring.output.rows(), layer.out_channels}, operands.output_grad);
+      const Tensor output(dtype, residual.view().shape);
+      conv({}, wiring.map(), input.view(), weight.view(), bias.view(), output.view(), {.groups = layer.groups},
+           {residual.view(), Activation::kRelu});
+      EXPECT_TRUE(all_equal(output.values(), rounded(dtype, expected))) << to_string(dtype);
+    }
+  }
+}
+
 TEST(Conv, ChannelsBeyondOneBlock) {
   std::mt19937 random(2);
   const Wiring wiring{{14, 14}, {1, 3}, {1, 1}, random_coords({14, 14}, 270, Repeats::kNone, random)};

@@ -42,7 +42,7 @@ def test_only_wanted_gradients_are_computed_and_in_one_call(case, wanted, device
     with mock.patch.object(native, "_core", wraps=_core) as spy:
         output.backward(instance.operands.output_grad)
     [(name, arguments, _)] = spy.method_calls
-    assert (name, *(room is not None for room in arguments[4:7])) == ("conv_grads", *wanted)
+    assert (name, *(grad is not None for grad in _core.conv_grads(*arguments))) == ("conv_grads", *wanted)
     for leaf, expected in itertools.compress(zip(inputs, instance.expected[1:], strict=True), wanted):
         assert torch.equal(leaf.grad.double(), expected)
 

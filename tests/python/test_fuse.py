@@ -1,4 +1,6 @@
 import copy
+import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -7,6 +9,7 @@ from torch.nn.utils import prune
 import tapconv
 from compat_support import BATCH, make_input
 from tapconv import _reference, nn
+from tapconv.backends import native
 from tapconv.compat.mx_driving import spconv as mx_driving
 from tapconv.compat.spconv import pytorch as spconv
 
@@ -33,7 +36,9 @@ def assert_fuses(model, x, norms_left):
     assert sum(isinstance(layer, BatchNorm) for layer in fused.modules()) == norms_left
     expected = model.eval()(x).features
     assert expected.std() > 0.01
-    torch.testing.assert_close(fused(x).features, expected, rtol=1e-12, atol=1e-12)
+    for recording in False, True:
+        with torch.set_grad_enabled(recording):
+            torch.testing.assert_close(fused(x).features, expected, rtol=1e-12, atol=1e-12)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
@@ -117,3 +122,207 @@ def test_a_forward_that_holds_the_original_is_refused():
     model[0].forward = torch.no_grad()(model[0].forward)
     with pytest.raises(ValueError, match="the forward of 0 was replaced by a function"):
         tapconv.fuse(model)
+
+
+def subm(c_in=4, c_out=4, **options):
+    return nn.SubmanifoldConv3d(c_in, c_out, 3, **options)
+
+
+def normalized(layer):
+    return nn.Sequential(layer, nn.BatchNorm(layer.out_channels), torch.nn.ReLU(inplace=True))
+
+
+def block(c_in, c_out):
+    body = nn.Sequential(normalized(subm(c_in, c_out)), subm(c_out, c_out, bias=False), nn.BatchNorm(c_out))
+    shortcut = None if c_in == c_out else torch.nn.Linear(c_in, c_out)
+    return nn.Sequential(nn.Residual(body, shortcut), torch.nn.ReLU())
+
+
+class UNet(torch.nn.Module):
+    EPILOGUES = ("relu", "residual relu", "relu", "relu", "residual relu", "relu", "residual")
+
+    def __init__(self):
+        super().__init__()
+        self.stem = block(4, 8)
+        self.down = nn.Sequential(normalized(nn.SparseConv3d(8, 8, 2, 2)), block(8, 8))
+        self.up = normalized(nn.SparseConvTranspose3d(8, 8, 2, 2))
+        self.head = nn.Residual(subm(8, 8, groups=8))
+
+    def forward(self, x):
+        x = self.stem(x)
+        return self.head(self.up(self.down(x), sites=x))
+
+
+def epilogues(model, x):
+    """What each call of the native forward pass did besides convolving."""
+    tapconv.conv_backend(x.features.device)  # Its probe convolves too.
+    with mock.patch.object(native, "conv", wraps=native.conv) as spy, torch.no_grad():
+        model(x)
+    calls = ((*call.args, None, False)[4:6] for call in spy.call_args_list)
+    return tuple(" ".join(["residual"] * (residual is not None) + ["relu"] * relu) for residual, relu in calls)
+
+
+def test_a_fused_block_matches_the_reference(device):
+    first, second = subm(), subm()
+    model = nn.Sequential(nn.Residual(nn.Sequential(first, torch.nn.ReLU(), second)), torch.nn.ReLU())
+    model, x = trained(model, device), sparse_input(device)
+    map = _reference.submanifold_map(_reference.Sites(x.coords, x.spatial_shape), (3, 3, 3), (1, 1, 1))
+    hidden = _reference.conv(map, x.features, first.weight, first.bias).relu()
+    expected = (_reference.conv(map, hidden, second.weight, second.bias) + x.features).relu()
+    for network in model, tapconv.fuse(model):
+        with torch.no_grad():
+            torch.testing.assert_close(network(x).features, expected, rtol=1e-12, atol=1e-12)
+
+
+def test_nothing_but_convolutions_is_left_of_a_residual_network(device):
+    model, x = trained(UNet(), device), sparse_input(device)
+    assert_fuses(model, x, norms_left=0)
+    fused = tapconv.fuse(model)
+    assert epilogues(fused, x) == UNet.EPILOGUES
+    assert not any(isinstance(layer, torch.nn.ReLU) for layer in fused.modules())
+    assert "then ReLU" in repr(fused.up[0])
+    assert set(epilogues(model, x)) == {""}
+
+
+def test_shared_layers_and_blocks_keep_their_meaning_in_each_use(device):
+    layer, inner = subm(), nn.Sequential(subm(), nn.BatchNorm(4))
+    shared = nn.Residual(inner)
+    relu = torch.nn.ReLU()
+    model = nn.Sequential(layer, relu, layer, shared, relu, shared, inner, relu, inner, nn.Residual(layer))
+    model, x = trained(model, device), sparse_input(device)
+    assert_fuses(model, x, norms_left=0)
+    assert epilogues(tapconv.fuse(model), x) == ("relu", "", "residual relu", "residual", "relu", "", "residual")
+
+
+class Negated(torch.nn.Module):
+    def forward(self, x):
+        return x.with_features(-x.features)
+
+
+def observed(layer):
+    layer.register_forward_hook(lambda _, __, y: y - 1 if torch.is_tensor(y) else y.with_features(y.features - 1))
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("layers", "expected"),
+    [
+        (lambda: [observed(subm()), torch.nn.ReLU()], [""]),
+        (lambda: [subm(), observed(torch.nn.ReLU())], [""]),
+        (lambda: [subm(), observed(torch.nn.Identity()), torch.nn.ReLU()], [""]),
+        (lambda: [observed(nn.Sequential(subm())), torch.nn.ReLU()], [""]),
+        (lambda: [observed(nn.Residual(subm())), torch.nn.ReLU()], ["residual"]),
+        (lambda: [subm(), torch.nn.LeakyReLU()], [""]),
+        (lambda: [subm(), torch.nn.ReLU(), torch.nn.ReLU()], ["relu"]),
+        (lambda: [nn.Residual(Rectified(4, 4, 3)), torch.nn.ReLU()], [""]),
+        (lambda: [nn.Residual(normalized(subm())), torch.nn.ReLU()], ["relu"]),
+        (lambda: [nn.Residual(nn.Residual(subm())), torch.nn.ReLU()], ["residual"]),
+        (lambda: [nn.Residual(torch.nn.Linear(4, 4), subm()), torch.nn.ReLU()], [""]),
+        (lambda: [nn.Residual(torch.nn.Sequential(Negated(), subm()))], ["residual"]),
+        (lambda: [subm(), nn.Residual(nn.Sequential(torch.nn.ReLU(inplace=True), subm()))], ["", "residual"]),
+        # The two branches end on different sites, which the sum joins.
+        (lambda: [nn.Residual(nn.SparseConv3d(4, 4, 3, padding=1)), torch.nn.ReLU()], [""]),
+        (lambda: [nn.Residual(nn.SparseConv3d(4, 4, 2, 2), nn.SparseConv3d(4, 4, 2, 2))], ["", "residual"]),
+    ],
+)
+@torch.no_grad()
+def test_an_epilogue_takes_only_what_it_can_do(layers, expected, device):
+    model, x = trained(nn.Sequential(*layers()), device), sparse_input(device)
+    assert_fuses(model, x, norms_left=0)
+    assert epilogues(tapconv.fuse(model), x) == tuple(expected)
+
+
+def test_a_hook_on_a_fused_model_still_runs(device):
+    fused, seen = tapconv.fuse(trained(normalized(subm()), device)), []
+    fused[2].register_forward_hook(lambda _, __, y: seen.append(y))
+    assert [fused(sparse_input(device))] == seen
+
+
+def test_a_fused_model_can_be_fused_again(device):
+    fused = tapconv.fuse(trained(UNet(), device))
+    assert_fuses(trained(nn.Sequential(fused.stem[0].adding, nn.BatchNorm(8)), device), fused(sparse_input(device)), 1)
+    assert_fuses(fused, sparse_input(device), norms_left=0)
+
+
+def test_a_fused_model_has_the_originals_gradients(device):
+    model, x = trained(UNet(), device).eval(), sparse_input(device)
+    x = x.with_features(x.features.requires_grad_())
+
+    def gradients(network, last):
+        return torch.autograd.grad(network(x).features.square().sum(), [x.features, last.weight, last.bias])
+
+    fused = tapconv.fuse(model)
+    expected = gradients(model, model.head.body)
+    torch.testing.assert_close(gradients(fused, fused.head.adding), expected, rtol=1e-10, atol=1e-10)
+
+
+def test_a_residual_alone_may_need_the_gradient(device):
+    fused = tapconv.fuse(trained(nn.Residual(subm(), torch.nn.Linear(4, 4)), device))
+    fused.adding.requires_grad_(False)
+    x = sparse_input(device)
+    fused(x).features.sum().backward()
+    assert fused.shortcut.bias.grad.eq(len(x.sites)).all()
+
+
+@torch.no_grad()
+def test_under_autocast_the_dtypes_are_the_originals(device):
+    blocks = (nn.Sequential(nn.Residual(subm()), torch.nn.ReLU()) for _ in range(2))
+    wide, narrow = next(blocks).to(device), nn.Sequential(subm(), next(blocks)).to(device)
+    x = sparse_input(device, dtype=torch.float32)
+    x = x.with_features((x.features > 0).float())
+    for values in *wide.parameters(), *narrow.parameters():  # Sums that float16 holds exactly.
+        values.copy_(torch.randint_like(values, -1, 2))
+    with torch.autocast(device, torch.float16):
+        for model, dtype, last in (wide, torch.float32, ""), (narrow, torch.float16, "residual relu"):
+            fused = tapconv.fuse(model)
+            assert fused(x).features.dtype is dtype
+            assert epilogues(fused, x)[-1] == last
+            torch.testing.assert_close(fused(x).features, model(x).features, rtol=0, atol=0)
+
+
+def test_a_fused_model_runs_on_the_portable_back_end(device):
+    tapconv.set_conv_backend("pytorch")
+    try:
+        assert_fuses(trained(UNet(), device), sparse_input(device), norms_left=0)
+    finally:
+        tapconv.set_conv_backend(None)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="older tracers cannot follow the sparse layers")
+@pytest.mark.parametrize("fused", [False, True])
+@torch.no_grad()
+def test_a_residual_network_compiles(fused, device):
+    model, x = trained(UNet(), device).eval(), sparse_input(device)
+    torch.compiler.reset()
+    compiled = torch.compile(tapconv.fuse(model) if fused else model, backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x).features, model(x).features, rtol=1e-12, atol=1e-12)
+
+
+@torch.no_grad()
+def test_a_fused_model_is_copied_pickled_and_loaded(device):
+    fused, x = tapconv.fuse(trained(UNet(), device)), sparse_input(device)
+    loaded = tapconv.fuse(trained(UNet(), device))
+    loaded.load_state_dict(fused.state_dict())
+    for other in copy.deepcopy(fused), pickle.loads(pickle.dumps(fused)), loaded:
+        assert torch.equal(other(x).features, fused(x).features)
+        assert epilogues(other, x) == UNet.EPILOGUES
+
+
+@pytest.mark.parametrize("prepare", [torch.nn.Module.eval, tapconv.fuse])
+@torch.no_grad()
+def test_branches_that_do_not_fit_are_refused(prepare, device):
+    x = sparse_input(device)
+    with pytest.raises(ValueError, match="cannot add 6 channels and 4"):
+        prepare(trained(nn.Residual(subm(4, 6)), device))(x)
+    with pytest.raises(TypeError, match=r"each operand must be a tapconv\.SparseTensor, not Tensor"):
+        prepare(trained(nn.Residual(subm(), nn.GlobalAvgPool()), device))(x)
+
+
+def test_containers_refuse_bad_arguments(device):
+    with pytest.raises(TypeError, match=r"body must be a torch\.nn\.Module, not list"):
+        nn.Residual([subm()])
+    with pytest.raises(TypeError, match=r"shortcut must be a torch\.nn\.Module or None, not int"):
+        nn.Residual(subm(), 4)
+    x = sparse_input(device)
+    with pytest.raises(ValueError, match="sites are for the first layer, but this Sequential is empty"):
+        nn.Sequential()(x, sites=x)

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from tapconv import _settings
 from tapconv._tracing import is_tracing
@@ -46,6 +47,8 @@ def conv_backend(device: torch.device | str) -> str:
 
 def for_device(device: torch.device) -> Backend:
     """`device` is a tensor's, which has an index if it can."""
+    if not is_compiling() and not _is_jit_tracing() and (chosen := _chosen.get(device)) is not None:
+        return chosen  # Without two calls, which a small layer would feel.
     backend: Backend = TRACED if is_tracing() else for_values(device)
     return backend
 

@@ -1,6 +1,6 @@
 """The compiled library as a `Backend`, on the CPU and on CUDA devices.
 
-These functions allocate the results and make the operands contiguous. The library checks the rest.
+These functions, or their bindings, allocate the results and make the operands contiguous. The library checks the rest.
 """
 
 import contextlib
@@ -103,14 +103,7 @@ def conv(
     relu: bool = False,
 ) -> Tensor:
     """Only this back end has the epilogue: the `residual` is added, and ReLU applied, before the one rounding."""
-    dtype, map = features.dtype, layer.map
-    output = features.new_empty(map.output_rows, weight.shape[0])
-    bias = None if bias is None else _operand(bias, dtype)
-    residual = None if residual is None else residual.contiguous()
-    _core.conv(
-        map, features.contiguous(), _operand(weight, dtype), bias, output, _options(layer, dtype), residual, relu
-    )
-    return output
+    return _core.conv(layer.map, features, weight, bias, _options(layer, features.dtype), residual, relu)
 
 
 def conv_grads(
@@ -121,29 +114,15 @@ def conv_grads(
     weight_form: Form | None = None,
     bias_dtype: torch.dtype | None = None,
 ) -> Gradients:
-    dtype, map = output_grad.dtype, layer.map
-    of_input = of_weight = of_bias = None
-    if weight is not None:
-        weight = _operand(weight, dtype)
-        of_input = output_grad.new_empty(map.input_rows, weight.shape[-1] * layer.groups)
-    if features is not None and weight_form is not None:
-        features = features.contiguous()
-        of_weight = _empty_sum(output_grad, *weight_form)
-    if bias_dtype is not None:
-        of_bias = _empty_sum(output_grad, (output_grad.shape[1],), bias_dtype)
-    options = _options(layer, dtype)
-    _core.conv_grads(map, features, weight, output_grad.contiguous(), of_input, of_weight, of_bias, options)
-    if of_weight is not None and weight_form is not None and of_weight.dtype is not weight_form[1]:
-        of_weight = of_weight.to(weight_form[1])
-    if of_bias is not None and of_bias.dtype is not bias_dtype:
-        of_bias = of_bias.to(bias_dtype)
-    return of_input, of_weight, of_bias
+    options = _options(layer, output_grad.dtype)
+    return _core.conv_grads(layer.map, features, weight, output_grad, weight_form, bias_dtype, options)
 
 
 def bias_grad(output_grad: Tensor, dtype: torch.dtype) -> Tensor:
-    result = _empty_sum(output_grad, (output_grad.shape[1],), dtype)
+    # The sum is never rounded to the terms' dtype on the way to another.
+    result = output_grad.new_empty(output_grad.shape[1], dtype=dtype if dtype is output_grad.dtype else torch.float32)
     _core.conv_bias_grad(output_grad.contiguous(), result)
-    return _operand(result, dtype)
+    return result.to(dtype)
 
 
 def voxelize(
@@ -154,16 +133,6 @@ def voxelize(
 
 def _options(layer: Layer, dtype: torch.dtype) -> "_core._ConvOptions":
     return layer.groups, layer.algorithm, dtype is torch.float32 and _tf32_allowed(), _forced_kernel, _forced_splits
-
-
-def _operand(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    # `to` takes a microsecond even when it has nothing to do.
-    return (tensor if tensor.dtype is dtype else tensor.to(dtype)).contiguous()
-
-
-def _empty_sum(terms: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Room for a sum over all rows that is wanted as `dtype`. It is never rounded to the terms' dtype on the way."""
-    return terms.new_empty(shape) if dtype is terms.dtype else terms.new_empty(shape, dtype=torch.float32)
 
 
 def _tf32_allowed() -> bool:

@@ -10,7 +10,9 @@ from tapconv._arguments import autocast_dtype, checked_groups, may_autocast, per
 from tapconv._sites import Geometry, Sites
 from tapconv._tensor import SparseTensor, require_sparse, sites_of
 from tapconv._tracing import is_tracing, memoized
+from tapconv.backends import native
 from tapconv.backends.interface import Algorithm, Layer
+from tapconv.functional._resample import add
 
 _ALGORITHMS = dict(Algorithm.__members__)
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -42,13 +44,7 @@ def submanifold_conv(
     Returns:
         Features `[N, C_out]` on the same sites, in the same order.
     """
-    features = _checked_features(x, weight, bias)
-    sites = x._sites
-    geometry, channelwise, method = _plan(
-        len(sites._spatial_shape), features.shape[1], weight.shape, 1, 0, dilation, groups, algorithm, False
-    )
-    layer = Layer(sites._submanifold_map(geometry.kernel, geometry.dilation, channelwise), groups, method)
-    return SparseTensor._on(sites, _autograd.conv(layer, features, weight, bias))
+    return convolve(x, weight, bias, 1, 0, dilation, groups, None, algorithm, None)
 
 
 def sparse_conv(
@@ -76,7 +72,7 @@ def sparse_conv(
     Returns:
         Features `[M, C_out]` on `sites`, or else on the created sites in lexicographic order.
     """
-    return _conv_between(x, weight, bias, stride, padding, dilation, groups, sites, algorithm, False)
+    return convolve(x, weight, bias, stride, padding, dilation, groups, sites, algorithm, False)
 
 
 def sparse_conv_transpose(
@@ -98,10 +94,10 @@ def sparse_conv_transpose(
     With the input of a `sparse_conv` of the same geometry as `sites`, this is that layer's inverse convolution, and in
     training it shares that layer's map. The grid of `sites` takes the place of PyTorch's `output_padding`.
     """
-    return _conv_between(x, weight, bias, stride, padding, dilation, groups, sites, algorithm, True)
+    return convolve(x, weight, bias, stride, padding, dilation, groups, sites, algorithm, True)
 
 
-def _conv_between(
+def convolve(
     x: SparseTensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -111,18 +107,52 @@ def _conv_between(
     groups: int,
     sites: Sites | SparseTensor | None,
     algorithm: str,
-    transposed: bool,
+    transposed: bool | None,
+    residual: SparseTensor | None = None,
+    relu: bool = False,
 ) -> SparseTensor:
-    # Creating sites leaves the GPU idle until the next launch, so whatever can come before it does.
-    features = _checked_features(x, weight, bias)
-    dimensions = len(x._sites._spatial_shape)
+    """Any sparse convolution, then the sum with any `residual`, then any ReLU. `transposed` is None for a submanifold.
+
+    A small layer takes longer here than on the GPU, so the usual call goes through few functions. Creating sites leaves
+    the GPU idle until the next launch, so whatever can come before that does.
+    """
+    try:
+        features = x._features
+        dtype = features.dtype
+        usual = weight.dtype is dtype and (bias is None or bias.dtype is dtype) and isinstance(x, SparseTensor)
+    except AttributeError:
+        usual = False
+    if not usual or may_autocast(features):
+        features = _checked_features(x, weight, bias)
+    source = x._sites
+    dimensions = len(source._spatial_shape)
     geometry, channelwise, method = _plan(
         dimensions, features.shape[1], weight.shape, stride, padding, dilation, groups, algorithm, transposed
     )
-    reversible = features.requires_grad and torch.is_grad_enabled()
-    sites = x._sites._reached(geometry) if sites is None else sites_of(sites)
-    layer = Layer(x._sites._conv_map(sites, geometry, reversible, channelwise), groups, method)
-    return SparseTensor._on(sites, _autograd.conv(layer, features, weight, bias))
+    if transposed is None:
+        target = source
+        map = source._submanifold_map(geometry.kernel, geometry.dilation, channelwise)
+    else:
+        reversible = features.requires_grad and torch.is_grad_enabled()
+        target = source._reached(geometry) if sites is None else sites_of(sites)
+        map = source._conv_map(target, geometry, reversible, channelwise)
+
+    if type(map) is native.Map and (residual is None or _fits(residual, target, features, weight)):
+        addend = None if residual is None else residual._features
+        if not _autograd.is_recorded(features, weight, bias, addend):
+            layer = tuple.__new__(Layer, (map, groups, method))  # Its own constructor is a Python function.
+            return SparseTensor._on(target, native.conv(layer, features, weight, bias, addend, relu))
+    y = SparseTensor._on(target, _autograd.conv(Layer(map, groups, method), features, weight, bias))
+    if residual is not None:
+        y = add(y, residual)
+    return SparseTensor._on(y._sites, y._features.relu()) if relu else y
+
+
+def _fits(residual: SparseTensor, sites: Sites, features: Tensor, weight: Tensor) -> bool:
+    """Whether the epilogue can add it. Otherwise `add` joins the sites, promotes the dtype or names the fault."""
+    if not isinstance(residual, SparseTensor) or residual._sites is not sites:
+        return False
+    return residual._features.dtype is features.dtype and residual._features.shape[1] == weight.shape[0]
 
 
 @memoized
@@ -135,7 +165,7 @@ def _plan(
     dilation: int | Sequence[int],
     groups: int,
     algorithm: str,
-    transposed: bool,
+    transposed: bool | None,
 ) -> tuple[Geometry, bool, Algorithm]:
     """A layer's geometry, whether it is depthwise, and its algorithm, after all checks that need no map."""
     if not isinstance(algorithm, str) or algorithm not in _ALGORITHMS:
@@ -153,7 +183,7 @@ def _plan(
         per_axis(stride, dimensions, "stride"),
         per_axis(padding, dimensions, "padding", allow_zero=True),
         per_axis(dilation, dimensions, "dilation"),
-        transposed,
+        bool(transposed),
     )
     return geometry, bool(groups > 1 and weight_shape[0] == groups and weight_shape[-1] == 1), _ALGORITHMS[algorithm]
 

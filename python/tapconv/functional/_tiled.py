@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tapconv import _dense_autograd
 from tapconv._arguments import autocast, may_autocast
-from tapconv._autograd import _is_recorded
+from tapconv._autograd import is_recorded
 from tapconv._tracing import is_tracing
 from tapconv.backends.choice import dense_of, for_device
 from tapconv.backends.dense import Tiles
@@ -36,7 +36,7 @@ def tiled_matmul(a: Tiles, b: Tiles, out: Tiles | None = None) -> list[list[Tens
         return _dense_autograd.tiled_matmul(a, b)
 
     _require_grid(out, "out")
-    if _is_recorded(*chain(*a, *b, *out)):
+    if is_recorded(*chain(*a, *b, *out)):
         raise ValueError("tiled_matmul has no gradients with out=, but a tile requires one")
     dense_of(for_device(a[0][0].device)).tiled_matmul_out(a, b, out)
     for tile in () if is_tracing() else chain(*out):

@@ -1,6 +1,6 @@
 """Layers on sparse tensors, and dense convolutions."""
 
-from tapconv.nn._containers import Sequential, SparseModule
+from tapconv.nn._containers import Residual, Sequential, SparseModule
 from tapconv.nn._conv import (
     SparseConv1d,
     SparseConv2d,
@@ -35,6 +35,7 @@ __all__ = [
     "LayerNorm",
     "MaxPool",
     "Prune",
+    "Residual",
     "Sample",
     "Sequential",
     "SparseConv1d",

@@ -1,15 +1,15 @@
 """Convolution layers."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 
-from tapconv import functional
 from tapconv._arguments import per_axis
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor
+from tapconv.functional._conv import convolve
 from tapconv.nn._containers import SparseModule
 
 _DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "algorithm": "auto"}
@@ -17,6 +17,7 @@ _DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "algorithm":
 
 class _Conv(SparseModule):
     _dimensions: ClassVar[int]
+    _relu = False  # `fuse` sets it.
     bias: torch.nn.Parameter | None
 
     def __init__(
@@ -64,6 +65,13 @@ class _Conv(SparseModule):
         if self.bias is not None:
             torch.nn.init.uniform_(self.bias, -bound, bound)
 
+    def _operands(self) -> tuple[Any, Any]:
+        """The weight and the bias. `Module.__getattr__` is slow, but only pruning and the like keep them elsewhere."""
+        parameters = self._parameters
+        if "weight" in parameters and "bias" in parameters:
+            return parameters["weight"], parameters["bias"]
+        return self.weight, self.bias
+
     def extra_repr(self) -> str:
         parts = [f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"]
         for name, default in _DEFAULTS.items():
@@ -71,6 +79,8 @@ class _Conv(SparseModule):
                 parts.append(f"{name}={value!r}")
         if self.bias is None:
             parts.append("bias=False")
+        if self._relu:
+            parts.append("then ReLU")
         return ", ".join(parts)
 
 
@@ -81,12 +91,15 @@ class _SubmanifoldConv(_Conv):
             raise ValueError(f"kernel_size must be odd, not {kernel}")
         return kernel
 
-    def forward(self, x: SparseTensor) -> SparseTensor:
-        return functional.submanifold_conv(x, self.weight, self.bias, self.dilation, self.groups, self.algorithm)
+    def forward(self, x: SparseTensor, *, _residual: SparseTensor | None = None) -> SparseTensor:
+        weight, bias = self._operands()
+        return convolve(
+            x, weight, bias, 1, 0, self.dilation, self.groups, None, self.algorithm, None, _residual, self._relu
+        )
 
 
 class _SparseConv(_Conv):
-    _convolve: ClassVar[Callable[..., SparseTensor]] = functional.sparse_conv
+    _transposed: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -104,15 +117,17 @@ class _SparseConv(_Conv):
         self.stride = per_axis(stride, self._dimensions, "stride")
         self.padding = per_axis(padding, self._dimensions, "padding", allow_zero=True)
 
-    def forward(self, x: SparseTensor, sites: Sites | SparseTensor | None = None) -> SparseTensor:
+    def forward(
+        self, x: SparseTensor, sites: Sites | SparseTensor | None = None, *, _residual: SparseTensor | None = None
+    ) -> SparseTensor:
         """The output lies on `sites` if they are given, and else on every site that `x` reaches."""
-        return type(self)._convolve(
-            x, self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups, sites, self.algorithm
-        )
+        options = self.stride, self.padding, self.dilation, self.groups, sites, self.algorithm, self._transposed
+        weight, bias = self._operands()
+        return convolve(x, weight, bias, *options, _residual, self._relu)
 
 
 class _SparseConvTranspose(_SparseConv):
-    _convolve = functional.sparse_conv_transpose
+    _transposed = True
 
 
 class SubmanifoldConv1d(_SubmanifoldConv):

@@ -77,7 +77,7 @@ def _check(layer: Layer, features: Tensor, weight: Tensor, bias: Tensor | None) 
         bias = without_values(bias, features.dtype)
     input, weight = without_rows(features), without_values(weight, features.dtype)
     options = layer.groups, layer.algorithm, False, "", 0
-    _core.conv(layer.map.stand_in, input, weight, bias, input.new_empty(0, weight.shape[0]), options, None, False)
+    _core.conv(layer.map.stand_in, input, weight, bias, options, None, False)
 
 
 def _by_tap(weight: Tensor, groups: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
