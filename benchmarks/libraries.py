@@ -40,8 +40,8 @@ class Library(abc.ABC):
         """An input on which the layer that made `y` from `x` finds its map again, or None if there is none."""
         return x
 
-    def map_builder(self, problem: Problem) -> Work | None:
-        """The work from coordinates to all that forward needs, where the library can do that alone."""
+    def map_builder(self, problem: Problem, training: bool) -> Work | None:
+        """The work from coordinates to all that forward needs, and backward too if `training`, if it is separable."""
         return None
 
 
@@ -59,14 +59,14 @@ class Tapconv(Library):
             return lambda x, onto: functional.sparse_conv_transpose(x, weight, bias, stride, padding, 1, groups, onto)
         return lambda x, _: functional.sparse_conv(x, weight, bias, stride, padding, groups=groups)
 
-    def map_builder(self, problem: Problem) -> Work:
+    def map_builder(self, problem: Problem, training: bool) -> Work:
         conv, geometry = problem.conv, problem.conv.geometry
 
         def build() -> object:
             sites = self.tensor(problem.features, problem.sites).sites
-            if conv.stride is None:
+            if conv.stride is None:  # The one map serves every pass.
                 return sites._submanifold_map(conv.kernel, ONES)
-            return sites._conv_map(sites._reached(geometry), geometry, reversible=False, channelwise=False)
+            return sites._conv_map(sites._reached(geometry), geometry, reversible=training, channelwise=False)
 
         return build
 
@@ -123,19 +123,21 @@ class FlexGemm(_BareLibrary):
 
         return submanifold if conv.stride is None else strided
 
-    def map_builder(self, problem: Problem) -> Work | None:
+    def map_builder(self, problem: Problem, training: bool) -> Work | None:
         conv = problem.conv
         if conv.stride is not None:
             return None
-        # The last part of its map depends on the tuned tile height, so a first call has to reveal that.
+        # The last part of its map depends on each pass's tuned tile height, so a first call has to reveal those.
         x = self.tensor(problem.features, problem.sites)
-        self.layer(conv, problem.weight, problem.bias, 0)(x, None)
+        y = self.layer(conv, problem.weight, problem.bias, 0)(x, None)
+        if training:
+            problem.gradients(y.features)
         used = vars(x.maps.pop(conv.geometry))
         heights = [int(name.rpartition("_")[2]) for name in used if name.startswith("valid_kernel_seg_")]
 
         def build() -> None:
             cache = self._ops.SubMConv3dFunction._compute_neighbor_cache(
-                x.coords, self._shape(x), conv.kernel, ONES, needs_grad=False
+                x.coords, self._shape(x), conv.kernel, ONES, needs_grad=training
             )
             for height in heights:
                 cache.compute_kernel_idx(height)
@@ -147,8 +149,10 @@ class FlexGemm(_BareLibrary):
         return torch.Size([x.batch_size, x.features.shape[1], *x.grid])
 
 
-class Spconv(Library):
-    module = "spconv.pytorch"
+class _SpconvApi(Library):
+    """With the default algorithm: masked implicit products, in training mode only where gradients are wanted."""
+
+    options: ClassVar[dict[str, object]] = {}  # Of every layer.
 
     def __init__(self) -> None:
         self._api = importlib.import_module(self.module)
@@ -160,13 +164,14 @@ class Spconv(Library):
 
     def layer(self, conv: Conv, weight: Tensor, bias: Tensor | None, level: int) -> Step:
         shape = conv.c_in, conv.c_out, list(conv.kernel)
-        key = f"{level} {conv.kernel} {conv.stride}"
+        # An inverse layer has the key of the layer that it undoes.
+        options = {"indice_key": f"{level} {conv.kernel} {conv.stride}", "fp32_accum": True, **self.options}
         if conv.stride is None:
-            module = self._api.SubMConv3d(*shape, indice_key=key)
+            module = self._api.SubMConv3d(*shape, **options)
         elif conv.inverse:
-            module = self._api.SparseInverseConv3d(*shape, indice_key=key)
+            module = self._api.SparseInverseConv3d(*shape, **options)
         else:
-            module = self._api.SparseConv3d(*shape, list(conv.stride), list(conv.padding), indice_key=key)
+            module = self._api.SparseConv3d(*shape, list(conv.stride), list(conv.padding), **options)
         module.weight, module.bias = weight, bias
 
         def step(x: Any, _: object) -> Any:
@@ -186,8 +191,33 @@ class Spconv(Library):
         return y.replace_feature(x.features) if conv.stride is None else None
 
 
-class SpconvTriton(Spconv):
+class Spconv(_SpconvApi):
+    """Above 32 taps it keeps to its `Native` algorithm, as with `large_kernel_fast_algo` it tunes on every call."""
+
+    module = "spconv.pytorch"
+
+    def __init__(self) -> None:
+        super().__init__()
+        ops: Any = importlib.import_module("spconv.pytorch.ops")
+        if ops.CPU_ONLY_BUILD:
+            return
+        # The tuners of 2.3.8 ignore `fp32_accum`, so these are given no kernel that sums in fp16. They also know a
+        # layer only by its widths, so without new ones a large case would run with the choices of an earlier one.
+        algo = importlib.import_module("spconv.algo")
+        convs, products = algo.ALL_CONV_ALGO_DESPS, algo.ALL_ALGO_DESPS
+        ops.CONV_CPP = algo.ConvTunerSimple([kernel for kernel in convs if kernel.dacc == algo.tv.float32])
+        ops.GEMM_CPP = algo.GemmTunerSimple([kernel for kernel in products if kernel.dacc == algo.tv.float32])
+
+    def layer(self, conv: Conv, weight: Tensor, bias: Tensor | None, level: int) -> Step:
+        if weight.dtype == torch.bfloat16:
+            raise NotImplementedError("it has no bfloat16 kernels")
+        return super().layer(conv, weight, bias, level)
+
+
+class SpconvTriton(_SpconvApi):
     module = "spconv_triton.pytorch"
+    # Above 32 taps it would otherwise list the pairs, only to turn them into the table that this builds at once.
+    options: ClassVar[dict[str, object]] = {"large_kernel_fast_algo": True}
 
 
 class PlainTorch(_BareLibrary):
@@ -205,7 +235,7 @@ class PlainTorch(_BareLibrary):
 
         return step
 
-    def map_builder(self, problem: Problem) -> Work:
+    def map_builder(self, problem: Problem, training: bool) -> Work:
         return lambda: self._map(problem.conv, self.tensor(problem.features, problem.sites), None)
 
     @staticmethod

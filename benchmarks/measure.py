@@ -3,6 +3,7 @@
 forward_ms, backward_ms  With the map built: the lower of back-to-back wall time and summed kernel time.
 *_tflops                 Those passes' useful work per second: the products of the pairs in the map, and no zeros.
 map_ms                   Wall time from coordinates to all that forward needs, created sites included.
+training_map_ms          The same, to all that forward and backward need.
 inference_ms             Wall time of a network from coordinates, eager, without gradients.
 step_ms                  Wall time of sites, maps, forward and all gradients, eager.
 step_kernels_ms          That step's summed kernel time; `step_kernels` lists it by kernel.
@@ -59,8 +60,10 @@ def measure_layer(layer: Layer, expected: Sequence[Tensor], training: bool) -> F
     with torch.set_grad_enabled(training):
         figures: Figures = {"first_call_ms": batch_ms(layer.training_step if training else layer, device)}
         figures["errors"] = layer.errors(expected)
-        if build_map := layer.library.map_builder(problem):
+        if build_map := layer.library.map_builder(problem, training=False):
             figures["map_ms"] = wall_ms(build_map, device)
+        if training and (build_map := layer.library.map_builder(problem, training=True)):
+            figures["training_map_ms"] = wall_ms(build_map, device)
         y = layer(x := layer.input())
 
     flops = 2 * problem.pairs * problem.conv.c_in * problem.conv.c_out

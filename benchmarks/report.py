@@ -28,6 +28,7 @@ TIMES = {
     "input_grad_ms": "input gradient",
     "weight_grad_ms": "weight gradient",
     "map_ms": "map",
+    "training_map_ms": "training map",
     "inference_ms": "inference",
     "step_ms": "step",
     "step_kernels_ms": "step kernels",

@@ -1,6 +1,7 @@
 """One run of the benchmark: every case on every library, saved as it goes."""
 
 import functools
+import gc
 import importlib
 import importlib.util
 import json
@@ -187,12 +188,28 @@ class Run:
             figures = trial()
         except Exception as error:  # One failure should not cost the rest of a long run.
             self._note(f"{label} failed: {error!r}")
-            return {"failure": repr(error), "correct": False}
+            figures = {"failure": repr(error), "correct": False}
+        if "failure" in figures:  # Out here the traceback no longer holds the trial's tensors.
+            self._release_memory()
+            return figures
         errors, tolerance = figures["errors"], precision.tolerance
         wrong = [name for name in errors if not errors[name] <= tolerance]  # NaN too
         for name in wrong:
             self._note(f"{label}: the error of {name} is {errors[name]:.1e}, above {tolerance:.0e}")
         return figures | {"correct": not wrong}
+
+    def _release_memory(self) -> None:
+        """Or a library that ran out of memory would leave none for those that allocate outside PyTorch."""
+        gc.collect()
+        if self._settings.device.type != "cuda":
+            return
+        try:
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+        except RuntimeError:
+            self._note("That left the GPU unusable in this process, so the run ends here.")
+            self._save()
+            raise
 
     def _save(self) -> None:
         self.results["speedups"] = {

@@ -1,4 +1,6 @@
+import gc
 import json
+import weakref
 
 import pytest
 import torch
@@ -86,7 +88,7 @@ def test_several_suites_share_the_output_files(run_benchmark, tmp_path):
     status, results = run_benchmark(*options, cases=["down", "depthwise-object256-64", "lidar-encoder"])
     assert status == 0
     strided, depthwise, network = (suite["measured"].keys() for suite in results["speedups"].values())
-    assert strided >= {"map", "backward", "step"}
+    assert strided >= {"map", "training map", "backward", "step"}
     assert depthwise == {"forward", "input gradient", "weight gradient"}
     assert network >= {"inference", "step"}
     assert all(f"## {suite.capitalize()}" in (tmp_path / "results.md").read_text() for suite in cases.SUITES[1:4])
@@ -157,6 +159,49 @@ def test_failing_peers_are_reported_and_the_run_goes_on(run_benchmark, monkeypat
     assert status == 0
     assert [note.split()[0] for note in results["notes"] if "error of" not in note] == ["absent", "broken"]
     assert results["speedups"]["submanifold"]["measured"]["forward"]["room-16"] > 0
+
+
+def test_a_peer_that_runs_out_of_memory_leaves_none_held(run_benchmark, monkeypatch):
+    held = []
+
+    class Greedy(libraries.PlainTorch):
+        def tensor(self, features, sites):
+            self.cycle, self.workspace = self, features.clone()
+            held.append(weakref.ref(self.workspace))
+            raise torch.OutOfMemoryError("out of memory")
+
+    class Next(libraries.PlainTorch):
+        def __init__(self):
+            assert held[0]() is None
+
+    monkeypatch.setitem(libraries.PEERS, "greedy", Greedy)
+    monkeypatch.setitem(libraries.PEERS, "next", Next)
+    gc.disable()
+    try:
+        status, results = run_benchmark("--peers", "greedy", "next", "--dtype", "fp32")
+    finally:
+        gc.enable()
+    assert status == 0
+    assert results["notes"] == ["greedy on room-16 failed: OutOfMemoryError('out of memory')"]
+    assert results["cases"]["room-16"]["measured"]["next"]["correct"]
+
+
+def test_the_training_map_is_timed_only_with_the_backward_pass(run_benchmark):
+    forward, both = (
+        run_benchmark("--peers", "none", "--passes", passes)[1]["cases"]["room-16"]["measured"]["tapconv"]
+        for passes in ("forward", "all")
+    )
+    assert "training_map_ms" not in forward
+    assert both["training_map_ms"] > 0
+
+
+def test_the_training_map_is_compared_with_the_recorded_one():
+    case = {
+        "measured": {"tapconv": {"map_ms": 1, "training_map_ms": 2}},
+        "recorded": {"flexgemm": {"map_ms": 4, "training_map_ms": 6}, "spconv_triton": {}},
+    }
+    columns = report.comparison({"a": case}, "recorded")
+    assert (columns["map"]["a"], columns["training map"]["a"]) == (4, 3)
 
 
 @pytest.mark.parametrize(("suite", "case"), [("submanifold", "room-16"), ("networks", "lidar-encoder")])
