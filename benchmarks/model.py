@@ -23,19 +23,20 @@ class Model:
         dtype: torch.dtype,
         computed_as: torch.dtype | None = None,
     ) -> None:
-        self.library = library
+        self.network, self.library = network, library
         self.state = torch.nn.ParameterList()  # Of parameters and of modules.
         self._normal = Normals(sites.coords.device, dtype)
         self._dtype = computed_as or dtype
         self._level = 0
         self._widths: list[int] = []
 
-        self._children = []
+        self.subdivisions: list[tuple[Sites, Tensor]] = []  # Each one's children and their slots, coarsest first.
         for _ in range(sum(isinstance(layer, Subdivide) for layer in network)):
             parents, slots = _parents(sites)
-            self._children.append((sites, slots))
+            self.subdivisions.insert(0, (sites, slots))
             sites = parents
         self._sites = sites
+        self._subdivisions = iter(self.subdivisions)
         self._forward = self._sequence(network)
         self._features = self._normal(len(sites.coords), self._widths[0]).to(self._dtype)
 
@@ -45,7 +46,10 @@ class Model:
 
     def __call__(self) -> Any:
         """From coordinates, so that every map is built anew."""
-        return self._forward(self.library.tensor(self._features, self._sites), None)
+        return self._forward(self.input(), None)
+
+    def input(self) -> Any:
+        return self.library.tensor(self._features, self._sites)
 
     def _sequence(self, network: Network) -> Step:
         steps = list(map(self._step, network))
@@ -79,10 +83,8 @@ class Model:
                 body = self._sequence(layer.body)
                 return lambda x, _: with_features(y := body(x, x), torch.cat([y.features, x.features], dim=1))
             case Subdivide():
-                children, slots = self._children.pop()
-                return lambda x, _: self.library.tensor(
-                    x.features.unflatten(1, (8, -1)).flatten(0, 1).index_select(0, slots), children
-                )
+                children, slots = next(self._subdivisions)
+                return lambda x, _: self.library.tensor(subdivided(x.features, slots), children)
 
     def _convolution(self, conv: Conv) -> Step:
         self._widths.append(conv.c_in)
@@ -99,6 +101,10 @@ class Model:
 
     def _on_features(self, function: Callable[[Tensor], Tensor]) -> Step:
         return lambda x, _: self.library.with_features(x, function(x.features))
+
+
+def subdivided(features: Tensor, slots: Tensor) -> Tensor:
+    return features.unflatten(1, (8, -1)).flatten(0, 1).index_select(0, slots)
 
 
 def _parents(sites: Sites) -> tuple[Sites, Tensor]:
