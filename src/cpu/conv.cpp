@@ -81,7 +81,7 @@ void convolve(const Context& context, const InstructionSet& simd, const Microker
   const Tiling& tiles = direction == Direction::kForward ? map.forward : map.adjoint.value();
   if (tiles.tile_count() == 0) return;
   const Matrix<T> input(input_view, simd);
-  const Output<T> output(output_view, epilogue, simd);
+  const Output<T> output(simd, kernels, output_view, bias, epilogue);
   const Groups groups{group_count, input.columns() / group_count, output.columns() / group_count, map.taps(),
                       kernels.lanes};
   const PackedWeights<T> weights(context, kernels, {weight_view, simd}, groups, direction);
@@ -96,20 +96,19 @@ void convolve(const Context& context, const InstructionSet& simd, const Microker
     const std::span<const std::int32_t> rows = tiles.rows_of(tile);
     const Block<T> sums = workspace.tile(worker, groups.padded(columns.size()));
 
-    std::array<T, kBlockColumns> initial{};
-    if (bias) Matrix<T>(*bias, simd).load(0, columns, initial.data());
-    for (std::size_t slot = 0; slot < rows.size(); ++slot) {
-      std::copy_n(initial.data(), sums.columns, sums.data + slot * sums.stride);
-    }
+    std::fill_n(sums.data, rows.size() * sums.stride, T{0});
     for (std::int64_t index = 0; index < groups.step_count(); ++index) {
       const Range step = groups.step(index);
       for (int tap = 0; tap < groups.taps; ++tap) {
+        if (index == 0) {  // A few rows with each tap, so that they arrive while the products are summed.
+          const Range slots = Range::share(tap, groups.taps, std::ssize(rows));
+          for (const std::int32_t row : rows.subspan(slots.begin, slots.size())) output.prefetch(row, columns);
+        }
         const T* panels = weights.panels(block, tap, step);
         workspace.for_each_batch(worker, tiles.pairs(tile, tap), input, groups.channels_of(block, step),
                                  [&](const Batch<T>& batch) { kernels.multiply(batch, panels, sums); });
       }
     }
-    for (const std::int32_t row : rows) output.prefetch(row, columns);
     for (std::size_t slot = 0; slot < rows.size(); ++slot) {
       output.finish(rows[slot], columns, sums.data + slot * sums.stride);
     }

@@ -16,13 +16,21 @@ Side search_side(const Context& context, const Directory& own, const Directory& 
                  bool with_readers) {
   return tile_side(context, own, other, with_readers, [&](Range places, TileWriter& writer) {
     std::array<Hit, kTileRows> hits;
+    // Where each row's last probe left off. An undilated kernel's next tap mostly wants that very key, and unlike the
+    // steps of a merge these look-ups do not wait for each other.
+    std::array<std::int64_t, kTileRows> next_keys{};
+    std::array<std::int32_t, kTileRows> next_entries{};
     Reach(own, places, stencil, other.grid()).for_each_tap([&](std::span<const Reach::Target> targets) {
       std::size_t count = 0;
       std::int64_t entry = targets.empty() ? 0 : other.find(key_of(targets.front().cell));
       for (const auto [cell, slot] : targets) {
-        entry = other.find_from(entry, key_of(cell));
+        const std::int64_t key = key_of(cell);
+        entry = next_keys[slot] == key ? next_entries[slot] : other.find_from(entry, key);
+        const int found = other.keys()[entry] == key ? 1 : 0;
+        next_keys[slot] = key + 1;
+        next_entries[slot] = static_cast<std::int32_t>(entry) + found;
         hits[count] = {slot, static_cast<std::int32_t>(entry)};
-        count += other.keys()[entry] == key_of(cell) ? 1 : 0;
+        count += found;
       }
       writer.add_tap({hits.data(), count});
     });

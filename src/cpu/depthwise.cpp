@@ -51,11 +51,10 @@ class Depthwise {
         multiples_(outputs_ / groups),
         weight_({weight.data, weight.dtype, weight.device, {outputs_, taps_}}, simd) {}
 
-  void forward(const Matrix<T>& input, const std::vector<T>& bias, const Output<T>& output) const {
+  void forward(const Matrix<T>& input, const Output<T>& output) const {
     convolve(map_.forward, input, multiples_, [&](std::int32_t row, const Planes& planes, const T* sums) {
-      const T* offsets = &bias[planes.outputs.begin];
       Row values;
-      planes.for_each_channel([&](auto channel, auto place) { values[channel] = sums[place] + offsets[channel]; });
+      planes.for_each_channel([&](auto channel, auto place) { values[channel] = sums[place]; });
       output.finish(row, planes.outputs, values.data());
     });
   }
@@ -192,10 +191,8 @@ bool is_depthwise(const View& weight, int groups) {
 void depthwise(const Context& context, const InstructionSet& simd, const TiledMap& map, const View& input,
                const View& weight, const std::optional<View>& bias, const View& output, const Epilogue& epilogue) {
   with_microkernels(simd, input.dtype, [&]<class T>(const Microkernels<T>& kernels) {
-    std::vector<T> offsets(output.shape[1]);
-    if (bias) Matrix<T>(*bias, simd).load(0, {0, output.shape[1]}, offsets.data());
     Depthwise<T>(context, simd, kernels, map, input.shape[1], weight)
-        .forward({input, simd}, offsets, {output, epilogue, simd});
+        .forward({input, simd}, {simd, kernels, output, bias, epilogue});
   });
 }
 

@@ -32,6 +32,11 @@ class Matrix {
   [[nodiscard]] std::int64_t columns() const { return columns_; }
   [[nodiscard]] bool converts() const { return converter_ != nullptr; }
 
+  /// Only for a matrix that does not convert.
+  [[nodiscard]] T* values(std::int64_t row, std::int64_t column) const {
+    return reinterpret_cast<T*>(data_) + (row * columns_ + column);
+  }
+
   void load(std::int64_t row, Range columns, T* values) const {
     const void* from = address(row, columns.begin);
     if constexpr (std::is_same_v<T, float>) {
@@ -52,7 +57,7 @@ class Matrix {
 
   /// The values where they lie if they are of type `T` already, and otherwise loaded into `stage`.
   const T* read(std::int64_t row, Range columns, T* stage) const {
-    if (converter_ == nullptr) return static_cast<const T*>(address(row, columns.begin));
+    if (converter_ == nullptr) return values(row, columns.begin);
     load(row, columns, stage);
     return stage;
   }
@@ -60,6 +65,13 @@ class Matrix {
   /// Rows in the order of their cells may lie anywhere in memory, where the processor cannot foresee them. It finds
   /// the rest of a row by itself.
   void prefetch(std::int64_t row, Range columns) const { __builtin_prefetch(address(row, columns.begin)); }
+  /// For a row that is not needed for some time.
+  void prefetch_all(std::int64_t row, Range columns) const {
+    const auto* first = static_cast<const std::byte*>(address(row, columns.begin));
+    for (std::int64_t byte = 0; byte < columns.size() * element_bytes_; byte += kCacheLine) {
+      __builtin_prefetch(first + byte, /*rw=*/0, /*locality=*/2);
+    }
+  }
 
  private:
   [[nodiscard]] void* address(std::int64_t row, std::int64_t column) const {

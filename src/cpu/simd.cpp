@@ -67,6 +67,11 @@ struct Strip {
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) vectors[v] += left.vectors[v] * right.vectors[v];
   }
+  /// This way round keeps NaN.
+  [[gnu::always_inline]] void rectify() {
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) vectors[v] = vectors[v] < 0 ? Vector{} : vectors[v];
+  }
 
   Vector vectors[kVectors];
 };
@@ -256,6 +261,17 @@ void correlate_channels(const Batch<T>& batch, T* sums, const T* tile, std::int6
   });
 }
 
+template <class T>
+void finish(const T* sums, const T* bias, const T* residual, bool relu, int count, T* results) {
+  in_strips<T>(count, [=]<class Strip>(Strip values, int first) {
+    values = Strip::load(sums + first);
+    values.add(Strip::load(bias + first));
+    if (residual != nullptr) values.add(Strip::load(residual + first));
+    if (relu) values.rectify();
+    values.store(results + first);
+  });
+}
+
 // The conversions have no branches, so that the compiler vectorises loops over them, and never compute with float32
 // subnormals, which are slow and may be flushed.
 
@@ -316,9 +332,15 @@ void narrow(const float* from, std::int64_t count, std::uint16_t* to) {
 }
 
 template <class T>
-constexpr Microkernels<T> kMicrokernels{kLanes<T>,    kLanes<T>* kPatchVectors, multiply<T>,
-                                        correlate<T>, multiply_channels<T>,     correlate_channels<T>,
-                                        slide<T>,     correlate_window<T>};
+constexpr Microkernels<T> kMicrokernels{kLanes<T>,
+                                        kLanes<T>* kPatchVectors,
+                                        multiply<T>,
+                                        correlate<T>,
+                                        multiply_channels<T>,
+                                        correlate_channels<T>,
+                                        finish<T>,
+                                        slide<T>,
+                                        correlate_window<T>};
 
 }  // namespace
 

@@ -62,6 +62,9 @@ struct Microkernels {
   /// sums[channel] += source[channel] * tile[slot, channel], over all pairs.
   void (*correlate_channels)(const Batch<T>& batch, T* sums, const T* tile, std::int64_t stride);
 
+  /// results = sums + bias + any residual, and then ReLU if asked. `results` may be `sums`.
+  void (*finish)(const T* sums, const T* bias, const T* residual, bool relu, int count, T* results);
+
   // In these two, vectors run across cells, so they serve any number of `rows`, which are result channels.
 
   /// sums[row, v] += weights[row, step] * window[step, v], over all steps. If given, `initial[row]` replaces the old

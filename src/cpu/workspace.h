@@ -49,9 +49,16 @@ class Workspace {
     std::array<const T*, kBatchPairs> sources;
     for (std::int64_t first = 0; first < pairs.count; first += kBatchPairs) {
       const Pairs batch = pairs.slice(first, kBatchPairs);
-      for (int i = 0; i < batch.count; ++i) matrix.prefetch(batch.sources[i], channels);
-      for (int i = 0; i < batch.count; ++i) {
-        sources[i] = matrix.read(batch.sources[i], channels, stage + i * stage_stride_);
+      if (matrix.converts()) {
+        for (int i = 0; i < batch.count; ++i) matrix.prefetch(batch.sources[i], channels);
+        for (int i = 0; i < batch.count; ++i) {
+          sources[i] = matrix.read(batch.sources[i], channels, stage + i * stage_stride_);
+        }
+      } else {
+        for (int i = 0; i < batch.count; ++i) {
+          sources[i] = matrix.values(batch.sources[i], channels.begin);
+          __builtin_prefetch(sources[i]);
+        }
       }
       body(Batch<T>{sources.data(), batch.slots, static_cast<int>(batch.count), static_cast<int>(channels.size())});
     }
