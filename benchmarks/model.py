@@ -104,7 +104,7 @@ class Model:
 
 
 def subdivided(features: Tensor, slots: Tensor) -> Tensor:
-    return features.unflatten(1, (8, -1)).flatten(0, 1).index_select(0, slots)
+    return torch.unflatten(features, 1, (8, -1)).flatten(0, 1).index_select(0, slots)
 
 
 def _parents(sites: Sites) -> tuple[Sites, Tensor]:

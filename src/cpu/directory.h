@@ -34,9 +34,8 @@ class Directory {
   /// Calls `body(slot, site)` for the rows at these places, with slots counted from the first.
   template <class Body>
   void for_each_site(Range places, const Body& body) const {
-    const auto coords_of = [&](int slot) { return coords(sorted_.rows[places.begin + slot]); };
-    for (int slot = 0; slot < places.size(); ++slot) __builtin_prefetch(coords_of(slot));
-    for (int slot = 0; slot < places.size(); ++slot) body(slot, grid().locate(coords_of(slot)));
+    for (int slot = 0; slot < places.size(); ++slot) __builtin_prefetch(coords(sorted_.rows[places.begin + slot]));
+    for (int slot = 0; slot < places.size(); ++slot) body(slot, site_at(places.begin + slot));
   }
 
   /// An entry's key. The entry after the last has one that is larger than any site's.
@@ -67,6 +66,14 @@ class Directory {
 
   [[nodiscard]] const std::int32_t* coords(std::int64_t row) const {
     return sites_.coords.as<const std::int32_t>() + row * sites_.coords.shape[1];
+  }
+  /// `Grid::locate`, without repeating the checks and products that went into the key.
+  [[nodiscard]] detail::Site site_at(std::int64_t place) const {
+    if (sorted_.keys[place] == kOutside) return {};
+    const std::int32_t* row = coords(sorted_.rows[place]);
+    const int dimensions = grid().dimensions;
+    const auto from_end = [&](int back) { return back < dimensions ? row[dimensions - back] : 0; };
+    return {sorted_.keys[place] - key_of(0), {from_end(3), from_end(2), from_end(1), from_end(0)}, row[0]};
   }
   [[nodiscard]] SortedRows sort(const Context& context) const;
 

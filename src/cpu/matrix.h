@@ -65,8 +65,8 @@ class Matrix {
   /// Rows in the order of their cells may lie anywhere in memory, where the processor cannot foresee them. It finds
   /// the rest of a row by itself.
   void prefetch(std::int64_t row, Range columns) const { __builtin_prefetch(address(row, columns.begin)); }
-  /// For a row that is not needed for some time.
-  void prefetch_all(std::int64_t row, Range columns) const {
+  /// For a row that is not needed for some time. GCC drops the call to a function that only prefetches.
+  [[gnu::always_inline]] void prefetch_all(std::int64_t row, Range columns) const {
     const auto* first = static_cast<const std::byte*>(address(row, columns.begin));
     for (std::int64_t byte = 0; byte < columns.size() * element_bytes_; byte += kCacheLine) {
       __builtin_prefetch(first + byte, /*rw=*/0, /*locality=*/2);

@@ -24,7 +24,7 @@ class Output {
 
   [[nodiscard]] std::int64_t columns() const { return matrix_.columns(); }
 
-  void prefetch(std::int64_t row, Range columns) const {
+  [[gnu::always_inline]] void prefetch(std::int64_t row, Range columns) const {
     matrix_.prefetch_all(row, columns);
     if (residual_) residual_->prefetch_all(row, columns);
   }

@@ -42,17 +42,21 @@ class Reach {
     if constexpr (kAxis == kMaxDimensions) {
       body(targets);
     } else {
-      for (int index = 0; index < stencil_.size[kAxis]; ++index) follow<kAxis + 1>(step(kAxis, index, targets), body);
+      for (int index = 0; index < stencil_.size[kAxis]; ++index) follow<kAxis + 1>(step<kAxis>(index, targets), body);
     }
   }
 
-  std::span<const Target> step(int axis, int index, std::span<const Target> targets) {
-    Target* next = targets_[axis + 1].data();
+  template <int kAxis>
+  std::span<const Target> step(int index, std::span<const Target> targets) {
+    Target* next = targets_[kAxis + 1].data();
+    // Copies, which the stores below cannot alias.
+    const detail::Stencil stencil = stencil_;
+    const int extent = extent_[kAxis];
     std::size_t count = 0;
     for (const auto [cell, slot] : targets) {
-      const int source = stencil_.source(axis, positions_[slot][axis], index);
-      next[count] = {cell * extent_[axis] + source, slot};
-      count += source >= 0 && source < extent_[axis] ? 1 : 0;
+      const int source = stencil.source(kAxis, positions_[slot][kAxis], index);
+      next[count] = {cell * extent + source, slot};
+      count += static_cast<unsigned>(source) < static_cast<unsigned>(extent) ? 1 : 0;
     }
     return {next, count};
   }
