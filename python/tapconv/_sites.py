@@ -59,16 +59,15 @@ class Sites:
         _core.check_grid(spatial_shape, batch_size)
         require_size("coords", rows=coords.shape[0])
         narrow = coords.dtype is torch.int32
-        if not narrow:
-            coords = coords.long()
+        # Always a copy: the maps must stay true whatever the caller does to its tensor. It comes before the check, after
+        # which the GPU stands idle.
+        coords = coords.clone(memory_format=torch.contiguous_format) if narrow else coords.long()
         if check or (_settings.debug.get() == "1" and not is_capturing(coords.device)):
             samples = for_values(coords.device).check_sites(coords, spatial_shape, batch_size)
             batch_size = samples if batch_size is None else batch_size
         elif not narrow:
             coords = coords.clamp(-1, _INT32_MAX)  # Or narrowing could wrap a bad value into the grid.
-
-        # Always a copy: the maps must stay true whatever the caller does to its tensor.
-        self._own((coords.clone() if narrow else coords.int()).contiguous(), spatial_shape, batch_size)
+        self._own(coords if narrow else coords.int().contiguous(), spatial_shape, batch_size)
 
     @staticmethod
     def _adopt(coords: Tensor, spatial_shape: tuple[int, ...], batch_size: int | None) -> "Sites":

@@ -69,11 +69,6 @@ struct Stencil {
   bool transposed = false;
 
   [[nodiscard]] constexpr int taps() const { return size[0] * size[1] * size[2] * size[3]; }
-  /// Whether it reads at most three adjacent cells on each of the last three axes, and one on the first.
-  [[nodiscard]] constexpr bool is_compact() const {
-    const auto short_on = [this](int axis) { return (size[axis] - 1) * dilation[axis] <= 2; };
-    return size[0] == 1 && short_on(1) && short_on(2) && short_on(3);
-  }
   /// The input position that an output `position` reads through the tap with this index on `axis`. It is negative if
   /// there is none, and may lie beyond the grid.
   [[nodiscard]] constexpr int source(int axis, int position, int index) const {

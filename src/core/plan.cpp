@@ -5,6 +5,8 @@
 #include <limits>
 #include <utility>
 
+#include "core/knob.h"
+
 namespace tapconv::detail {
 namespace {
 
@@ -51,7 +53,7 @@ double tiles_over(std::span<const int> extents, double whole, double size) {
 class Tiling {
  public:
   Tiling(const Chip& chip, const Variant& variant, const ProductShape& shape)
-      : chip_(chip), variant_(variant), shape_(shape), stage_cycles_(stage_cycles(variant, shape.math)) {
+      : chip_(chip), variant_(variant), shape_(shape), blocks_(blocks_on(chip, variant)), stage_cycles_(stage_cycles(variant, shape.math)) {
     const bool features = shape.product == Product::kFeatures;
     const auto fan_in = static_cast<double>(shape.taps * shape.channels);
     const auto rows = static_cast<double>(std::max<std::int64_t>(shape.rows, 1));
@@ -65,7 +67,7 @@ class Tiling {
 
   /// The most splits that give each block's place on the chip this many jobs, and each job two stages.
   [[nodiscard]] int splits_for(double waves) const {
-    const double splits = std::min(waves * chip_.multiprocessors * variant_.blocks / tiles_, stages_ / 2);
+    const double splits = std::min(waves * chip_.multiprocessors * blocks_ / tiles_, stages_ / 2);
     return std::max(static_cast<int>(splits), 1);
   }
 
@@ -75,7 +77,7 @@ class Tiling {
 
   [[nodiscard]] double cycles(int splits) const {
     const double jobs = tiles_ * splits / chip_.multiprocessors;
-    const double resident = std::min<double>(std::ceil(jobs), variant_.blocks);
+    const double resident = std::min<double>(std::ceil(jobs), blocks_);
     const double stages = job_stages(splits);
     const double busy =
         stages * stage_cycles_ * cache_slowdown(splits) + kCyclesPerResult * variant_.height * variant_.width;
@@ -89,7 +91,13 @@ class Tiling {
   }
 
   [[nodiscard]] bool is_persistent(int splits) const {
+    if (is_sparse() && variant_.pipeline == Pipeline::kSm90 && knob("DEAL", -1) >= 0) return knob("DEAL", -1);
     return variant_.pipeline == Pipeline::kSm90 && (!is_sparse() || job_stages(splits) <= kShortJobStages);
+  }
+
+  /// A tile must lie within one tap.
+  [[nodiscard]] bool packs() const {
+    return is_sparse() && shape_.product == Product::kWeights && shape_.channels % variant_.height == 0 && knob("PACK", shape_.width >= 256);
   }
 
  private:
@@ -98,7 +106,7 @@ class Tiling {
   /// The tiles of one split of a weight gradient read the same rows, each at its own pace.
   [[nodiscard]] double cache_slowdown(int splits) const {
     if (shape_.product == Product::kFeatures || !is_sparse()) return 1;
-    const double running = std::min<double>(splits, chip_.multiprocessors * variant_.blocks / tiles_);
+    const double running = std::min<double>(splits, chip_.multiprocessors * blocks_ / tiles_);
     const double bytes = running * stages_ / splits * kLineBytes * static_cast<double>(shape_.channels + shape_.width);
     return 1 + 0.5 * std::min(bytes / kThrashingBytes, 1.0);
   }
@@ -106,13 +114,16 @@ class Tiling {
   const Chip& chip_;
   const Variant& variant_;
   const ProductShape& shape_;
+  int blocks_;
   double stage_cycles_, tiles_, stages_, result_bytes_;
 };
+
 
 bool runs_on(const Variant& variant, const Chip& chip) { return chip.hopper || variant.pipeline == Pipeline::kSm80; }
 
 int allowed_splits(int wanted, Product product, const ConvOptions& options) {
   if (options.splits > 0) return options.splits;
+  if (product == Product::kWeights && knob("WS", 0)) return knob("WS", 0);
   const Algorithm algorithm = options.algorithm;
   if (algorithm == Algorithm::kImplicitSplitK || algorithm == Algorithm::kMaskedSplitK) return std::max(wanted, 2);
   // A weight gradient has too few tiles to fill a GPU, whatever the algorithm.
@@ -121,11 +132,27 @@ int allowed_splits(int wanted, Product product, const ConvOptions& options) {
 
 }  // namespace
 
+int blocks_on(const Chip& chip, const Variant& variant) {
+  const int bytes = variant.stages * (variant.height + variant.width) * kLineBytes;
+  int blocks = variant.blocks;
+  while (blocks > 1 && chip.shared_bytes_for(blocks) < bytes) --blocks;
+  return blocks;
+}
+
+bool can_run(const Variant& variant, const Chip& chip, const ProductShape& shape, const ConvOptions& options) {
+  if (variant.addressing != shape.addressing || variant.product != shape.product || !variant.supports(shape.math) ||
+      !runs_on(variant, chip))
+    return false;
+  if (variant.pipeline != Pipeline::kResident) return true;
+  const std::int64_t row_bytes = shape.channels * size_of(shape.math);
+  const bool whole = allowed_splits(1, shape.product, options) == 1 && options.algorithm != Algorithm::kExplicit;
+  return whole && shape.groups == 1 && shape.width <= variant.width &&
+         row_bytes <= kBundleBytes &&
+         variant.resident_bytes(shape.taps, static_cast<int>(row_bytes)) <= chip.shared_bytes_for(1);
+}
+
 Plan plan_product(const Chip& chip, const ProductShape& shape, const ConvOptions& options) {
-  const auto usable = [&](const Variant& variant) {
-    return variant.addressing == shape.addressing && variant.product == shape.product && variant.supports(shape.math) &&
-           runs_on(variant, chip);
-  };
+  const auto usable = [&](const Variant& variant) { return can_run(variant, chip, shape, options); };
   const auto named = [&](const Variant& variant) {
     return usable(variant) && variant.name.starts_with(options.kernel);
   };
@@ -136,15 +163,19 @@ Plan plan_product(const Chip& chip, const ProductShape& shape, const ConvOptions
   for (int index = 0; index < std::ssize(kVariants); ++index) {
     const Variant& variant = kVariants[index];
     if (any_named ? !named(variant) : !usable(variant)) continue;
+    const auto consider = [&](double cycles, const Plan& plan) {
+      if (cycles < least) least = cycles, best = plan;
+    };
+    if (variant.pipeline == Pipeline::kResident) {
+      consider(knob("RESIDENT", 1) ? variant.width : 1e30, {index, 1, true});
+      continue;
+    }
     const Tiling tiling(chip, variant, shape);
     int tried = 0;
     for (const double waves : {0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0, 32.0}) {
       const int splits = allowed_splits(tiling.splits_for(waves), shape.product, options);
       if (std::exchange(tried, splits) == splits) continue;
-      if (const double cycles = tiling.cycles(splits); cycles < least) {
-        least = cycles;
-        best = {index, splits, tiling.is_persistent(splits)};
-      }
+      consider(tiling.cycles(splits), {index, splits, tiling.is_persistent(splits), tiling.packs()});
     }
   }
   return best;

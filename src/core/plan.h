@@ -15,6 +15,10 @@ namespace tapconv::detail {
 struct Chip {
   int multiprocessors = 0;
   bool hopper = false;
+  int shared_bytes = 0;  ///< Of a multiprocessor.
+
+  /// The most shared memory that each of this many blocks on a multiprocessor can have. The driver keeps some.
+  [[nodiscard]] constexpr int shared_bytes_for(int blocks) const { return shared_bytes / blocks - 1024; }
 };
 
 struct ProductShape {
@@ -31,10 +35,16 @@ struct ProductShape {
 };
 
 struct Plan {
-  int variant = 0;          ///< Indexes `kVariants`.
-  int splits = 1;           ///< Each sum is divided among this many jobs, whose results are then added in order.
+  int variant = 0;  ///< Indexes `kVariants`.
+  int splits = 1;   ///< Each sum is divided among this many jobs, whose results are then added in order.
   bool persistent = false;  ///< Whether a block runs many jobs, or the GPU deals them out one by one.
+  bool packed = false;  ///< Whether a sparse weight gradient first closes the gaps in its table.
 };
+
+/// How many of a variant's blocks share one of the chip's multiprocessors.
+int blocks_on(const Chip& chip, const Variant& variant);
+/// Whether a variant can run the product at all.
+bool can_run(const Variant& variant, const Chip& chip, const ProductShape& shape, const ConvOptions& options);
 
 Plan plan_product(const Chip& chip, const ProductShape& shape, const ConvOptions& options);
 

@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <utility>
 
+#include "core/knob.h"
+
 namespace tapconv::detail {
 namespace {
 
@@ -19,23 +21,24 @@ int distance_from_centre(const Stencil& stencil, int tap) {
 
 }  // namespace
 
-RowOrder::RowOrder(const Stencil& stencil, const Grid& grid, std::int64_t rows, int granule, bool channelwise)
+RowOrder::RowOrder(const Stencil& stencil, const Grid& grid, std::int64_t rows, int granule, bool channelwise, int own_tap)
     : taps_per_bit(ceil_div(stencil.taps(), kMaxMaskBits)), by_place(channelwise), dimensions(grid.dimensions) {
   // The farthest taps are the rarest and gain most from being gathered in few tiles, so they get the highest bits.
-  const int runs = ceil_div(stencil.taps(), taps_per_bit);
+  const int length = taps_per_bit.value;
+  int runs = 0;
   std::array<std::pair<int, int>, kMaxMaskBits> by_distance{};
-  for (int run = 0; run < runs; ++run) {
-    const int middle = std::min(run * taps_per_bit + taps_per_bit / 2, stencil.taps() - 1);
-    by_distance[run] = {distance_from_centre(stencil, middle), run};
+  for (int run = 0; run * length < stencil.taps(); ++run) {
+    const int middle = std::min(run * length + length / 2, stencil.taps() - 1);
+    if (length > 1 || run != own_tap) by_distance[runs++] = {distance_from_centre(stencil, middle), run};
   }
   std::sort(by_distance.begin(), by_distance.begin() + runs);
   for (int rank = 0; rank < runs; ++rank) bits[by_distance[rank].second] = 1U << rank;
   rank_bits = by_place ? kCurveBits : runs;
 
-  constexpr std::int64_t kWindowRows = 1 << 18;
+  const std::int64_t kWindowRows = 1 << knob("WINDOW", 18);
   constexpr std::int64_t kMaxWindows = 1 << (31 - kMaxMaskBits);
   const auto windows = std::clamp<std::int64_t>((rows + kWindowRows / 2) / kWindowRows, 1, by_place ? 1 : kMaxWindows);
-  window_rows = static_cast<int>(round_up<std::int64_t>(std::max<std::int64_t>(ceil_div(rows, windows), 1), granule));
+  window_rows = Divisor(static_cast<int>(round_up<std::int64_t>(std::max<std::int64_t>(ceil_div(rows, windows), 1), granule)));
   const auto bits_for = [](std::int64_t value) {
     return static_cast<int>(std::bit_width(static_cast<std::uint64_t>(value)));
   };

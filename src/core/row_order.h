@@ -8,6 +8,7 @@
 #include <array>
 #include <cstdint>
 
+#include "core/divisor.h"
 #include "core/geometry.h"
 
 namespace tapconv::detail {
@@ -17,20 +18,26 @@ struct RowOrder {
   static constexpr int kCurveBits = 29;
 
   /// Large kernels give each run of this many taps one bit.
-  int taps_per_bit = 1;
+  Divisor taps_per_bit;
   std::array<std::uint32_t, kMaxMaskBits> bits{};  ///< Each run's bit.
   bool by_place = false;
   int dimensions = 0;
   int rank_bits = 0;    ///< Of a key, below the window's number.
   int key_bits = 0;     ///< Enough for a row's number too, and at most 31.
-  int window_rows = 0;  ///< A multiple of the granule.
+  Divisor window_rows;  ///< A multiple of the granule.
 
   RowOrder() = default;
-  RowOrder(const Stencil& stencil, const Grid& grid, std::int64_t rows, int granule, bool channelwise);
+  /// A tap that every row has, the `own_tap` of a submanifold map, needs no bit.
+  RowOrder(const Stencil& stencil, const Grid& grid, std::int64_t rows, int granule, bool channelwise, int own_tap = -1);
 
+  [[nodiscard]] constexpr std::uint32_t bit_of(int tap) const {
+    taps_per_bit.take(tap);
+    return bits[tap];
+  }
   /// `mask` is the union of the `bits` of the row's taps.
   [[nodiscard]] constexpr std::uint32_t key(int row, const Site& site, std::uint32_t mask) const {
-    return static_cast<std::uint32_t>(row / window_rows) << rank_bits | (by_place ? curve_rank(site) : gray_rank(mask));
+    window_rows.take(row);
+    return static_cast<std::uint32_t>(row) << rank_bits | (by_place ? curve_rank(site) : gray_rank(mask));
   }
   /// Undoes `key`, unless `by_place`.
   [[nodiscard]] constexpr std::uint32_t mask_of(std::uint32_t key) const {

@@ -11,6 +11,7 @@ namespace tapconv::detail {
 enum class Pipeline : std::uint8_t {
   kSm90,  ///< wgmma, with a warpgroup that only loads. Hopper alone.
   kSm80,  ///< mma.sync, within 99 KB of shared memory. Every chip from Ampere on.
+  kResident,  ///< wgmma on rows in registers, with all weights in shared memory. Narrow sparse layers on Hopper.
 };
 
 /// How a kernel finds its operands.
@@ -38,6 +39,11 @@ constexpr int size_of(Math math) {
 inline constexpr int kSlabRows = 64;
 /// A stage is this deep along the axis that is summed over.
 inline constexpr int kLineBytes = 128;
+/// The resident pipeline reads rows in bundles of this size, and takes none that is longer.
+inline constexpr int kBundleBytes = 64;
+
+/// How many taps' rows make a bundle.
+constexpr int bundle_taps(int row_bytes) { return row_bytes > kBundleBytes / 2 ? 1 : row_bytes > kBundleBytes / 4 ? 2 : 4; }
 
 struct Variant {
   std::string_view name;
@@ -51,7 +57,12 @@ struct Variant {
   int cluster = 1;  ///< Blocks with tiles one below the other that share the loads of the other operand. Tiled only.
 
   [[nodiscard]] constexpr int job_height() const { return cluster * height; }
+  /// The shared memory that the weights take, if they stay there.
+  [[nodiscard]] constexpr int resident_bytes(int taps, int row_bytes) const {
+    return pipeline == Pipeline::kResident ? ((taps - 1) / bundle_taps(row_bytes) + 1) * kBundleBytes * width : 0;
+  }
   [[nodiscard]] constexpr bool supports(Math math) const {
+    if (pipeline == Pipeline::kResident) return size_of(math) == 2;
     const bool may_transpose = product == Product::kWeights || addressing == Addressing::kTiled;
     if (pipeline == Pipeline::kSm90) return size_of(math) == 2 || (math == Math::kTf32 && !may_transpose);
     return (math == Math::kFloat64) == (height == kSlabRows);  // Doubles take twice the registers.
@@ -72,6 +83,9 @@ inline constexpr auto kVariants = [] {
     {"sm90/128x64",    kSparse, kSm90, kFeatures, 128,   64,   4,     2,     1},
     {"sm90/128x32",    kSparse, kSm90, kFeatures, 128,   32,   3,     3,     1},
     {"sm90/128x16",    kSparse, kSm90, kFeatures, 128,   16,   3,     4,     1},
+    {"sm90/resident64", kSparse, kResident, kFeatures, 64, 64, 0,    1,     5},
+    {"sm90/resident32", kSparse, kResident, kFeatures, 64, 32, 0,    1,     7},
+    {"sm90/resident16", kSparse, kResident, kFeatures, 64, 16, 0,    1,     8},
     {"sm90/128x256",   kSparse, kSm90, kWeights,  128,   256,  4,     1,     2},
     {"sm90/256x128",   kSparse, kSm90, kWeights,  256,   128,  4,     1,     2},
     {"sm90/128x128",   kSparse, kSm90, kWeights,  128,   128,  3,     2,     1},

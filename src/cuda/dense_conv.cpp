@@ -157,7 +157,7 @@ void dense_conv(Queue& queue, const DenseCall& call) {
   preparation.add_rows(problem.source, input_of(call), shape.groups);
   preparation.add_rows(problem.dense, weight_of(call, call.weight));
   if (call.bias != nullptr) {
-    preparation.add_rows(problem.bias, {{const_cast<void*>(call.bias), true}, 1, shape.output_channels, 1},
+    preparation.add_rows(problem.finish.bias, {{const_cast<void*>(call.bias), true}, 1, shape.output_channels, 1},
                          shape.groups);
   }
   preparation.run(queue);

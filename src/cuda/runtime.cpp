@@ -1,5 +1,6 @@
 #include "cuda/runtime.h"
 
+#include <mutex>
 #include <set>
 #include <stdexcept>
 #include <string>
@@ -25,27 +26,43 @@ detail::Chip chip_of(Device device) {
                              " has " + std::to_string(major) + "." +
                              std::to_string(attribute(cudaDevAttrComputeCapabilityMinor)));
   }
-  return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount), .hopper = major == 9};
+  return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount), 
+          .hopper = major == 9,
+          .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
 }
 
 Queue::Queue(const Context& context, Device device, bool overlap)
-    : context_(context), device_(device), chip_(chip_of(device)), overlap_(overlap && chip_.hopper) {
-  check(cudaGetDevice(&previous_device_));
-  // Also binds the device's context to a thread that has not used CUDA yet, which calls into the driver rely on.
-  check(cudaSetDevice(device.index));
-}
-
-Queue::~Queue() {
-  scratch_.clear();
-  if (previous_device_ != device_.index) cudaSetDevice(previous_device_);
-}
+    : context_(context), device_(device), chip_(chip_of(device)), overlap_(overlap && chip_.hopper), guard_(device) {}
 
 Buffer Queue::allocate(std::size_t bytes) const {
   bytes = std::max<std::size_t>(bytes, 1);
   if (context_.allocator) return context_.allocator(bytes, device_);
   void* data = nullptr;
   check(cudaMallocAsync(&data, bytes, stream()));
-  return {data, [stream = stream()](void* memory) { cudaFreeAsync(memory, stream); }};
+  return {data, [stream = stream(), device = device_](void* memory) {
+    try {
+      const DeviceGuard guard(device);  // A null stream is that of whichever device is current.
+      cudaFreeAsync(memory, stream);
+    } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): CUDA has shut down, and freed it.
+    }
+  }};
+}
+
+Buffer Queue::borrow_mailbox() {
+  // Pinning takes a millisecond and freeing waits for the GPU, so they are kept: one for each call that ran at once.
+  static std::mutex mutex;
+  static std::vector<void*> spare;
+  const auto give_back = [](void* mailbox) {
+    const std::scoped_lock lock(mutex);
+    spare.push_back(mailbox);
+  };
+  void* mailbox = nullptr;
+  if (const std::scoped_lock lock(mutex); !spare.empty()) {
+    mailbox = spare.back();
+    spare.pop_back();
+  }
+  if (mailbox == nullptr) check(cudaHostAlloc(&mailbox, kMailboxBytes, cudaHostAllocPortable | cudaHostAllocMapped));
+  return {mailbox, give_back};
 }
 
 void Queue::allow_shared_memory(const void* kernel) const {
@@ -78,7 +95,7 @@ void Queue::launch_blocks(const void* kernel, const Launch& launch, void** argum
   // overlap gains if they are many and small, or if many small ones leave few free.
   const bool crowds = launch.shared_bytes == 0 && launch.blocks > chip_.multiprocessors / 2;
   const bool crowded = std::exchange(crowded_, crowds);
-  if (overlap_ && !crowds && !crowded)
+  if (overlap_ && (launch.beside || (!crowds && !crowded)))
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
   if (launch.cluster > 1)
     add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(launch.cluster), 1, 1};

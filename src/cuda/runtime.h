@@ -12,6 +12,7 @@
 
 #include "core/geometry.h"
 #include "core/plan.h"
+#include "cuda/driver.h"
 #include "tapconv/context.h"
 
 namespace tapconv::cuda {
@@ -47,6 +48,8 @@ class Arena {
 struct Launch {
   int blocks, threads, shared_bytes = 0;
   int cluster = 1;  ///< Blocks that run together.
+  /// Whether it reads nothing that the kernel before it writes, and so need not wait. The kernel must be told too.
+  bool beside = false;
 };
 
 /// Makes the device current while it lives, and holds the call's scratch memory.
@@ -55,7 +58,6 @@ class Queue {
   /// With `overlap`, a kernel may start before the one ahead of it has ended, which saves a microsecond or two. All
   /// that such a queue launches must call `ptx::follow_earlier_kernels`.
   Queue(const Context& context, Device device, bool overlap = false);
-  ~Queue();
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
 
@@ -91,13 +93,21 @@ class Queue {
   void launch_blocks(const void* kernel, const Launch& launch, void** arguments) const;
 
   void fill(void* data, int byte, std::size_t bytes) const;
+  void wait() const { check(cudaStreamSynchronize(stream())); }
+
+  /// Host memory for a kernel's answer, which may be read after `wait`. That is quicker than a copy from the device.
+  template <class T>
+  T* mailbox() {
+    static_assert(sizeof(T) <= kMailboxBytes);
+    if (!mailbox_) mailbox_ = borrow_mailbox();
+    return static_cast<T*>(mailbox_.get());
+  }
   /// Copies a value to the host, which waits for the stream.
   template <class T>
-  T read(const T* value) const {
-    T result{};
-    check(cudaMemcpyAsync(&result, value, sizeof(T), cudaMemcpyDeviceToHost, stream()));
-    check(cudaStreamSynchronize(stream()));
-    return result;
+  T read(const T* value) {
+    check(cudaMemcpyAsync(mailbox<T>(), value, sizeof(T), cudaMemcpyDeviceToHost, stream()));
+    wait();
+    return *mailbox<T>();
   }
 
 #ifdef __CUDACC__
@@ -133,13 +143,17 @@ class Queue {
 #endif
 
  private:
+  static constexpr std::size_t kMailboxBytes = 4096;
+  static Buffer borrow_mailbox();
+
   const Context& context_;
   Device device_;
   detail::Chip chip_;
   bool overlap_;
   mutable bool crowded_ = false;  // By the last launch.
-  int previous_device_ = 0;
+  DeviceGuard guard_;
   std::vector<Buffer> scratch_;
+  Buffer mailbox_;
 };
 
 #ifdef __CUDACC__

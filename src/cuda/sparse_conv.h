@@ -10,10 +10,8 @@
 namespace tapconv::cuda {
 
 void conv(Queue& queue, const DeviceMap& map, const View& input, const View& weight, const std::optional<View>& bias,
-          const View& output, const ConvOptions& options);
-void conv_input_grad(Queue& queue, const DeviceMap& map, const View& output_grad, const View& weight,
-                     const View& input_grad, const ConvOptions& options);
-void conv_weight_grad(Queue& queue, const DeviceMap& map, const View& input, const View& output_grad,
-                      const View& weight_grad, const ConvOptions& options);
+          const View& output, const ConvOptions& options, const Epilogue& epilogue);
+void conv_grads(Queue& queue, const DeviceMap& map, const std::optional<View>& input, const std::optional<View>& weight,
+                const View& output_grad, ConvGrads grads, const ConvOptions& options);
 
 }  // namespace tapconv::cuda

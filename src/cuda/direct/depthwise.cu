@@ -4,6 +4,7 @@
 #include "cuda/direct/operands.h"
 #include "cuda/direct/patch_stream.cuh"
 #include "cuda/direct/sums.h"
+#include "cuda/ptx/launch.cuh"
 
 namespace tapconv::cuda {
 namespace {
@@ -58,7 +59,7 @@ struct FarWeights {
 template <class Element, class Weights>
 __global__ void __launch_bounds__(Queue::kThreads, PatchStream::kResidentBlocks)
     convolve_channels(const __grid_constant__ Gathered gathered, const __grid_constant__ StreamPlan plan,
-                      Weights weights, Matrix bias, int channels, Element* to) {
+                      Weights weights, const __grid_constant__ Finish finish, int channels, Element* to) {
   using Sum = Sums<Element>;
   const Bands& bands = plan.bands;
   const int band = static_cast<int>(blockIdx.x % bands.count);
@@ -66,8 +67,9 @@ __global__ void __launch_bounds__(Queue::kThreads, PatchStream::kResidentBlocks)
   const int team = bands.teams(threadIdx.x);
   const Column inputs(gathered.source, chunk);
   const PatchStream stream(gathered, plan, static_cast<int>(blockIdx.x / bands.count), inputs);
+  ptx::follow_earlier_kernels();
   stream.start();
-  const uint4 start = bias.data != nullptr ? __ldg(Column(bias, chunk).at(0)) : uint4{};
+  const uint4 start = finish.bias.data != nullptr ? __ldg(Column(finish.bias, chunk).at(0)) : uint4{};
   const Element* results = ptx::keep(to + chunk * Sum::kSize);
   const bool in_chunks = channels % Sum::kSize == 0 && lies_on_chunk(to) && chunk < gathered.source.chunks();
   const auto weigh = weights.load(bands, band, channels, gathered.table.taps);
@@ -85,6 +87,11 @@ __global__ void __launch_bounds__(Queue::kThreads, PatchStream::kResidentBlocks)
     });
     if (__any_sync(kWholeWarp, widen.may_have_spoilt(sums))) return false;
     const SlotRows outputs = reader.outputs(slot);
+    if (finish.residual.data != nullptr || finish.relu) [[unlikely]] {
+      const Quad residual = finish.residual.data != nullptr ? Column(finish.residual, chunk)[outputs] : Quad{};
+#pragma unroll
+      for (int i = 0; i < kTeamSlots; ++i) sums[i].finish(residual[i], finish.relu);
+    }
     const auto store = [&](auto write) {
 #pragma unroll
       for (int i = 0; i < kTeamSlots; ++i) {
@@ -137,6 +144,7 @@ __global__ void __launch_bounds__(Queue::kThreads, PatchStream::kResidentBlocks)
   const Column grads(grad, chunk);
 
   const PatchStream stream(gathered, plan, share, inputs, &grads);
+  ptx::follow_earlier_kernels();
   stream.start();
 
   Sum sums[kWarpTaps] = {};
@@ -201,13 +209,12 @@ __global__ void __launch_bounds__(Queue::kThreads, PatchStream::kResidentBlocks)
 }  // namespace
 
 void depthwise(Queue& queue, const Gathered& gathered, const View& weight, bool mirrored,
-               const std::optional<View>& bias, const View& result) {
+               const Finish& finish, const View& result) {
   const StreamPlan plan = PatchStream::plan(queue.chip(), gathered, 1, (1 + Patch::kMostTaps) * kLineBytes);
-  const Matrix start = bias ? as_matrix(queue, *bias) : Matrix{};
   with_element(result.dtype, [&]<class Element>(Element) {
     const auto launch = [&]<class Weights>(const Weights& weights) {
       queue.launch_as({plan.shares * plan.bands.count, Queue::kThreads, plan.shared_bytes},
-                      convolve_channels<Element, Weights>, gathered, plan, weights, start,
+                      convolve_channels<Element, Weights>, gathered, plan, weights, finish,
                       static_cast<int>(result.shape[1]), result.as<Element>());
     };
     if (gathered.table.taps <= Patch::kMostTaps) return launch(NearWeights<Element>{weight.as<Element>(), mirrored});
@@ -226,7 +233,7 @@ void depthwise_weight_grad(Queue& queue, const Gathered& gathered, const View& o
     queue.launch_as({plan.shares * plan.bands.count * tap_groups, Queue::kThreads, shared_bytes},
                     correlate_channels<Element>, gathered, plan, grad, parts);
     add_parts(queue, parts, plan.shares, grad.chunks() * Sums<Element>::kSize,
-              {weight_grad.data, weight_grad.dtype, weight_grad.device, {taps, output_grad.shape[1]}}, taps);
+              {weight_grad.data, weight_grad.dtype, weight_grad.device, {taps, output_grad.shape[1]}}, {.cells = taps});
   });
 }
 

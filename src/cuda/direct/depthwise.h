@@ -1,8 +1,6 @@
 // Depthwise convolution, in which each channel has its own kernel. There is no matrix to multiply, so these kernels
-// read rows through the level 1 cache, which a `channelwise` map lets them hit.
+// read rows from the patches of a `channelwise` map.
 #pragma once
-
-#include <optional>
 
 #include "cuda/gemm/problem.h"
 #include "cuda/runtime.h"
@@ -11,7 +9,7 @@ namespace tapconv::cuda {
 
 /// The output, or with an adjoint's table the input's gradient. `weight` is [channels, taps].
 void depthwise(Queue& queue, const Gathered& gathered, const View& weight, bool mirrored,
-               const std::optional<View>& bias, const View& result);
+               const Finish& finish, const View& result);
 
 void depthwise_weight_grad(Queue& queue, const Gathered& gathered, const View& output_grad, const View& weight_grad);
 

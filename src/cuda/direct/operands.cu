@@ -51,14 +51,14 @@ __global__ void turn_arrays(const __grid_constant__ Turns turns) {
   move(std::integral_constant<int, Chunk::kSize>{});
 }
 
+}  // namespace
+
 Operand rows_of(const View& array) {
   const auto channels = static_cast<int>(array.shape.back());
   const auto rows = static_cast<int>(array.shape.volume() / channels);
   const int samples = array.shape.rank() > 2 ? static_cast<int>(array.shape[0]) : 1;
   return {{array.data, true}, samples, channels, rows / samples};
 }
-
-}  // namespace
 
 void Preparation::add_rows(Matrix& matrix, const Operand& operand, int groups) {
   const auto& [array, samples, channels, cells] = operand;

@@ -16,6 +16,9 @@ struct Operand {
   int samples, channels, cells;
 };
 
+/// An array as rows of its last axis.
+Operand rows_of(const View& array);
+
 /// A copy of `from[outer, part, channel, cell]` to `to[outer, cell, part, channel]`, whose channels are padded to whole
 /// chunks. Pitches are in elements on one side and in chunks on the other.
 struct Turn {
@@ -41,7 +44,7 @@ class Preparation {
 
   void run(Queue& queue);
 
-  static constexpr int kMostTurns = 3;
+  static constexpr int kMostTurns = 4;
 
  private:
   void add(Matrix& matrix, const Turn& turn);

@@ -28,8 +28,11 @@ class PatchStream {
   static StreamPlan plan(const detail::Chip& chip, const Gathered& gathered, int blocks, int static_bytes) {
     const Bands bands(gathered.source.chunks());
     const int wanted = static_cast<int>(sizeof(Shared)) + 2 * (Patch::kSlots + 1 + Patch::kMostRows) * bands.bytes();
-    const int allowed = (chip.hopper ? 113 : 99) * 1024 - static_bytes;
-    const int shares = kResidentBlocks * chip.multiprocessors / (bands.count * blocks);
+    // A block must have room for the largest patch.
+    const int needed = static_bytes + (wanted + static_cast<int>(sizeof(Shared))) / 2;
+    const int resident = chip.shared_bytes_for(kResidentBlocks) >= needed ? kResidentBlocks : 1;
+    const int allowed = chip.shared_bytes_for(resident) - static_bytes;
+    const int shares = resident * chip.multiprocessors / (bands.count * blocks);
     return {bands, std::clamp(shares, 1, gathered.table.slots / Patch::kSlots),
             gathered.table.patches != nullptr ? std::min(wanted, allowed) : 0};
   }
@@ -95,7 +98,7 @@ class PatchStream {
   [[nodiscard]] __device__ int bytes_for(const Patch::List& list) const {
     const bool usable =
         list.count <= Patch::kMostRows && (list.has_repeats == 0 || gathered_.repeats.depths == nullptr);
-    return usable ? (grad_rows() + 1 + list.count) * bands_.bytes() : 0;
+    return usable ? (grad_rows() + 1 + static_cast<int>(list.count)) * bands_.bytes() : 0;
   }
 
   /// Where this thread has its chunk of a patch's row of zeros.
@@ -124,7 +127,7 @@ class PatchStream {
     const std::uint32_t to = zeros(side, bytes);
     const int first = 2 * bands_.teams(threadIdx.x);
     const int step = 2 * bands_.teams(Queue::kThreads);
-    const int count = list.count;
+    const auto count = static_cast<int>(list.count);
 #pragma unroll 1
     for (int place = first; place < count; place += kBatch * step) {
       int2 rows[kBatch];

@@ -7,36 +7,68 @@
 namespace tapconv::cuda {
 namespace {
 
-/// `lanes` neighbouring threads, a power of two, share the parts of one chunk.
+/// A block takes neighbouring chunks, and `lanes` of its threads, a power of two, share the parts of each.
 template <class Element, class Chunk = Vector<SumOf<Element>>>
 __global__ void add_chunks(const Chunk* from, int parts, int lanes, std::int64_t count, Divisor chunks, int width,
-                           Divisor cells, Element* to) {
-  ptx::follow_earlier_kernels();
-  const std::int64_t index = thread_index() >> (__ffs(lanes) - 1);
-  const int lane = static_cast<int>(threadIdx.x) & (lanes - 1);
+                           Divisor cells, bool rectify, bool beside, Element* to) {
+  ptx::follow_earlier_kernels(beside);
+  const int across = Queue::kThreads >> (__ffs(lanes) - 1);
+  const std::int64_t index = std::int64_t{blockIdx.x} * across + (threadIdx.x & (across - 1));
+  const int lane = static_cast<int>(threadIdx.x) >> (__ffs(across) - 1);
+  std::int64_t sample = index;
+  const int column = chunks.take(sample) * Chunk::kSize;
   Chunk sums{};
-#pragma unroll 4
-  for (int part = index < count ? lane : parts; part < parts; part += lanes) {
-    const Chunk chunk = from[part * count + index];
+  const auto add_chunk = [&](const Chunk& chunk) {
 #pragma unroll
     for (int i = 0; i < Chunk::kSize; ++i) sums.values[i] += chunk.values[i];
+  };
+  const auto add = [&](auto load) {
+    constexpr int kBatch = 5;
+    for (int first = index < count ? lane : parts; first < parts; first += kBatch * lanes) {
+      Chunk batch[kBatch] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (const int part = first + i * lanes; part < parts) batch[i] = load(from + part * count + index);
+      }
+#pragma unroll
+      for (const Chunk& chunk : batch) add_chunk(chunk);
+    }
+  };
+  if (width % Chunk::kSize == 0) {
+    add([](const Chunk* chunk) { return *chunk; });
+  } else {
+    add([&](const Chunk* chunk) {
+      Chunk part{};  // Nothing has written the padding.
+#pragma unroll
+      for (int i = 0; i < Chunk::kSize; ++i) {
+        if (column + i < width) part.values[i] = chunk->values[i];
+      }
+      return part;
+    });
   }
-  for (int distance = 1; distance < lanes; distance *= 2) {
+  for (int distance = across; distance < 32; distance *= 2) {
 #pragma unroll
     for (auto& sum : sums.values) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
   }
+  if (lanes > 1) {
+    __shared__ Chunk shared[Queue::kThreads];
+    shared[threadIdx.x] = sums;
+    __syncthreads();
+    const int step = max(across, 32);
+    for (int other = static_cast<int>(threadIdx.x) + step; lane == 0 && other < Queue::kThreads; other += step)
+      add_chunk(shared[other]);
+  }
+  if (beside) ptx::outlast_earlier_kernels();
   if (index >= count || lane != 0) return;
 
   Vector<Element, Chunk::kSize> rounded;
 #pragma unroll
-  for (int i = 0; i < Chunk::kSize; ++i) rounded.values[i] = sums.values[i];
+  for (int i = 0; i < Chunk::kSize; ++i) rounded.values[i] = rectify ? relu(sums.values[i]) : sums.values[i];
   if (cells.value == 1 && width == chunks.value * Chunk::kSize &&
       reinterpret_cast<std::uintptr_t>(to) % sizeof(rounded) == 0) {
     reinterpret_cast<decltype(rounded)*>(to)[index] = rounded;
     return;
   }
-  std::int64_t sample = index;
-  const int column = chunks.take(sample) * Chunk::kSize;
   const int cell = cells.take(sample);
 #pragma unroll
   for (int i = 0; i < Chunk::kSize; ++i) {
@@ -46,8 +78,8 @@ __global__ void add_chunks(const Chunk* from, int parts, int lanes, std::int64_t
 
 /// A block sums a band `across` chunks wide, over every `parts`-th group of rows, into one part.
 template <class Element, class Chunk = Vector<Element>>
-__global__ void add_bands(const Chunk* from, std::int64_t rows, int chunks, int across, int parts, SumOf<Element>* to) {
-  ptx::follow_earlier_kernels();
+__global__ void add_bands(const Chunk* from, std::int64_t rows, int chunks, int across, int parts, bool beside, SumOf<Element>* to) {
+  ptx::follow_earlier_kernels(beside);
   const int down = Queue::kThreads / across;
   const int part = blockIdx.x % parts;
   const int column = blockIdx.x / parts * across + threadIdx.x % across;
@@ -72,6 +104,7 @@ __global__ void add_bands(const Chunk* from, std::int64_t rows, int chunks, int 
     for (int j = 0; j < down; ++j) sum += shared[j * across + i / Chunk::kSize].values[i % Chunk::kSize];
     to[part * pitch + left + i] = sum;
   }
+  if (beside) ptx::outlast_earlier_kernels();
 }
 
 /// A block sums every `parts`-th batch of one channel's vectors into [parts, pitch], or alone into the result.
@@ -106,34 +139,39 @@ __global__ void add_cells(const Cells* from, int samples, int channels, Divisor 
 
 }  // namespace
 
-void add_parts(const Queue& queue, const void* data, int parts, int pitch, const View& result, int cells) {
+void add_parts(const Queue& queue, const void* data, int parts, int pitch, const View& result, const Adding& adding) {
   with_element(result.dtype, [&]<class Element>(Element) {
     using Chunk = Vector<SumOf<Element>>;
     const int chunks = pitch / Chunk::kSize;
     const std::int64_t count = result.shape.volume() / result.shape.back() * chunks;
     int lanes = 1;
-    while (lanes < 32 && lanes * 4 < parts && count * lanes < queue.chip().multiprocessors * 1024) lanes *= 2;
-    queue.launch(add_chunks<Element>, count * lanes, static_cast<const Chunk*>(data), parts, lanes, count,
-                 Divisor(chunks), static_cast<int>(result.shape.back()), Divisor(cells), result.as<Element>());
+    while (lanes < 128 && lanes * 5 < parts && count * lanes < queue.chip().multiprocessors * 1024) lanes *= 2;
+    const auto blocks = static_cast<int>(ceil_div<std::int64_t>(count * lanes, Queue::kThreads));
+    queue.launch_as({.blocks = blocks, .threads = Queue::kThreads, .beside = adding.beside}, add_chunks<Element>, static_cast<const Chunk*>(data), parts, lanes, count,
+                 Divisor(chunks), static_cast<int>(result.shape.back()), Divisor(adding.cells), adding.relu, adding.beside, result.as<Element>());
+  });
+}
+
+RowSum::RowSum(Queue& queue, const Matrix& rows, const View& array)
+    : queue_(queue), rows_(rows), array_(array), across_(std::min(rows.chunks(), 32)), pitch_(rows.row_bytes / size_of(array.dtype)) {
+  constexpr int kRowsPerThread = 8;
+  parts_ = static_cast<int>(std::min<std::int64_t>(ceil_div<std::int64_t>(array.shape[0], Queue::kThreads / across_ * kRowsPerThread),
+                                              ceil_div(4 * queue.chip().multiprocessors, ceil_div(rows.chunks(), across_))));
+  sums_ = queue.scratch(std::int64_t{parts_} * pitch_ * size_of(sum_dtype(array.dtype)));
+}
+
+void RowSum::start(bool beside) const {
+  with_element(array_.dtype, [&]<class Element>(Element) {
+    const Launch launch{.blocks = ceil_div(rows_.chunks(), across_) * parts_, .threads = Queue::kThreads, .beside = beside};
+    queue_.launch_as(launch, add_bands<Element>, reinterpret_cast<const Vector<Element>*>(rows_.data), array_.shape[0],
+                     rows_.chunks(), across_, parts_, beside, static_cast<SumOf<Element>*>(sums_));
   });
 }
 
 void add_rows(Queue& queue, const View& matrix, const View& result) {
-  constexpr int kRowsPerThread = 8;
-  const Matrix source = as_matrix(queue, matrix);
-  const std::int64_t rows = matrix.shape[0];
-  const int across = std::min(source.chunks(), 32);
-  const int bands = ceil_div(source.chunks(), across);
-  const auto parts =
-      static_cast<int>(std::min<std::int64_t>(ceil_div<std::int64_t>(rows, Queue::kThreads / across * kRowsPerThread),
-                                              ceil_div(4 * queue.chip().multiprocessors, bands)));
-  with_element(matrix.dtype, [&]<class Element>(Element) {
-    const int pitch = source.chunks() * Vector<Element>::kSize;
-    auto* sums = queue.scratch<SumOf<Element>>(std::int64_t{parts} * pitch);
-    queue.launch(add_bands<Element>, std::int64_t{bands} * parts * Queue::kThreads,
-                 reinterpret_cast<const Vector<Element>*>(source.data), rows, source.chunks(), across, parts, sums);
-    add_parts(queue, sums, parts, pitch, result);
-  });
+  const RowSum sum(queue, as_matrix(queue, matrix), matrix);
+  sum.start();
+  sum.finish(result);
 }
 
 void add_planes(Queue& queue, const View& planes, const View& result) {

@@ -1,5 +1,7 @@
 #include "cuda/gemm/delivery.h"
 
+#include <utility>
+
 #include "cuda/direct/sums.h"
 
 namespace tapconv::cuda {
@@ -20,10 +22,12 @@ Delivery::Delivery(Queue& queue, const detail::Plan& plan, Problem& problem, DTy
   const std::int64_t part = result.shape.volume() / result.shape.back() * pitch_;
   parts_ = queue.scratch(splits_ * part * sum_size);
   problem.results = {parts_, true, features ? pitch_ : fan_in, part};
+  relu_ = std::exchange(problem.finish.relu, false);
 }
 
-void Delivery::finish() const {
-  if (parts_ != nullptr) add_parts(queue_, parts_, splits_, pitch_, result_, cells_);
+bool Delivery::finish(bool beside) const {
+  if (parts_ != nullptr) add_parts(queue_, parts_, splits_, pitch_, result_, {cells_, relu_, beside});
+  return parts_ != nullptr;
 }
 
 }  // namespace tapconv::cuda

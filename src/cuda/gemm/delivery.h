@@ -12,8 +12,9 @@ class Delivery {
   /// `cells` is above 1 it really has its channels first, within every that many rows.
   Delivery(Queue& queue, const detail::Plan& plan, Problem& problem, DType dtype, const View& result, int cells = 1);
 
-  /// To be called after the product's last launch.
-  void finish() const;
+  /// To be called after the product's last launch, or `beside` another that waited for it. Returns whether it launched
+  /// anything.
+  bool finish(bool beside = false) const;
 
  private:
   const Queue& queue_;
@@ -21,6 +22,7 @@ class Delivery {
   int cells_, splits_;
   void* parts_ = nullptr;
   int pitch_ = 0;
+  bool relu_ = false;
 };
 
 }  // namespace tapconv::cuda

@@ -37,8 +37,8 @@ struct FeatureStrip {
 
   __device__ void start_from_bias(const Problem& problem, const ConvJob<Tile>& job, int left) {
     const int column = job.left + left + threadIdx.x % 4 * 2;
-    const int biased = problem.bias.data != nullptr && job.split == 0 ? problem.width - column : 0;
-    const Element* bias = reinterpret_cast<const Element*>(problem.bias.group(job.group)) + column;
+    const int biased = problem.finish.bias.data != nullptr && job.split == 0 ? problem.width - column : 0;
+    const Element* bias = reinterpret_cast<const Element*>(problem.finish.bias.group(job.group)) + column;
 #pragma unroll
     for (int n = 0; n < kColumns; n += 8) {
       Pair<Element> pair{};

@@ -31,18 +31,19 @@ void run(const Queue& queue, const detail::Plan& plan, Math math, Problem& probl
   // A box cannot leap over the taps that a tile skips, so it must lie within one.
   problem.boxed = variant.pipeline == Pipeline::kSm90 && features && problem.source.group_bytes % kLineBytes == 0;
   problem.near = variant.addressing == Addressing::kDense && problem.source.group_bytes < kLineBytes;
-  problem.tapered = problem.jobs > queue.chip().multiprocessors * variant.blocks;
+  problem.tapered = problem.jobs > queue.chip().multiprocessors * blocks_on(queue.chip(), variant);
   if (problem.boxed) {
     const cuuint64_t rows = static_cast<cuuint64_t>(problem.groups) * problem.width;
     problem.boxes =
         make_boxes(problem.dense.data, size_of(math), {fan_in, rows, 1}, {fan_in_bytes, fan_in_bytes}, variant.width);
   }
-  launch(queue, plan, math, problem.jobs, &problem);
+  launch(queue, plan, math, problem.jobs, &problem, variant.resident_bytes(problem.taps, problem.source.group_bytes), problem.beside);
 }
 
 Kernel find_kernel(int index, Math math) {
   const detail::Variant& variant = detail::kVariants[index];
   const bool sm90 = variant.pipeline == Pipeline::kSm90;
+  if (variant.pipeline == Pipeline::kResident) return resident_kernel(index, math);
   if (variant.addressing == Addressing::kSparse) return (sm90 ? sparse_sm90_kernel : sparse_sm80_kernel)(index, math);
   if (variant.addressing == Addressing::kDense) return (sm90 ? dense_sm90_kernel : dense_sm80_kernel)(index, math);
   return (sm90 ? tiled_sm90_kernel : tiled_sm80_kernel)(index, math);
@@ -66,27 +67,18 @@ void multiply(const Queue& queue, const detail::Plan& plan, Math math, DenseProb
   run(queue, plan, math, problem, tiles * problem.window.phase_count.value);
 }
 
-void launch(const Queue& queue, const detail::Plan& plan, Math math, int jobs, void* problem) {
+void launch(const Queue& queue, const detail::Plan& plan, Math math, int jobs, void* problem, int weight_bytes, bool beside) {
   const Kernel kernel = find_kernel(plan.variant, math);
   const detail::Variant& variant = detail::kVariants[plan.variant];
-  const int resident = queue.chip().multiprocessors * variant.blocks / variant.cluster;
-  const int blocks = (plan.persistent ? std::min(jobs, resident) : jobs) * variant.cluster;
-  queue.launch_blocks(kernel.function, {blocks, kernel.threads, kernel.shared_bytes, variant.cluster}, &problem);
+  const int at_once = queue.chip().multiprocessors * variant.blocks / variant.cluster;
+  const int blocks = (plan.persistent ? std::min(jobs, at_once) : jobs) * variant.cluster;
+  const int shared_bytes = kernel.shared_bytes + weight_bytes;
+  queue.launch_blocks(kernel.function, {blocks, kernel.threads, shared_bytes, variant.cluster, beside}, &problem);
 }
 
 CUtensorMap make_boxes(const void* data, int element_bytes, const std::array<cuuint64_t, 3>& extent,
                        const std::array<cuuint64_t, 2>& pitch, int lines) {
-  // Looked up at run time, so that the library loads on a machine without a driver.
-  static const auto encode = [] {
-    void* function = nullptr;
-#if CUDART_VERSION >= 12050
-    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
-#else
-    check(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault));
-#endif
-    if (function == nullptr) throw std::runtime_error("tapconv needs a driver for CUDA 12 or later");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
+  static const auto encode = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(driver_function("cuTensorMapEncodeTiled"));
   const std::array<cuuint32_t, 3> box{static_cast<cuuint32_t>(kLineBytes / element_bytes),
                                       static_cast<cuuint32_t>(lines), 1};
   const std::array<cuuint32_t, 3> step{1, 1, 1};

@@ -46,6 +46,12 @@ struct Gathered {
   Matrix source;
 };
 
+/// What a forward pass adds to its sums, and then does to them. Either matrix may be absent.
+struct Finish {
+  Matrix bias, residual;
+  bool relu = false;
+};
+
 /// Where a product's sums go: a matrix of the operands' type or, if `wide`, of the sums' type, one for each split.
 struct Results {
   void* data = nullptr;
@@ -64,9 +70,10 @@ struct Problem {
   Matrix dense;
   int groups = 1;
   int width = 0;  ///< Of one group's results.
-  Matrix bias;    ///< One row, or none.
+  Finish finish;  ///< A dense product has only the bias.
   /// [rows, groups * width] for features; [groups * width, taps * channels] for weights.
   Results results;
+  bool beside = false;     ///< As in `Launch`.
 
   // Set by `multiply`.
   Divisor tiles_across, group_count, tiles_down, splits, chunks;
@@ -90,8 +97,9 @@ Math math_for(DType dtype, bool allow_tf32);
 
 void multiply(const Queue& queue, const detail::Plan& plan, Math math, SparseProblem& problem);
 void multiply(const Queue& queue, const detail::Plan& plan, Math math, DenseProblem& problem);
-/// Runs the plan's kernel on a problem of its kind, which has this many jobs.
-void launch(const Queue& queue, const detail::Plan& plan, Math math, int jobs, void* problem);
+/// Runs the plan's kernel on a problem of its kind, which has this many jobs. A resident kernel needs
+/// room for the weights.
+void launch(const Queue& queue, const detail::Plan& plan, Math math, int jobs, void* problem, int weight_bytes = 0, bool beside = false);
 
 /// Describes an array to the copy engine, in swizzled boxes of `lines` lines. `extent` starts with the contiguous axis,
 /// and `pitch` has the other two axes' bytes.
@@ -109,6 +117,7 @@ struct Kernel {
 /// `kVariants`.
 Kernel sparse_sm90_kernel(int variant, Math math);
 Kernel sparse_sm80_kernel(int variant, Math math);
+Kernel resident_kernel(int variant, Math math);
 Kernel dense_sm90_kernel(int variant, Math math);
 Kernel dense_sm80_kernel(int variant, Math math);
 Kernel tiled_sm90_kernel(int variant, Math math);

@@ -15,6 +15,13 @@ namespace tapconv::cuda {
 
 inline constexpr int kMaths = static_cast<int>(Math::kFloat64) + 1;
 
+/// Only a sparse product is ever launched beside another kernel.
+template <class Tile>
+__device__ bool runs_beside(const typename Tile::Problem& problem) {
+  if constexpr (Tile::kAddressing == Addressing::kSparse) return problem.beside;
+  return false;
+}
+
 template <template <class> class Pipeline, class Tile>
 Kernel kernel_if_listed() {
   constexpr detail::Variant kVariant = detail::kVariants[Tile::kIndex];

@@ -119,7 +119,7 @@ class WarpTile {
     }
   }
 
-  __device__ void store(const Problem& problem, const Job& job) const {
+  __device__ void store(const Problem& problem, const Job& job) {
 #pragma unroll
     for (int i = 0; i < kStrips; ++i) strips_[i].store(problem, job, top_ + 16 * i, left_);
   }
@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kLoadThreads, Tile::kBlocks)
     product(const __grid_constant__ typename Tile::Problem problem) {
   extern __shared__ __align__(1024) std::byte shared[];
   const auto base = ptx::keep(__cvta_generic_to_shared(shared));
-  if constexpr (Tile::kAddressing != Addressing::kSparse) ptx::follow_earlier_kernels();
+  ptx::follow_earlier_kernels(runs_beside<Tile>(problem));
   const typename Tile::Job job(problem, blockIdx.x);
   typename Tile::Loader loader(problem, threadIdx.x);
   loader.start(job);
@@ -158,6 +158,7 @@ __global__ void __launch_bounds__(kLoadThreads, Tile::kBlocks)
   } while (live != 0);
   tile.store(problem, job);
   ptx::wait_for_copies<0>();
+  if (runs_beside<Tile>(problem)) ptx::outlast_earlier_kernels();
 }
 
 template <class Tile>

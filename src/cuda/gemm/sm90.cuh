@@ -10,8 +10,6 @@
 
 namespace tapconv::cuda::sm90 {
 
-inline constexpr int kGroupThreads = 128;
-
 /// The stages, and behind them each one's two barriers and header, which holds its flags.
 /// `full` opens when the loader's copies have landed and it has written the header; `empty` when every multiplying
 /// warp of the cluster has finished with the stage.
@@ -24,7 +22,7 @@ class Ring {
 
   __device__ explicit Ring(void* shared) : base_(ptx::keep(__cvta_generic_to_shared(shared))) {
     if (threadIdx.x < Tile::kStages) {
-      ptx::barrier_init(control(threadIdx.x), kLoadThreads + 1);
+      ptx::barrier_init(control(threadIdx.x), (Tile::kMixed ? 2 : 1) * kLoadThreads + 1);
       ptx::barrier_init(control(threadIdx.x) + 8, Tile::kCluster * Tile::kGroups * kGroupThreads / 32);
     }
     ptx::fence_async_proxy();
@@ -53,12 +51,10 @@ class Ring {
   int index_ = 0, lap_ = 0;
 };
 
-/// This block's job in a round. Maps put costly tiles first, so dealing them back and forth evens out the blocks.
+/// This block's job in a round.
 template <class Tile>
 __device__ int job_in(int round) {
-  const unsigned count = gridDim.x / Tile::kCluster;
-  const unsigned own = blockIdx.x / Tile::kCluster;
-  return static_cast<int>(round * count + (round % 2 == 0 ? own : count - 1 - own));
+  return dealt(round, blockIdx.x / Tile::kCluster, gridDim.x / Tile::kCluster);
 }
 
 template <class Tile, class Step>
@@ -73,8 +69,9 @@ __device__ __forceinline__ void fill_stage(const typename Tile::Loader& loader, 
   }
   if constexpr (Tile::kMixed) {
     // Some of its copies may be ordinary stores, which only an ordinary arrival publishes.
-    if ((header & kAllBoxed) == 0) loader.copy(step, ring.stage()), ptx::barrier_await_copies(ring.full());
-    ptx::barrier_arrive_as_warp(ring.full());
+    const bool copies = (header & kAllBoxed) == 0;
+    if (copies) loader.copy(step, ring.stage()), ptx::barrier_arrive_after_copies(ring.full());
+    ptx::barrier_arrive_as_warp(ring.full(), copies ? 32 : 64);
   } else {
     loader.copy(step, ring.stage());
     ptx::barrier_arrive_after_copies(ring.full());
@@ -205,7 +202,7 @@ __global__ void __launch_bounds__(kThreads<Tile>, Tile::kBlocks)
 
   extern __shared__ __align__(1024) std::byte shared[];
   const Ring<Tile> ring(shared);
-  if constexpr (Tile::kAddressing != Addressing::kSparse) ptx::follow_earlier_kernels();
+  ptx::follow_earlier_kernels(runs_beside<Tile>(problem));
   const int group = __shfl_sync(kWholeWarp, threadIdx.x / kGroupThreads, 0);
   if (group == Tile::kGroups) {
     if constexpr (kTrade) ptx::shrink_registers<kToLoad>();
@@ -213,6 +210,7 @@ __global__ void __launch_bounds__(kThreads<Tile>, Tile::kBlocks)
   } else {
     if constexpr (kTrade) ptx::grow_registers<kToMultiply>();
     multiply_stages<Tile>(problem, ring, group);
+    if (runs_beside<Tile>(problem)) ptx::outlast_earlier_kernels();
   }
   if constexpr (Tile::kCluster > 1) ptx::sync_cluster();  // The others may still arrive at this block's barriers.
 }

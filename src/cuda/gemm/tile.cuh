@@ -18,6 +18,7 @@
 
 namespace tapconv::cuda {
 
+inline constexpr int kGroupThreads = 128;
 /// Threads that load a stage: 16 teams of 8, a team to a line and a thread to a chunk.
 inline constexpr int kLoadThreads = 128;
 inline constexpr int kLineChunks = kLineBytes / kChunkBytes;
@@ -105,6 +106,12 @@ struct ConvJob {
     split = Tile::kTransposed ? index : inner;
   }
 };
+
+/// The job that one of `count` takers has in a round. Maps put costly tiles first, so dealing them back and forth evens
+/// out the takers.
+__device__ inline int dealt(int round, unsigned taker, unsigned count) {
+  return static_cast<int>(round * count + (round % 2 == 0 ? taker : count - 1 - taker));
+}
 
 /// Where a split's share of `count` terms starts.
 __device__ inline int split_start(const Problem& problem, int count, int split) {

@@ -9,8 +9,8 @@
 #include "cuda/maps/map.h"
 #include "cuda/maps/patches.h"
 #include "cuda/maps/short_sort.h"
-#include "cuda/maps/site_index.cuh"
 #include "cuda/maps/sort.h"
+#include "cuda/maps/walks.cuh"
 
 namespace tapconv::cuda {
 namespace {
@@ -56,43 +56,33 @@ struct Sides {
   int count = 0;
 
   [[nodiscard]] std::int64_t threads() const { return std::int64_t{at[0].slots} + (count == 2 ? at[1].slots : 0); }
-  [[nodiscard]] __device__ bool on_second() const { return thread_index() >= at[0].slots; }
-  [[nodiscard]] __device__ const Side& mine() const { return at[on_second() ? 1 : 0]; }
+  [[nodiscard]] __device__ int which() const { return blockIdx.x >= at[0].slots / kRunSlots ? 1 : 0; }
+  [[nodiscard]] __device__ const Side& mine() const { return at[which()]; }
   /// The side whose rows this thread's side reads.
-  [[nodiscard]] __device__ const Side& opposite() const { return at[on_second() ? 0 : count - 1]; }
+  [[nodiscard]] __device__ const Side& opposite() const { return at[count - 1 - which()]; }
   /// This thread's number within its side.
-  [[nodiscard]] __device__ int index() const {
-    return static_cast<int>(thread_index() - (on_second() ? at[0].slots : 0));
-  }
+  [[nodiscard]] __device__ int index() const { return static_cast<int>(blockIdx.x * kRunSlots - which() * at[0].slots + threadIdx.x); }
 };
 
-/// Follows a walk over the taps with the bit that each has in a key.
-class KeyBits {
- public:
-  __device__ explicit KeyBits(const RowOrder& order) : order_(order), run_end_(order.taps_per_bit) {}
+template <class Walk>
+using Walks = std::array<Walk, 2>;
 
-  __device__ std::uint32_t of(int tap) {
-    if (tap == run_end_) ++run_, run_end_ += order_.taps_per_bit;
-    return order_.bits[run_];
-  }
+template <class Walk>
+__device__ std::uint32_t key_bit(const RowOrder& order, int tap) {
+  return Walk::kFewTaps ? order.bits[tap] : order.bit_of(tap);
+}
 
- private:
-  const RowOrder& order_;
-  int run_ = 0, run_end_;
-};
-
-__global__ void __launch_bounds__(kRunSlots, 4) make_keys(const __grid_constant__ Sides sides) {
+template <class Walk>
+__global__ void __launch_bounds__(kRunSlots, 4) make_keys(const __grid_constant__ Sides sides, const __grid_constant__ Walks<Walk> walks) {
   const Side& side = sides.mine();
   const int row = sides.index();
   if (row >= side.count()) return;
   const detail::Site site = side.own.sites[row];
   const int lowest = side.repeat_count() > 0 && site.cell >= 0 ? static_cast<int>(*side.own.lowest(site)) : row;
   std::uint32_t mask = 0;
-  KeyBits bits(side.order);
-  const auto note = [&](int tap, bool found, int /*row*/) { mask |= bits.of(tap) & (found ? ~0U : 0); };
-  if (!side.order.by_place)
-    side.other.for_each_tap(
-        side.stencil, site, [](int /*tap*/) { return true; }, note);
+  const auto every = [](int /*tap*/) { return true; };
+  const auto note = [&](int tap, bool found, int /*row*/) { mask |= key_bit<Walk>(side.order, tap) & (found ? ~0U : 0); };
+  if (!side.order.by_place) walks[sides.which()].for_each_tap(side.other, site, every, note);
   side.unsorted_keys()[row] = lowest == row ? side.order.key(row, site, mask) : side.repeat_flag() | lowest;
   side.outputs[row] = row;
 }
@@ -130,19 +120,36 @@ __global__ void read_keys(const __grid_constant__ Sides sides) {
 
 /// Where a run goes when those of its window are sorted by falling cost. The whole block works it out.
 __device__ int rank_run(const Side& side, int run) {
+  constexpr int kMostRuns = 2048;  // A wider window is sorted in parts.
   const int* costs = side.run_costs;
-  const int window_runs = side.order.window_rows / kRunSlots;
+  const int window_runs = min(side.order.window_rows.value / kRunSlots, kMostRuns);
   const int first = run / window_runs * window_runs;
   const int end = min(first + window_runs, side.slots / kRunSlots);
-  int rank = first;
-  for (int batch = first; batch < end; batch += kRunSlots) {
-    const int other = batch + static_cast<int>(threadIdx.x);
-    rank += __syncthreads_count(other < end && costs[other] + (other < run ? 1 : 0) > costs[run]);
-  }
-  return rank;
+  const int own = __ldg(costs + run);
+  int before = 0;
+#pragma unroll 4
+  for (int other = first + static_cast<int>(threadIdx.x); other < end; other += kRunSlots)
+    before += __ldg(costs + other) + (other < run ? 1 : 0) > own ? 1 : 0;
+  __shared__ int by_warp[kRunWarps];
+  before = __reduce_add_sync(kWholeWarp, before);
+  if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = before;
+  __syncthreads();
+  return first + __reduce_add_sync(kWholeWarp, threadIdx.x % 32 < kRunWarps ? by_warp[threadIdx.x % 32] : 0);
 }
 
-__global__ void __launch_bounds__(kRunSlots, 3) write_table(const __grid_constant__ Sides sides) {
+/// The most repeats that any row has which this thread's slab names. The thread has written its slot.
+__device__ int slab_depth(const Side& side, const Side& opposite, int slot) {
+  if (opposite.repeat_count() == 0) return 0;
+  int depth = 0;
+  for (int tap = 0; tap < side.stencil.taps(); ++tap) {
+    const int input = side.inputs[std::int64_t{tap} * side.slots + slot];
+    if (input >= 0 && tap != side.own_tap) depth = max(depth, opposite.spans[input].count);
+  }
+  return across_slab(__reduce_max_sync(kWholeWarp, depth), [](int a, int b) { return max(a, b); });
+}
+
+template <class Walk>
+__global__ void __launch_bounds__(kRunSlots, 4) write_table(const __grid_constant__ Sides sides, const __grid_constant__ Walks<Walk> walks) {
   const Side& side = sides.mine();
   // The repeats start on a slab of their own.
   const int place = sides.index();
@@ -157,35 +164,31 @@ __global__ void __launch_bounds__(kRunSlots, 3) write_table(const __grid_constan
   const bool leads_slab = slot % kSlabRows == 0;
   side.outputs[slot] = row;
 
-  const bool others_repeat = sides.opposite().repeat_count() > 0;
-  const int last_tap = side.stencil.taps() - 1;
+  const int slots = side.slots;
+  const int own_tap = side.own_tap;
   int* to = side.inputs + slot;
   std::uint32_t mask = 0;
-  int depth = 0;
-  KeyBits bits(side.order);
-  const auto possible = [&](int tap) { return (key_mask & bits.of(tap)) != 0; };
-  side.other.for_each_tap(side.stencil, site, possible, [&](int tap, bool /*found*/, int input) {
-    if (tap == side.own_tap) {
-      input = row;
-    } else if (others_repeat && input >= 0) {
-      depth = max(depth, sides.opposite().spans[input].count);
-    }
+  const auto write_mask = [&](int word) {
+    const std::uint32_t of_slab = slab_union(std::exchange(mask, 0));
+    if (leads_slab) side.masks[(std::int64_t{word} * slots + slot) / kSlabRows] = of_slab;
+  };
+  const auto possible = [&](int tap) { return (key_mask & key_bit<Walk>(side.order, tap)) != 0; };
+  walks[sides.which()].for_each_tap(side.other, site, possible, [&](int tap, bool /*found*/, int input) {
+    if (!Walk::kFewTaps && tap > 0 && tap % 32 == 0) write_mask(tap / 32 - 1);
+    if (tap == own_tap) input = row;
     *to = input;
-    to += side.slots;
+    to += slots;
     if (input >= 0) mask |= 1U << (tap & 31);
-    if ((tap & 31) != 31 && tap != last_tap) return;
-    mask = slab_union(mask);
-    if (leads_slab) side.masks[(std::int64_t{tap / 32} * side.slots + slot) / kSlabRows] = mask;
-    mask = 0;
   });
-  depth = across_slab(__reduce_max_sync(kWholeWarp, depth), [](int a, int b) { return max(a, b); });
+  write_mask(Walk::kFewTaps ? 0 : (side.stencil.taps() - 1) / 32);
+  const int depth = slab_depth(side, sides.opposite(), slot);
   if (leads_slab) side.depths[slot / kSlabRows] = repeat >= 0 && row >= 0 ? -1 : depth;
 }
 
-Side make_side(const SiteIndex& own, const SiteIndex& other, const Stencil& stencil, const MapOptions& options) {
+Side make_side(const SiteIndex& own, const SiteIndex& other, const Stencil& stencil, const MapOptions& options, int own_tap = -1) {
   const int count = own.sites.count;
-  return {own, other, stencil, RowOrder(stencil, own.sites.grid, count, kRunSlots, options.channelwise),
-          count == 0 ? 0 : round_up(count + kSlabRows - 1, kRunSlots)};
+  return {own, other, stencil, RowOrder(stencil, own.sites.grid, count, kRunSlots, options.channelwise, own_tap),
+          count == 0 ? 0 : round_up(count + kSlabRows - 1, kRunSlots), own_tap};
 }
 
 Table table_of(const Side& side) {
@@ -203,6 +206,16 @@ void sort_rows(Queue& queue, std::span<const Side> sides) {
   for (const Side& side : sides) {
     sort_pairs(queue, side.unsorted_keys(), side.outputs, side.keys, side.rows, side.count(), side.order.key_bits + 1);
   }
+}
+
+template <class Walk>
+void fill_tables(Queue& queue, const Sides& sides) {
+  const auto walk = [](const Side& side) { return Walk(side.stencil, side.other.sites.grid); };
+  const Walks<Walk> walks{walk(sides.at[0]), walk(sides.at[sides.count - 1])};
+  queue.launch(make_keys<Walk>, sides.threads(), sides, walks);
+  sort_rows(queue, std::span(sides.at).first(sides.count));
+  queue.launch(read_keys, sides.threads(), sides);
+  queue.launch(write_table<Walk>, sides.threads(), sides, walks);
 }
 
 /// Builds the sides' tables, and returns the memory that they are in.
@@ -227,10 +240,11 @@ Buffer build(Queue& queue, Sides& sides) {
       side.run_costs = arena.take<int>(side.slots / kRunSlots);
     }
   });
-  queue.launch(make_keys, sides.threads(), sides);
-  sort_rows(queue, list);
-  queue.launch(read_keys, sides.threads(), sides);
-  queue.launch(write_table, sides.threads(), sides);
+  if (!std::ranges::all_of(list, is_boxed, &Side::stencil)) {
+    fill_tables<LineWalk>(queue, sides);
+  } else {
+    list[0].stencil.taps() == 27 ? fill_tables<BoxWalk<true>>(queue, sides) : fill_tables<BoxWalk<false>>(queue, sides);
+  }
   for (const Side& side : list) {
     if (side.patches != nullptr) make_patches(queue, table_of(side), side.depths, side.patches);
   }
@@ -254,9 +268,8 @@ std::shared_ptr<const DeviceMap> submanifold_map(Queue& queue, const detail::Sit
                                                  const MapOptions& options) {
   SiteIndex index{DeviceSites(sites)};
   build_indexes(queue, {&index, 1});
-  Sides sides{{make_side(index, index, stencil, options)}, 1};
-  Side& side = sides.at[0];
-  side.own_tap = stencil.taps() / 2;
+  Sides sides{{make_side(index, index, stencil, options, stencil.taps() / 2)}, 1};
+  const Side& side = sides.at[0];
   Buffer memory = build(queue, sides);
   const auto map = make_map(queue, side, std::move(memory));
   map->submanifold = true;

@@ -8,6 +8,17 @@
 
 namespace tapconv::cuda {
 
+template <class Index>
+__device__ detail::Site locate(const detail::Grid& grid, const Index* coords, std::int64_t row) {
+  if (sizeof(Index) != 4 || grid.dimensions != 3 || reinterpret_cast<std::uintptr_t>(coords) % sizeof(int4) != 0) {
+    return grid.locate(coords + row * (1 + grid.dimensions));
+  }
+  // The usual case takes one load, not four.
+  const int4 vector = __ldg(reinterpret_cast<const int4*>(coords) + row);
+  const int values[4] = {vector.x, vector.y, vector.z, vector.w};
+  return detail::Grid{3, grid.extent, grid.samples}.locate(values);
+}
+
 struct DeviceSites {
   const int* coords = nullptr;
   int count = 0;
@@ -19,14 +30,7 @@ struct DeviceSites {
 
   /// A row that does not exist lies outside the grid.
   __device__ detail::Site operator[](std::int64_t row) const {
-    if (row < 0 || row >= count) return {};
-    if (grid.dimensions != 3 || reinterpret_cast<std::uintptr_t>(coords) % sizeof(int4) != 0) {
-      return grid.locate(coords + row * (1 + grid.dimensions));
-    }
-    // The usual case takes one load, not four.
-    const int4 vector = __ldg(reinterpret_cast<const int4*>(coords) + row);
-    const int values[4] = {vector.x, vector.y, vector.z, vector.w};
-    return detail::Grid{3, grid.extent, grid.samples}.locate(values);
+    return row < 0 || row >= count ? detail::Site{} : locate(grid, coords, row);
   }
 };
 

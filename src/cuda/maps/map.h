@@ -30,6 +30,7 @@ struct Table {
   const Patch* patches = nullptr;        ///< Only in a channelwise map of few taps.
   int taps = 0;
   int slots = 0;  ///< A whole number of runs; zero without rows.
+  bool packed = false;  ///< Whether `outputs` is [taps, slots] too. Slabs then hold only the taps in their masks.
 
   [[nodiscard]] constexpr int slabs() const { return slots / kSlabRows; }
   [[nodiscard]] constexpr int words() const { return (taps + 31) / 32; }

@@ -86,9 +86,12 @@ __global__ void __launch_bounds__(Patch::kSlots, 6) write_patches(Table table, c
     patch.list.count = set.count;
     patch.list.has_repeats = depths[slot / kSlabRows] | depths[slot / kSlabRows + 1];
     static_assert(Patch::kSlots == 2 * kSlabRows);
-    if (set.count < Patch::kMostRows) patch.list.rows[set.count] = -1;
   }
-  if (set.count > Patch::kMostRows) return;
+  for (int place = set.count + own; place < Patch::kMostRows; place += Patch::kSlots) patch.list.rows[place] = -1;
+  if (set.count > Patch::kMostRows) {
+    patch.list.outputs[own] = -1;
+    return;
+  }
 
   const int rank = group_by_taps(mask, own, masks, keys);
   patch.index.places[0][own] = 0;

@@ -18,10 +18,10 @@ struct Patch {
 
   /// What it takes to fetch the rows.
   struct alignas(16) List {
-    std::array<int, kMostRows> rows;  ///< With -1 after the last, if their count is odd.
+    std::array<int, kMostRows> rows;  ///< With -1 after the last.
     std::array<int, kSlots> outputs;
-    int count;        ///< Of the rows. If above `kMostRows`, nothing else is set.
-    int has_repeats;  ///< Whether an adjoint must visit repeats, which only the table can.
+    std::int64_t count;        ///< Of the rows. If above `kMostRows`, the patch is of no use.
+    std::int64_t has_repeats;  ///< Whether an adjoint must visit repeats, which only the table can.
   };
 
   /// What it takes to use them. The slots are in an order of the patch's own, which groups like taps.

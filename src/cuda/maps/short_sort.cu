@@ -1,39 +1,46 @@
 // Each block keeps its share of a list in registers. For each digit it ranks its keys, publishes how many it has of
-// each value, waits for the grid, adds up what the others published, and scatters.
+// each value, waits for the grid, adds up what the others published, and scatters. Counts have 16 bits, and are
+// handled in pairs.
 
 #include "cuda/maps/short_sort.h"
 
-#include <cooperative_groups.h>
-
 #include <array>
+
+#include "core/knob.h"
+#include "cuda/maps/sync_grid.cuh"
 
 namespace tapconv::cuda {
 namespace {
 
 constexpr int kThreads = 1024;
 constexpr int kWarps = kThreads / 32;
-constexpr int kDigitBits = 10;
-constexpr int kBins = 1 << kDigitBits;
-constexpr int kMostItems = 6;  // For each thread.
-constexpr int kReaders = 8;    // Teams that read the blocks' counts, eight to a thread.
-constexpr int kLongestList = 400000;
-static_assert(kBins == kThreads, "a thread looks after one bin");
+constexpr int kMostDigitBits = 10;
+constexpr int kBins = 1 << kMostDigitBits;
+constexpr int kPairs = kBins / 2;
+constexpr int kMostItems = 8;  // For each thread.
+/// Blocks also add their counts to those of their team, so that none need read every other's.
+constexpr int kTeamBlocks = 7;
+static_assert(kTeamBlocks * kMostItems * kThreads < 1 << 16);
 
 struct Share {
   SortList list;
-  int first_block = 0, blocks = 0;
+  int first_block = 0, blocks = 0, teams = 0;
   std::array<uint2*, 2> buffers{};  ///< Key and index, between passes.
+  unsigned* block_counts = nullptr;  ///< [blocks, pairs]
+  unsigned* team_counts = nullptr;   ///< [passes, teams, pairs]
 };
 
 struct Sort {
   std::array<Share, 2> shares;
-  int items = 0, passes = 0;
-  std::uint16_t* counts = nullptr;  ///< [blocks, bins]
+  int items = 0, passes = 0, digit_bits = 0;
 };
 
 struct Shared {
-  std::uint16_t by_warp[kWarps][kBins];
-  alignas(16) int sums[kReaders][kBins];
+  union {
+    std::uint16_t bins[kBins];
+    unsigned pairs[kPairs];
+  } by_warp[kWarps];
+  alignas(8) int starts[kBins];
   int warp_sums[kWarps];
 };
 
@@ -58,7 +65,7 @@ __device__ int block_exclusive_sum(int value, int (&warp_sums)[kWarps]) {
 __device__ int rank_in_warp(unsigned digit, bool present, std::uint16_t (&bins)[kBins]) {
   unsigned peers = __ballot_sync(kWholeWarp, present);
 #pragma unroll
-  for (int bit = 0; bit < kDigitBits; ++bit) {
+  for (int bit = 0; bit < kMostDigitBits; ++bit) {
     const unsigned set = __ballot_sync(kWholeWarp, digit >> bit & 1);
     peers &= digit >> bit & 1 ? set : ~set;
   }
@@ -70,34 +77,39 @@ __device__ int rank_in_warp(unsigned digit, bool present, std::uint16_t (&bins)[
   return before + earlier;
 }
 
-/// How many keys of this thread's bin there are in all blocks, and in those before `own`.
-__device__ int2 add_counts(const std::uint16_t* counts, int blocks, int own, Shared& shared) {
-  const int reader = static_cast<int>(threadIdx.x / (kThreads / kReaders));
-  const int first = static_cast<int>(threadIdx.x % (kThreads / kReaders) * 8);
-  int sums[2][8] = {};
-#pragma unroll 4
-  for (int block = reader; block < blocks; block += kReaders) {
-    const uint4 packed = __ldcg(reinterpret_cast<const uint4*>(counts + block * kBins + first));
-    const unsigned pairs[] = {packed.x, packed.y, packed.z, packed.w};
+/// The keys in this thread's pair of bins: in all blocks, and in those before one.
+struct Tally {
+  int2 all{}, before{};
+
+  __device__ Tally(const Share& share, int pass, int block, bool has_pair) {
+    if (!has_pair) return;
+    const int team = block / kTeamBlocks;
+    unsigned mates[kTeamBlocks];
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int count = static_cast<int>(pairs[i / 2] >> i % 2 * 16 & 0xffff);
-      sums[0][i] += count;
-      sums[1][i] += block < own ? count : 0;
+    for (int i = 0; i < kTeamBlocks; ++i) {
+      const int mate = team * kTeamBlocks + i;
+      mates[i] = mate < share.blocks ? __ldcg(share.block_counts + mate * kPairs + threadIdx.x) : 0;
     }
+    constexpr int kBatch = 10;
+    for (int first = 0; first < share.teams; first += kBatch) {
+      unsigned teams[kBatch];
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const unsigned* counts = share.team_counts + (pass * share.teams + first + i) * kPairs;
+        teams[i] = first + i < share.teams && first + i != team ? __ldcg(counts + threadIdx.x) : 0;
+      }
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) add(teams[i], first + i < team);
+    }
+#pragma unroll
+    for (int i = 0; i < kTeamBlocks; ++i) add(mates[i], team * kTeamBlocks + i < block);
   }
-  int totals[2] = {};
-#pragma unroll
-  for (int kind = 0; kind < 2; ++kind) {
-    __syncthreads();
-#pragma unroll
-    for (int i = 0; i < 8; ++i) shared.sums[reader][first + i] = sums[kind][i];
-    __syncthreads();
-#pragma unroll
-    for (const auto& bins : shared.sums) totals[kind] += bins[threadIdx.x];
+
+  __device__ void add(unsigned pair, bool earlier) {
+    all.x += pair & 0xffff, all.y += pair >> 16;
+    if (earlier) before.x += pair & 0xffff, before.y += pair >> 16;
   }
-  return {totals[0], totals[1]};
-}
+};
 
 __global__ void __launch_bounds__(kThreads, 1) sort_lists(const __grid_constant__ Sort sort) {
   extern __shared__ __align__(16) std::byte memory[];
@@ -106,12 +118,20 @@ __global__ void __launch_bounds__(kThreads, 1) sort_lists(const __grid_constant_
   const SortList& list = share.list;
   const int block = static_cast<int>(blockIdx.x) - share.first_block;
   const int warp = static_cast<int>(threadIdx.x / 32);
-  const int bin = static_cast<int>(threadIdx.x);
   const int first = (block * kWarps + warp) * sort.items * 32 + static_cast<int>(threadIdx.x % 32);
   const auto present = [&](int item) { return item < sort.items && first + 32 * item < list.count; };
+  const int bins = 1 << sort.digit_bits;
+  const bool has_pair = 2 * threadIdx.x < bins;
+  const auto team_count = [&](int pass) {
+    return share.team_counts + (pass * share.teams + block / kTeamBlocks) * kPairs + threadIdx.x;
+  };
+  const bool in_teams = sort.shares[0].teams > 1 || sort.shares[1].teams > 1;
+  if (in_teams && has_pair && block % kTeamBlocks == 0) {
+    for (int pass = 0; pass < sort.passes; ++pass) *team_count(pass) = 0;
+  }
 
   for (int pass = 0; pass < sort.passes; ++pass) {
-    const auto digit = [&](const uint2& pair) { return pair.x >> pass * kDigitBits & (kBins - 1); };
+    const auto digit = [&](const uint2& pair) { return pair.x >> pass * sort.digit_bits & (bins - 1); };
     uint2 pairs[kMostItems] = {};
     int ranks[kMostItems] = {};
 #pragma unroll
@@ -121,37 +141,34 @@ __global__ void __launch_bounds__(kThreads, 1) sort_lists(const __grid_constant_
         pairs[item] =
             pass == 0 ? uint2{list.keys[index], static_cast<unsigned>(index)} : __ldcg(share.buffers[pass % 2] + index);
     }
-#pragma unroll
-    for (int i = 0; i < kBins * 2; i += 32 * 16)
-      reinterpret_cast<uint4*>(shared.by_warp[warp])[i / 16 + threadIdx.x % 32] = {};
+    auto& own_bins = shared.by_warp[warp].bins;
+    for (int bin = static_cast<int>(threadIdx.x % 32 * 8); bin < bins; bin += 32 * 8) reinterpret_cast<uint4&>(own_bins[bin]) = {};
     __syncwarp();
 #pragma unroll
     for (int item = 0; item < kMostItems; ++item) {
-      if (item < sort.items) ranks[item] = rank_in_warp(digit(pairs[item]), present(item), shared.by_warp[warp]);
+      if (item < sort.items) ranks[item] = rank_in_warp(digit(pairs[item]), present(item), own_bins);
     }
-    __syncthreads();
+    pass == 0 && in_teams ? sync_grid() : __syncthreads();
 
-    int count = 0;
+    if (has_pair) {
+      unsigned count = 0;
 #pragma unroll
-    for (auto& bins : shared.by_warp) {
-      const int in_warp = bins[bin];
-      bins[bin] = count;
-      count += in_warp;
+      for (auto& of_warp : shared.by_warp) count += std::exchange(of_warp.pairs[threadIdx.x], count);
+      share.block_counts[block * kPairs + threadIdx.x] = count;
+      if (in_teams && count != 0) atomicAdd(team_count(pass), count);
     }
-    sort.counts[blockIdx.x * kBins + bin] = count;
-    cooperative_groups::this_grid().sync();
+    sync_grid();
 
-    const auto [total, in_earlier_blocks] =
-        add_counts(sort.counts + share.first_block * kBins, share.blocks, block, shared);
-    auto& starts = shared.sums[0];
-    starts[bin] = block_exclusive_sum(total, shared.warp_sums) + in_earlier_blocks;
+    const auto [all, before] = Tally(share, pass, block, has_pair);
+    const int start = block_exclusive_sum(all.x + all.y, shared.warp_sums);
+    if (has_pair) reinterpret_cast<int2*>(shared.starts)[threadIdx.x] = {start + before.x, start + all.x + before.y};
     __syncthreads();
 
     const bool last = pass + 1 == sort.passes;
 #pragma unroll
     for (int item = 0; item < kMostItems; ++item) {
       if (!present(item)) continue;
-      const int place = starts[digit(pairs[item])] + shared.by_warp[warp][digit(pairs[item])] + ranks[item];
+      const int place = shared.starts[digit(pairs[item])] + own_bins[digit(pairs[item])] + ranks[item];
       if (last) {
         list.sorted_keys[place] = pairs[item].x;
         list.sorted_indices[place] = static_cast<int>(pairs[item].y);
@@ -159,37 +176,36 @@ __global__ void __launch_bounds__(kThreads, 1) sort_lists(const __grid_constant_
         share.buffers[1 - pass % 2][place] = pairs[item];
       }
     }
-    if (!last) cooperative_groups::this_grid().sync();
+    if (!last) sync_grid();
   }
 }
 
 }  // namespace
 
 bool try_short_sort(Queue& queue, std::span<const SortList> lists) {
-  Sort sort;
   std::int64_t keys = 0;
-  for (const SortList& list : lists) {
-    if (list.count > kLongestList) return false;
-    keys += list.count;
-    sort.passes = std::max(sort.passes, ceil_div(list.bits, kDigitBits));
-  }
+  int bits = 1;
+  for (const SortList& list : lists) keys += list.count, bits = std::max(bits, list.bits);
   if (keys == 0) return true;
-  // Every block reads every other's counts, so it pays to give each a few keys. Two lists may leave one block to spare.
-  const std::int64_t items =
-      std::max<std::int64_t>(ceil_div<std::int64_t>(keys, std::max(queue.chip().multiprocessors - 1, 1) * kThreads),
-                             keys > 32 * kThreads ? 3 : 1);
+  // Two lists may leave one block to spare. A few thousand keys are quicker in one block than in two.
+  const std::int64_t items = ceil_div<std::int64_t>(keys, (keys <= knob("LONE", 4) * kThreads ? 1 : std::max(queue.chip().multiprocessors - 1, 1)) * kThreads) + knob("ITEMS", 0);
   if (items > kMostItems) return false;
+  Sort sort;
   sort.items = static_cast<int>(items);
+  sort.passes = ceil_div(bits, kMostDigitBits);
+  sort.digit_bits = ceil_div(bits, sort.passes);
 
   int blocks = 0;
   for (std::size_t i = 0; i < lists.size(); ++i) {
-    sort.shares[i] = {lists[i], blocks, ceil_div(lists[i].count, sort.items * kThreads)};
-    blocks += sort.shares[i].blocks;
+    const int own = ceil_div(lists[i].count, sort.items * kThreads);
+    sort.shares[i] = {lists[i], blocks, own, ceil_div(own, kTeamBlocks)};
+    blocks += own;
   }
   queue.scratch_arrays([&](Arena& arena) {
-    sort.counts = arena.take<std::uint16_t>(std::int64_t{blocks} * kBins);
     for (Share& share : sort.shares) {
       for (uint2*& buffer : share.buffers) buffer = arena.take<uint2>(share.list.count);
+      share.block_counts = arena.take<unsigned>(std::int64_t{share.blocks} * kPairs);
+      share.team_counts = arena.take<unsigned>(std::int64_t{sort.passes} * share.teams * kPairs);
     }
   });
   queue.allow_shared_memory(reinterpret_cast<const void*>(sort_lists));

@@ -1,19 +1,22 @@
 #include "cuda/maps/site_index.cuh"
 
-#include <cooperative_groups.h>
-
 #include <array>
+
+#include "core/knob.h"
+#include "cuda/maps/sync_grid.cuh"
 
 namespace tapconv::cuda {
 namespace {
 
 constexpr int kThreads = 1024;
 constexpr unsigned kNone = ~0U;
+constexpr int kClaimed = 32;
 
 /// An index, and what only its building needs.
 struct Draft {
   SiteIndex index;
-  unsigned* claims = nullptr;  ///< For each row, the entry that it was the first to use, or `kNone`.
+  unsigned* homes = nullptr;  ///< Each row's entry, or `kNone`.
+  std::uint8_t* bits = nullptr;  ///< Each row's bit there, and `kClaimed` if it was the first to use the entry.
   unsigned* places = nullptr;  ///< How many of `index.rows` have been given out.
 };
 
@@ -40,15 +43,18 @@ __device__ void mark_cells(const Draft& draft) {
     const detail::Site site = index.sites[row];
     const int bit = SiteIndex::bit_of(site.position);
     const unsigned long long brick = index.brick_of(site.cell, bit);
-    unsigned claim = kNone;
+    unsigned home = kNone;
+    int claim = 0;
     for (unsigned at = index.home(brick); site.cell >= 0; at = index.after(at)) {
       const unsigned long long found = atomicCAS(&index.entries[at].brick, IndexEntry::kFree, brick);
       if (found != IndexEntry::kFree && found != brick) continue;
-      if (found == IndexEntry::kFree) claim = at;
+      if (found == IndexEntry::kFree) claim = kClaimed;
+      home = at;
       atomicAnd(&index.entries[at].cells.vacant, ~(1U << bit));
       break;
     }
-    draft.claims[row] = claim;
+    draft.homes[row] = home;
+    draft.bits[row] = bit | claim;
   });
 }
 
@@ -57,33 +63,39 @@ __device__ void allot_places(const Draft& draft) {
   const SiteIndex& index = draft.index;
   __shared__ unsigned places, first_place;
   spread(index.sites.count, [&](std::int64_t row) {
-    const unsigned at = row < index.sites.count ? draft.claims[row] : kNone;
+    const unsigned at = row < index.sites.count ? draft.homes[row] : kNone;
+    const bool claimed = row < index.sites.count && (draft.bits[row] & kClaimed) != 0;
+    const int cells = claimed ? __popc(~index.entries[at].cells.vacant) : 0;
     if (threadIdx.x == 0) places = 0;
     __syncthreads();
-    const unsigned offset = at != kNone ? atomicAdd(&places, __popc(~index.entries[at].cells.vacant)) : 0;
+    const unsigned offset = claimed ? atomicAdd(&places, cells) : 0;
+    const int rows = __syncthreads_count(at != kNone);
+    if (threadIdx.x == 0) {
+      first_place = atomicAdd(draft.places, places);
+      atomicAdd(index.repeat_count, rows - static_cast<int>(places));  // Over all blocks, the rows less the cells.
+    }
     __syncthreads();
-    if (threadIdx.x == 0) first_place = atomicAdd(draft.places, places);
-    __syncthreads();
-    if (at != kNone) index.entries[at].cells.first = first_place + offset;
+    if (claimed) index.entries[at].cells.first = first_place + offset;
   });
 }
 
 __device__ void place_rows(const Draft& draft) {
   const SiteIndex& index = draft.index;
   spread(index.sites.count, [&](std::int64_t row) {
-    const detail::Site site = index.sites[row];
-    if (site.cell >= 0 && atomicMin(index.lowest(site), static_cast<unsigned>(row)) != kNone)
-      atomicAdd(index.repeat_count, 1);
+    if (row >= index.sites.count) return;
+    const unsigned at = draft.homes[row];
+    const int bit = draft.bits[row] % kClaimed;
+    if (at != kNone) atomicMin(index.rows + index.entries[at].cells.place(bit), static_cast<unsigned>(row));
   });
 }
 
 enum Phase { kClear, kMark, kAllot, kPlace, kPhases };
 
 /// Runs the phases from `first` to before `end`. More than one needs a cooperative launch.
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     fill_indexes(const __grid_constant__ std::array<Draft, 2> drafts, int first, int end) {
   for (int phase = first; phase < end; ++phase) {
-    if (phase > first) cooperative_groups::this_grid().sync();
+    if (phase > first) sync_grid();
     for (const Draft& draft : drafts) {
       if (phase == kClear) clear(draft);
       if (phase == kMark) mark_cells(draft);
@@ -107,13 +119,13 @@ void build_indexes(Queue& queue, std::span<SiteIndex> indexes) {
       index.entries = arena.take<IndexEntry>(index.capacity);
       index.rows = arena.take<unsigned>(count);
       index.repeat_count = arena.take<int>(1);
-      *draft++ = {index, arena.take<unsigned>(count), arena.take<unsigned>(1)};
+      *draft++ = {index, arena.take<unsigned>(count), arena.take<std::uint8_t>(count), arena.take<unsigned>(1)};
     }
   });
   int resident = 1;
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, fill_indexes, kThreads, 0));
   const int blocks = std::min(ceil_div(most_rows, kThreads), queue.chip().multiprocessors * resident);
-  if (queue.try_launch_together(fill_indexes, blocks, kThreads, 0, drafts, int{kClear}, int{kPhases})) return;
+  if (!knob("PHASES", 0) && queue.try_launch_together(fill_indexes, blocks, kThreads, 0, drafts, int{kClear}, int{kPhases})) return;
   for (int phase = kClear; phase < kPhases; ++phase) {
     queue.launch_as({blocks, kThreads}, fill_indexes, drafts, phase, phase + 1);
   }

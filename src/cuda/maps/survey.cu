@@ -1,34 +1,53 @@
 // Questions about sites and maps whose answers go back to the host.
 
+#include "cuda/maps/lines.cuh"
 #include "cuda/maps/map.h"
 
 namespace tapconv::cuda {
 namespace {
 
-/// Both start as all ones.
-struct Findings {
-  int last_sample;
-  unsigned bad_row;
+constexpr int kThreads = 1024;
+constexpr int kMostBlocks = 128;
+
+struct alignas(8) Findings {
+  int last_sample = -1;
+  unsigned bad_row = ~0U;
+
+  __host__ __device__ void add(const Findings& other) {
+    last_sample = std::max(last_sample, other.last_sample);
+    bad_row = std::min(bad_row, other.bad_row);
+  }
+  [[nodiscard]] __device__ Findings over_warp() const {
+    return {__reduce_max_sync(kWholeWarp, last_sample), __reduce_min_sync(kWholeWarp, bad_row)};
+  }
 };
 
 template <class Index>
-__global__ void inspect_rows(const Index* coords, std::int64_t rows, detail::Grid grid, Findings* findings) {
-  const std::int64_t row = thread_index();
-  const int sample = row < rows ? grid.locate(coords + row * (1 + grid.dimensions)).sample : -1;
-  const int last_sample = __reduce_max_sync(kWholeWarp, sample);
-  const unsigned bad_row = __reduce_min_sync(kWholeWarp, row < rows && sample < 0 ? static_cast<unsigned>(row) : ~0U);
-  if (threadIdx.x % 32 != 0) return;
-  // A stale reading only costs a needless atomic.
-  if (last_sample > findings->last_sample) atomicMax(&findings->last_sample, last_sample);
-  if (bad_row < findings->bad_row) atomicMin(&findings->bad_row, bad_row);
+__global__ void __launch_bounds__(kThreads)
+    inspect_rows(const Index* coords, std::int64_t rows, detail::Grid grid, Findings* by_block) {
+  Findings found;
+#pragma unroll 4
+  for (std::int64_t row = blockIdx.x * kThreads + threadIdx.x; row < rows; row += gridDim.x * kThreads) {
+    const int sample = locate(grid, coords, row).sample;
+    found.add({sample, sample < 0 ? static_cast<unsigned>(row) : ~0U});
+  }
+  __shared__ int2 by_warp[kThreads / 32];
+  found = found.over_warp();
+  if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = {found.last_sample, static_cast<int>(found.bad_row)};
+  __syncthreads();
+  const int2 of_warp = by_warp[threadIdx.x % 32];
+  found = Findings{of_warp.x, static_cast<unsigned>(of_warp.y)}.over_warp();
+  if (threadIdx.x == 0) by_block[blockIdx.x] = found;
 }
 
 template <class Index>
 detail::SiteSurvey survey_as(Queue& queue, const View& coords, const detail::Grid& grid) {
-  auto* findings = queue.scratch<Findings>(1);
-  queue.fill(findings, 0xff, sizeof(Findings));
-  queue.launch(inspect_rows<Index>, coords.shape[0], coords.as<Index>(), coords.shape[0], grid, findings);
-  const Findings found = queue.read(findings);
+  const auto blocks = static_cast<int>(std::min<std::int64_t>(ceil_div<std::int64_t>(coords.shape[0], 2 * kThreads), kMostBlocks));
+  Findings* by_block = queue.mailbox<std::array<Findings, kMostBlocks>>()->data();
+  queue.launch_as({blocks, kThreads}, inspect_rows<Index>, coords.as<Index>(), coords.shape[0], grid, by_block);
+  queue.wait();
+  Findings found;
+  for (int block = 0; block < blocks; ++block) found.add(by_block[block]);
   detail::SiteSurvey survey{.batch_size = std::int64_t{found.last_sample} + 1};
   if (found.bad_row == ~0U) return survey;
   survey.bad_row = found.bad_row;

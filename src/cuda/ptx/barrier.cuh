@@ -21,10 +21,10 @@ __device__ inline void barrier_arrive(std::uint32_t barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-/// Arrives for a whole warp.
-__device__ inline void barrier_arrive_as_warp(std::uint32_t barrier) {
+/// Arrives `count` times, once the whole warp is here.
+__device__ inline void barrier_arrive_as_warp(std::uint32_t barrier, int count) {
   __syncwarp();
-  if (threadIdx.x % 32 == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0], 32;" ::"r"(barrier) : "memory");
+  if (threadIdx.x % 32 == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
 }
 
 /// Arrives at the same barrier in a block of the cluster.
@@ -39,11 +39,6 @@ __device__ inline void barrier_arrive_in(int rank, std::uint32_t barrier) {
 /// Arrives once this thread's earlier `copy16` calls have landed.
 __device__ inline void barrier_arrive_after_copies(std::uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
-}
-
-/// Keeps the barrier open until then, without arriving.
-__device__ inline void barrier_await_copies(std::uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
 /// Waits for every thread of the cluster.

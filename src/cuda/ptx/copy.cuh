@@ -19,6 +19,22 @@ __device__ inline const T* keep(const T* pointer) {
   return pointer;
 }
 
+/// The same at no cost, which is enough to keep the compiler from spreading a value's making over its uses.
+__device__ inline std::uint32_t opaque(std::uint32_t value) {
+  asm("" : "+r"(value));
+  return value;
+}
+__device__ inline std::uint64_t opaque(std::uint64_t value) {
+  asm("" : "+l"(value));
+  return value;
+}
+
+/// The bits of `set` where `mask` has ones, and those of `clear` elsewhere.
+__device__ inline std::uint32_t blend(std::uint32_t mask, std::uint32_t set, std::uint32_t clear) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xca;" : "+r"(mask) : "r"(set), "r"(clear));
+  return mask;
+}
+
 /// Adds to a pointer, in a way that the compiler cannot rearrange into longer arithmetic.
 template <class T>
 __device__ inline const T* advance(const T* pointer, std::int64_t elements) {
@@ -86,6 +102,24 @@ __device__ inline void copy_box(std::uint32_t to, const CUtensorMap& from, int3 
 
 __device__ inline void prefetch_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 __device__ inline void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+/// Loads words that no kernel is writing. If not `present`, it does nothing.
+__device__ inline void reload_global(int (&to)[4], const void* from, bool present) {
+  asm volatile("{ .reg .pred present; setp.ne.b32 present, %5, 0; @present ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3])
+               : "l"(from), "r"(static_cast<int>(present)));
+}
+/// The same, but each is then `otherwise`.
+__device__ inline void load_global(int (&to)[2], const void* from, bool present, int otherwise = 0) {
+  to[0] = to[1] = otherwise;
+  asm volatile("{ .reg .pred present; setp.ne.b32 present, %3, 0; @present ld.global.nc.v2.b32 {%0, %1}, [%2]; }"
+               : "+r"(to[0]), "+r"(to[1])
+               : "l"(from), "r"(static_cast<int>(present)));
+}
+__device__ inline void load_global(int (&to)[4], const void* from, bool present, int otherwise = 0) {
+  to[0] = to[1] = to[2] = to[3] = otherwise;
+  reload_global(to, from, present);
+}
 
 /// The compiler breaks up a plain store of a chunk when it cannot prove the address's alignment.
 __device__ inline void store_global(void* address, const uint4& value) {

@@ -15,6 +15,12 @@ __device__ inline std::uint64_t matrix_descriptor(std::uint32_t address, int pan
   return address >> 4 | std::uint64_t(panel_bytes >> 4) << 16 | (kGroupBytes >> 4) << 32 | kSwizzle128 << 62;
 }
 
+/// The same for an operand in planes, each of which has one chunk of every line, without swizzling.
+__device__ inline std::uint64_t plane_descriptor(std::uint32_t address, int plane_bytes) {
+  constexpr std::uint64_t kGroupBytes = 128;
+  return address >> 4 | std::uint64_t(plane_bytes >> 4) << 16 | (kGroupBytes >> 4) << 32;
+}
+
 __device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 /// Waits until at most `kPending` committed groups are in flight.
@@ -28,6 +34,12 @@ template <int kCount>
 __device__ inline void pin(float (&sums)[kCount]) {
 #pragma unroll
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+template <int kCount>
+__device__ inline void pin(std::uint32_t (&operands)[kCount][4]) {
+#pragma unroll
+  for (auto& words : operands) asm volatile("" : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])::"memory");
 }
 
 /// Warpgroups of a block trade registers: one must shrink before another can grow.
@@ -93,6 +105,28 @@ TAPCONV_DEFINE_WGMMA(64)
 TAPCONV_DEFINE_WGMMA(96)
 TAPCONV_DEFINE_WGMMA(128)
 TAPCONV_DEFINE_WGMMA(256)
+
+// The same for a 16-bit `a` in registers, laid out as for `mma`. Its four words are the operands after the sums.
+#define TAPCONV_WGMMA_HELD(width, types, words)                                              \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #width types                              \
+               " {" TAPCONV_NAMES_##width "}, {" words "}, %1, 1, 1, 1, 0;"                  \
+               : "=r"(unused), "+l"(b), TAPCONV_COLUMNS_##width(0)                           \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
+
+#define TAPCONV_DEFINE_WGMMA_HELD(width, words)                                                           \
+  template <detail::Math kMath>                                                                           \
+  __device__ inline void wgmma(float(&sums)[(width) / 2], const std::uint32_t(&a)[4], std::uint64_t b) {  \
+    int unused;                                                                                           \
+    if constexpr (kMath == detail::Math::kFloat16) {                                                      \
+      TAPCONV_WGMMA_HELD(width, "k16.f32.f16.f16", words);                                                \
+    } else {                                                                                              \
+      TAPCONV_WGMMA_HELD(width, "k16.f32.bf16.bf16", words);                                              \
+    }                                                                                                     \
+  }
+
+TAPCONV_DEFINE_WGMMA_HELD(16, "%10,%11,%12,%13")
+TAPCONV_DEFINE_WGMMA_HELD(32, "%18,%19,%20,%21")
+TAPCONV_DEFINE_WGMMA_HELD(64, "%34,%35,%36,%37")
 // clang-format on
 
 }  // namespace tapconv::cuda::ptx

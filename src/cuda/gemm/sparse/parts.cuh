@@ -1,6 +1,7 @@
 // What the pipelines need for a sparse convolution.
 #pragma once
 
+#include "cuda/direct/elements.cuh"
 #include "cuda/gemm/epilogue.cuh"
 #include "cuda/gemm/sparse/feature_loader.cuh"
 #include "cuda/gemm/sparse/weight_loader.cuh"
@@ -19,10 +20,34 @@ struct SparseStrip : FeatureStrip<Tile, kColumns> {
     this->start_from_bias(problem, job, left);
   }
 
-  __device__ void store(const SparseProblem& problem, const ConvJob<Tile>& job, int /*top*/, int left) const {
+  __device__ void store(const SparseProblem& problem, const ConvJob<Tile>& job, int /*top*/, int left) {
     left += job.left;
+    if (problem.finish.residual.data != nullptr && job.split == 0) add_residual(problem, job.group, left);
+    if (problem.finish.relu) {
+#pragma unroll
+      for (auto& sum : this->sums) sum = relu(sum);
+    }
     const std::int64_t first = job.split * problem.results.split_pitch + job.group * problem.width + left;
     this->store_rows(problem.results, first, rows, problem.width - left);
+  }
+
+ private:
+  __device__ void add_residual(const SparseProblem& problem, int group, int left) {
+    using Element = typename Tile::Element;
+    const Matrix& residual = problem.finish.residual;
+    const int column = left + threadIdx.x % 4 * 2;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto* from = reinterpret_cast<const Element*>(displaced(residual.group(group), rows[half], residual.row_bytes));
+      const int columns = rows[half] >= 0 ? problem.width - column : 0;
+#pragma unroll
+      for (int n = 0; n < kColumns; n += 8) {
+        Pair<Element> pair{};
+        if (n < columns) pair = *reinterpret_cast<const Pair<Element>*>(from + column + n);
+        this->sums[n / 2 + 2 * half] += static_cast<typename Tile::Sum>(pair.first);
+        this->sums[n / 2 + 2 * half + 1] += static_cast<typename Tile::Sum>(pair.second);
+      }
+    }
   }
 };
 

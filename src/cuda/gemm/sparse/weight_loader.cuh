@@ -22,6 +22,7 @@ class SparseWeightLoader : public WeightCopier<Tile> {
   __device__ void start(const ConvJob<Tile>& job) {
     first_tap_ = job.down * Base::kTileChunks;
     problem_.chunks.take(first_tap_);
+    outputs_ = table().outputs + (table().packed ? std::int64_t{first_tap_} * table().slots : 0);
 #pragma unroll
     for (unsigned& taps : taps_of_) taps = 0;
     this->aim(job, [&](int panel, int tap) {
@@ -39,7 +40,7 @@ class SparseWeightLoader : public WeightCopier<Tile> {
     const int index = __ffs(pending_) - 1;
     const int slot = done() ? 0 : (batch_ + index) * kSlabRows + depth_ + team_ * kTeamRows;
     Step step = this->aimed(done(), __shfl_sync(kWholeWarp, live_, index));
-    step.outputs = read_slots(table().outputs, slot);
+    step.outputs = read_slots(outputs_, slot);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) step.inputs[panel] = read_slots(inputs_[panel], slot);
     depth_ = done() ? 0 : (depth_ + Tile::kDepth) % kSlabRows;
@@ -89,7 +90,7 @@ class SparseWeightLoader : public WeightCopier<Tile> {
   __device__ void prefetch(int slab, unsigned taps) const {
     const int warp = team_ / 4;
     const int slot = slab * kSlabRows + warp % 2 * (kSlabRows / 2);
-    if (warp >= 2) ptx::prefetch_l2(table().outputs + slot);
+    if (warp >= 2) ptx::prefetch_l2(outputs_ + slot);
     for (taps &= 0x55555555U << warp / 2; taps != 0; taps &= taps - 1) {
       ptx::prefetch_l2(table().at(min(first_tap_ + __ffs(taps) - 1, table().taps - 1), slot));
     }
@@ -100,6 +101,7 @@ class SparseWeightLoader : public WeightCopier<Tile> {
   // The job. Each panel has this thread's tap; each slab of the tile, its taps from `first_tap_` on.
   int first_tap_ = 0, end_ = 0;
   const int* inputs_[kPanels] = {};
+  const int* outputs_ = nullptr;
   unsigned taps_of_[Tile::kSlabs] = {};
 
   // The batch of the map's slabs: those still to come, and `Step::live` for this lane's.
