@@ -5,6 +5,7 @@ forward_ms, backward_ms  With the map built: the lower of back-to-back wall time
 map_ms                   Wall time from coordinates to all that forward needs, created sites included.
 training_map_ms          The same, to all that forward and backward need.
 inference_ms             Wall time of a network from coordinates, eager, without gradients.
+fused_ms                 The same through `tapconv.fuse`, for tapconv alone, and set against the peers' inference_ms.
 step_ms                  Wall time of sites, maps, forward and all gradients, eager.
 step_kernels_ms          That step's summed kernel time; `step_kernels` lists it by kernel.
 peak_mib                 That step's peak allocation above its inputs.
@@ -23,7 +24,8 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.libraries import Library
+from benchmarks.deployed import deployed
+from benchmarks.libraries import Library, Tapconv
 from benchmarks.model import Model
 from benchmarks.problems import Problem, in_order
 from tapconv._measure import Work, batch_ms, wall_ms, worst_errors
@@ -112,17 +114,24 @@ def measure_network(model: Model, expected: Any, training: bool) -> Figures:
     device = expected.features.device
     model.state.requires_grad_(False)  # FlexGEMM looks at this and not at the mode.
     figures: Figures = {"first_call_ms": batch_ms(torch.no_grad()(model.__call__), device)}
+
+    def error(y: Any) -> float:
+        output = in_order(y.features, model.library.coords(y), expected.coords)
+        return float((output - expected.features).norm() / expected.features.norm()) / math.sqrt(model.convolutions)
+
     y = infer(model)
-    output = in_order(y.features, model.library.coords(y), expected.coords)
-    error = (output - expected.features).norm() / expected.features.norm()
-    figures["errors"] = {"output": float(error) / math.sqrt(model.convolutions)}
+    figures["errors"] = {"output": error(y)}
     with torch.no_grad():
         figures["inference_ms"] = wall_ms(model, device)
+        if isinstance(model.library, Tapconv):
+            fused = deployed(model)
+            figures["errors"]["fused output"] = error(fused())
+            figures["fused_ms"] = wall_ms(fused, device)
     if not training:
         return figures
 
     parameters = list(model.state.train().requires_grad_().parameters())
-    output_grad = torch.randn_like(output) / len(output)
+    output_grad = torch.randn_like(y.features) / len(y.features)
     return figures | _step_figures(lambda: torch.autograd.grad(model().features, parameters, output_grad), device)
 
 

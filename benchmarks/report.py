@@ -30,6 +30,7 @@ TIMES = {
     "map_ms": "map",
     "training_map_ms": "training map",
     "inference_ms": "inference",
+    "fused_ms": "fused inference",
     "step_ms": "step",
     "step_kernels_ms": "step kernels",
     "forward_us": "default layout",
@@ -72,12 +73,13 @@ def unit(suite: str) -> str:
 def ratios(cases: Cases, source: str, figure: str, peer: str | None = None) -> dict[str, float]:
     """The best peer's figure over tapconv's, for each case that has both."""
     found = {}
+    their_figure = "inference_ms" if figure == "fused_ms" else figure
     for name, case in cases.items():
         ours = case["measured"]["tapconv"].get(figure)
         theirs = [
-            figures[figure]
+            figures[their_figure]
             for library, figures in case[source].items()
-            if library != "tapconv" and peer in (None, library) and figure in figures
+            if library != "tapconv" and peer in (None, library) and their_figure in figures
         ]
         if ours and theirs:
             found[name] = min(theirs) / ours

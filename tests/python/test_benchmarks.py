@@ -7,6 +7,7 @@ import torch
 
 from benchmarks import cases, costs, libraries, networks, problems, report
 from benchmarks.__main__ import main
+from benchmarks.deployed import deployed
 from benchmarks.measure import infer
 from benchmarks.model import Model
 from problems import make_sites
@@ -150,6 +151,10 @@ def test_networks_agree_with_plain_pytorch(network, convolutions, device):
     assert torch.equal(ours.coords, theirs.coords)
     assert theirs.features.any()
     torch.testing.assert_close(ours.features, theirs.features, rtol=1e-10, atol=1e-10)
+    with torch.no_grad():
+        fused = deployed(models[0])()
+    assert torch.equal(fused.coords, theirs.coords)
+    torch.testing.assert_close(fused.features, theirs.features, rtol=1e-10, atol=1e-10)
 
 
 def test_failing_peers_are_reported_and_the_run_goes_on(run_benchmark, monkeypatch):
@@ -211,6 +216,12 @@ def test_a_wrong_result_fails_the_run(suite, case, run_benchmark, monkeypatch):
     status, results = run_benchmark("--peers", "none", "--suites", suite, cases=[case])
     assert status == 1
     assert "WRONG" in report.markdown(results)
+
+
+def test_fused_inference_is_compared_with_the_peers_plain_inference():
+    cases = {"a": {"measured": {"tapconv": {"inference_ms": 3, "fused_ms": 2}, "spconv": {"inference_ms": 6}}}}
+    columns = report.comparison(cases, "measured")
+    assert (columns["inference"]["a"], columns["fused inference"]["a"]) == (2, 3)
 
 
 def test_speedups_take_the_faster_peer_of_each_case_and_keep_recorded_times_apart():
