@@ -5,8 +5,6 @@
 #include <limits>
 #include <utility>
 
-#include "core/knob.h"
-
 namespace tapconv::detail {
 namespace {
 
@@ -28,6 +26,10 @@ constexpr double kAddingBytesPerCycle = 1750;
 constexpr double kThrashingBytes = 2e8;
 /// Sparse jobs are unequal, so it pays to start loading the next in the same block only up to this many stages.
 constexpr double kShortJobStages = 24;
+/// From this many waves on, a product that follows can even out what the longest jobs leave.
+constexpr double kEvenWaves = 1.9;
+/// Narrower weight gradients are bound by their loads, which packing the pairs does not lessen.
+constexpr int kNarrowestPacked = 256;
 
 /// A line costs more when threads gather it than when the copy engine brings it.
 double loading_cycles(const Variant& variant) {
@@ -53,7 +55,11 @@ double tiles_over(std::span<const int> extents, double whole, double size) {
 class Tiling {
  public:
   Tiling(const Chip& chip, const Variant& variant, const ProductShape& shape)
-      : chip_(chip), variant_(variant), shape_(shape), blocks_(blocks_on(chip, variant)), stage_cycles_(stage_cycles(variant, shape.math)) {
+      : chip_(chip),
+        variant_(variant),
+        shape_(shape),
+        blocks_(blocks_on(chip, variant)),
+        stage_cycles_(stage_cycles(variant, shape.math)) {
     const bool features = shape.product == Product::kFeatures;
     const auto fan_in = static_cast<double>(shape.taps * shape.channels);
     const auto rows = static_cast<double>(std::max<std::int64_t>(shape.rows, 1));
@@ -86,18 +92,19 @@ class Tiling {
     double waves = std::max(jobs / resident, 1.0);
     if (waves < 2) waves = (waves + std::ceil(waves)) / 2;
     waves = is_sparse() ? waves + kTail : std::ceil(waves);
+    if (shape_.followed && jobs / resident >= kEvenWaves) waves = jobs / resident;
     const double adding = splits == 1 ? 0 : kAddingLatency + splits * result_bytes_ / kAddingBytesPerCycle;
     return job * waves + adding;
   }
 
   [[nodiscard]] bool is_persistent(int splits) const {
-    if (is_sparse() && variant_.pipeline == Pipeline::kSm90 && knob("DEAL", -1) >= 0) return knob("DEAL", -1);
     return variant_.pipeline == Pipeline::kSm90 && (!is_sparse() || job_stages(splits) <= kShortJobStages);
   }
 
   /// A tile must lie within one tap.
   [[nodiscard]] bool packs() const {
-    return is_sparse() && shape_.product == Product::kWeights && shape_.channels % variant_.height == 0 && knob("PACK", shape_.width >= 256);
+    return is_sparse() && shape_.product == Product::kWeights && shape_.channels % variant_.height == 0 &&
+           shape_.width >= kNarrowestPacked;
   }
 
  private:
@@ -118,16 +125,26 @@ class Tiling {
   double stage_cycles_, tiles_, stages_, result_bytes_;
 };
 
-
 bool runs_on(const Variant& variant, const Chip& chip) { return chip.hopper || variant.pipeline == Pipeline::kSm80; }
 
 int allowed_splits(int wanted, Product product, const ConvOptions& options) {
   if (options.splits > 0) return options.splits;
-  if (product == Product::kWeights && knob("WS", 0)) return knob("WS", 0);
   const Algorithm algorithm = options.algorithm;
   if (algorithm == Algorithm::kImplicitSplitK || algorithm == Algorithm::kMaskedSplitK) return std::max(wanted, 2);
   // A weight gradient has too few tiles to fill a GPU, whatever the algorithm.
   return algorithm == Algorithm::kAuto || product == Product::kWeights ? wanted : 1;
+}
+
+bool can_run(const Variant& variant, const Chip& chip, const ProductShape& shape, const ConvOptions& options) {
+  if (variant.addressing != shape.addressing || variant.product != shape.product || !variant.supports(shape.math) ||
+      !runs_on(variant, chip))
+    return false;
+  if (variant.pipeline != Pipeline::kResident) return true;
+  const std::int64_t row_bytes = shape.channels * size_of(shape.math);
+  const bool whole = allowed_splits(1, shape.product, options) == 1 && options.algorithm != Algorithm::kExplicit;
+  return whole && shape.groups == 1 && shape.width <= variant.width && row_bytes <= kBundleBytes &&
+         variant.resident_bytes(shape.taps, static_cast<int>(row_bytes)) <
+             chip.shared_bytes_for(1);  // With room for the bias.
 }
 
 }  // namespace
@@ -139,43 +156,29 @@ int blocks_on(const Chip& chip, const Variant& variant) {
   return blocks;
 }
 
-bool can_run(const Variant& variant, const Chip& chip, const ProductShape& shape, const ConvOptions& options) {
-  if (variant.addressing != shape.addressing || variant.product != shape.product || !variant.supports(shape.math) ||
-      !runs_on(variant, chip))
-    return false;
-  if (variant.pipeline != Pipeline::kResident) return true;
-  const std::int64_t row_bytes = shape.channels * size_of(shape.math);
-  const bool whole = allowed_splits(1, shape.product, options) == 1 && options.algorithm != Algorithm::kExplicit;
-  return whole && shape.groups == 1 && shape.width <= variant.width &&
-         row_bytes <= kBundleBytes &&
-         variant.resident_bytes(shape.taps, static_cast<int>(row_bytes)) <= chip.shared_bytes_for(1);
-}
-
 Plan plan_product(const Chip& chip, const ProductShape& shape, const ConvOptions& options) {
   const auto usable = [&](const Variant& variant) { return can_run(variant, chip, shape, options); };
   const auto named = [&](const Variant& variant) {
     return usable(variant) && variant.name.starts_with(options.kernel);
   };
-  const bool any_named = std::ranges::any_of(kVariants, named);
+  const bool any_named = !options.kernel.empty() && std::ranges::any_of(kVariants, named);
 
   Plan best;
   double least = std::numeric_limits<double>::infinity();
   for (int index = 0; index < std::ssize(kVariants); ++index) {
     const Variant& variant = kVariants[index];
     if (any_named ? !named(variant) : !usable(variant)) continue;
-    const auto consider = [&](double cycles, const Plan& plan) {
-      if (cycles < least) least = cycles, best = plan;
-    };
-    if (variant.pipeline == Pipeline::kResident) {
-      consider(knob("RESIDENT", 1) ? variant.width : 1e30, {index, 1, true});
-      continue;
-    }
+    // These come first in the table, narrowest first, and beat the others wherever they fit.
+    if (variant.pipeline == Pipeline::kResident) return {index, 1, true};
     const Tiling tiling(chip, variant, shape);
     int tried = 0;
     for (const double waves : {0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0, 32.0}) {
       const int splits = allowed_splits(tiling.splits_for(waves), shape.product, options);
       if (std::exchange(tried, splits) == splits) continue;
-      consider(tiling.cycles(splits), {index, splits, tiling.is_persistent(splits), tiling.packs()});
+      if (const double cycles = tiling.cycles(splits); cycles < least) {
+        least = cycles;
+        best = {index, splits, tiling.is_persistent(splits), tiling.packs()};
+      }
     }
   }
   return best;

@@ -30,21 +30,20 @@ struct ProductShape {
   std::int64_t channels = 0;  ///< Of the gathered rows, with their padding.
   std::int64_t width = 0;     ///< Channels on the other side.
   int groups = 1;             ///< `channels` and `width` are those of one.
+  bool followed = false;      ///< Whether another product will fill the gaps at this one's end.
   /// A tiled product has these in place of `rows` and `width`, since no tile spans two.
   std::span<const int> heights{}, widths{};
 };
 
 struct Plan {
-  int variant = 0;  ///< Indexes `kVariants`.
-  int splits = 1;   ///< Each sum is divided among this many jobs, whose results are then added in order.
+  int variant = 0;          ///< Indexes `kVariants`.
+  int splits = 1;           ///< Each sum is divided among this many jobs, whose results are then added in order.
   bool persistent = false;  ///< Whether a block runs many jobs, or the GPU deals them out one by one.
-  bool packed = false;  ///< Whether a sparse weight gradient first closes the gaps in its table.
+  bool packed = false;      ///< Whether a sparse weight gradient first closes the gaps in its table.
 };
 
 /// How many of a variant's blocks share one of the chip's multiprocessors.
 int blocks_on(const Chip& chip, const Variant& variant);
-/// Whether a variant can run the product at all.
-bool can_run(const Variant& variant, const Chip& chip, const ProductShape& shape, const ConvOptions& options);
 
 Plan plan_product(const Chip& chip, const ProductShape& shape, const ConvOptions& options);
 

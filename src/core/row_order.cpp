@@ -5,8 +5,6 @@
 #include <cstdlib>
 #include <utility>
 
-#include "core/knob.h"
-
 namespace tapconv::detail {
 namespace {
 
@@ -21,7 +19,8 @@ int distance_from_centre(const Stencil& stencil, int tap) {
 
 }  // namespace
 
-RowOrder::RowOrder(const Stencil& stencil, const Grid& grid, std::int64_t rows, int granule, bool channelwise, int own_tap)
+RowOrder::RowOrder(const Stencil& stencil, const Grid& grid, std::int64_t rows, int granule, bool channelwise,
+                   int own_tap)
     : taps_per_bit(ceil_div(stencil.taps(), kMaxMaskBits)), by_place(channelwise), dimensions(grid.dimensions) {
   // The farthest taps are the rarest and gain most from being gathered in few tiles, so they get the highest bits.
   const int length = taps_per_bit.value;
@@ -35,10 +34,12 @@ RowOrder::RowOrder(const Stencil& stencil, const Grid& grid, std::int64_t rows, 
   for (int rank = 0; rank < runs; ++rank) bits[by_distance[rank].second] = 1U << rank;
   rank_bits = by_place ? kCurveBits : runs;
 
-  const std::int64_t kWindowRows = 1 << knob("WINDOW", 18);
-  constexpr std::int64_t kMaxWindows = 1 << (31 - kMaxMaskBits);
-  const auto windows = std::clamp<std::int64_t>((rows + kWindowRows / 2) / kWindowRows, 1, by_place ? 1 : kMaxWindows);
-  window_rows = Divisor(static_cast<int>(round_up<std::int64_t>(std::max<std::int64_t>(ceil_div(rows, windows), 1), granule)));
+  // Up to three windows' worth of rows gain more from being sorted as one than they lose in the cache.
+  constexpr std::int64_t kWindowRows = 1 << 17;
+  const std::int64_t most_windows = by_place || rows < 3 * kWindowRows ? 1 : 1 << (31 - rank_bits);
+  const auto windows = std::clamp<std::int64_t>((rows + kWindowRows / 2) / kWindowRows, 1, most_windows);
+  window_rows =
+      Divisor(static_cast<int>(round_up<std::int64_t>(std::max<std::int64_t>(ceil_div(rows, windows), 1), granule)));
   const auto bits_for = [](std::int64_t value) {
     return static_cast<int>(std::bit_width(static_cast<std::uint64_t>(value)));
   };

@@ -28,7 +28,8 @@ struct RowOrder {
 
   RowOrder() = default;
   /// A tap that every row has, the `own_tap` of a submanifold map, needs no bit.
-  RowOrder(const Stencil& stencil, const Grid& grid, std::int64_t rows, int granule, bool channelwise, int own_tap = -1);
+  RowOrder(const Stencil& stencil, const Grid& grid, std::int64_t rows, int granule, bool channelwise,
+           int own_tap = -1);
 
   [[nodiscard]] constexpr std::uint32_t bit_of(int tap) const {
     taps_per_bit.take(tap);

@@ -9,8 +9,8 @@
 namespace tapconv::detail {
 
 enum class Pipeline : std::uint8_t {
-  kSm90,  ///< wgmma, with a warpgroup that only loads. Hopper alone.
-  kSm80,  ///< mma.sync, within 99 KB of shared memory. Every chip from Ampere on.
+  kSm90,      ///< wgmma, with a warpgroup that only loads. Hopper alone.
+  kSm80,      ///< mma.sync, within 99 KB of shared memory. Every chip from Ampere on.
   kResident,  ///< wgmma on rows in registers, with all weights in shared memory. Narrow sparse layers on Hopper.
 };
 
@@ -43,7 +43,9 @@ inline constexpr int kLineBytes = 128;
 inline constexpr int kBundleBytes = 64;
 
 /// How many taps' rows make a bundle.
-constexpr int bundle_taps(int row_bytes) { return row_bytes > kBundleBytes / 2 ? 1 : row_bytes > kBundleBytes / 4 ? 2 : 4; }
+constexpr int bundle_taps(int row_bytes) {
+  return row_bytes > kBundleBytes / 2 ? 1 : row_bytes > kBundleBytes / 4 ? 2 : 4;
+}
 
 struct Variant {
   std::string_view name;
@@ -76,6 +78,9 @@ inline constexpr auto kVariants = [] {
   using enum Product;
   const Variant rows[] = {  // Named, because nvcc 12.4 cannot convert a temporary at compile time.
     //                                          height width stages blocks groups cluster
+    {"sm90/resident16", kSparse, kResident, kFeatures, 64, 16,  0,     1,     8},
+    {"sm90/resident32", kSparse, kResident, kFeatures, 64, 32,  0,     1,     7},
+    {"sm90/resident64", kSparse, kResident, kFeatures, 64, 64,  0,     1,     5},
     {"sm90/128x256",   kSparse, kSm90, kFeatures, 128,   256,  4,     1,     2},
     {"sm90/256x128",   kSparse, kSm90, kFeatures, 256,   128,  4,     1,     2},
     {"sm90/128x128",   kSparse, kSm90, kFeatures, 128,   128,  3,     2,     1},
@@ -83,9 +88,6 @@ inline constexpr auto kVariants = [] {
     {"sm90/128x64",    kSparse, kSm90, kFeatures, 128,   64,   4,     2,     1},
     {"sm90/128x32",    kSparse, kSm90, kFeatures, 128,   32,   3,     3,     1},
     {"sm90/128x16",    kSparse, kSm90, kFeatures, 128,   16,   3,     4,     1},
-    {"sm90/resident64", kSparse, kResident, kFeatures, 64, 64, 0,    1,     5},
-    {"sm90/resident32", kSparse, kResident, kFeatures, 64, 32, 0,    1,     7},
-    {"sm90/resident16", kSparse, kResident, kFeatures, 64, 16, 0,    1,     8},
     {"sm90/128x256",   kSparse, kSm90, kWeights,  128,   256,  4,     1,     2},
     {"sm90/256x128",   kSparse, kSm90, kWeights,  256,   128,  4,     1,     2},
     {"sm90/128x128",   kSparse, kSm90, kWeights,  128,   128,  3,     2,     1},

@@ -2,7 +2,6 @@
 
 #include "core/backend.h"
 
-#include "core/knob.h"
 #include "cuda/dense_conv.h"
 #include "cuda/direct/narrow.h"
 #include "cuda/direct/sums.h"
@@ -67,14 +66,14 @@ class CudaBackend final : public detail::Backend {
   void conv(const Context& context, const MapData& map, const View& input, const View& weight,
             const std::optional<View>& bias, const View& output, const ConvOptions& options,
             const Epilogue& epilogue) const override {
-    Queue queue(context, map.device, knob("OVERLAP", 1));
+    Queue queue(context, map.device, true);
     cuda::conv(queue, device_map(map), input, weight, bias, output, options, epilogue);
   }
 
   void conv_grads(const Context& context, const MapData& map, const std::optional<View>& input,
                   const std::optional<View>& weight, const View& output_grad, const ConvGrads& grads,
                   const ConvOptions& options) const override {
-    Queue queue(context, map.device, knob("OVERLAP", 1));
+    Queue queue(context, map.device, true);
     cuda::conv_grads(queue, device_map(map), input, weight, output_grad, grads, options);
   }
 

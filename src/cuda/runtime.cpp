@@ -26,7 +26,7 @@ detail::Chip chip_of(Device device) {
                              " has " + std::to_string(major) + "." +
                              std::to_string(attribute(cudaDevAttrComputeCapabilityMinor)));
   }
-  return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount), 
+  return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
           .hopper = major == 9,
           .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
 }
@@ -40,12 +40,12 @@ Buffer Queue::allocate(std::size_t bytes) const {
   void* data = nullptr;
   check(cudaMallocAsync(&data, bytes, stream()));
   return {data, [stream = stream(), device = device_](void* memory) {
-    try {
-      const DeviceGuard guard(device);  // A null stream is that of whichever device is current.
-      cudaFreeAsync(memory, stream);
-    } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): CUDA has shut down, and freed it.
-    }
-  }};
+            try {
+              const DeviceGuard guard(device);  // A null stream is that of whichever device is current.
+              cudaFreeAsync(memory, stream);
+            } catch (const std::runtime_error&) {  // NOLINT(bugprone-empty-catch): CUDA has shut down, and freed it.
+            }
+          }};
 }
 
 Buffer Queue::borrow_mailbox() {

@@ -2,7 +2,6 @@
 
 #include <utility>
 
-#include "core/knob.h"
 #include "core/plan.h"
 #include "cuda/direct/depthwise.h"
 #include "cuda/direct/explicit.h"
@@ -25,7 +24,7 @@ class SparseProduct {
  public:
   /// Plans, and makes whatever else the product reads.
   SparseProduct(Queue& queue, Product product, const Gathered& gathered, const Matrix& dense, DType dtype,
-                const View& result, const ConvOptions& options, const Finish& finish = {})
+                const View& result, const ConvOptions& options, const Finish& finish = {}, bool followed = false)
       : queue_(queue),
         shape_{.product = product,
                .math = math_for(dtype, options.allow_tf32),
@@ -33,7 +32,8 @@ class SparseProduct {
                .taps = gathered.table.taps,
                .channels = gathered.source.group_bytes / size_of(dtype),
                .width = result.shape[product == Product::kFeatures ? 1 : 0] / options.groups,
-               .groups = options.groups},
+               .groups = options.groups,
+               .followed = followed},
         plan_(plan_product(queue.chip(), shape_, options)),
         problem_(problem_of(shape_, gathered, dense, finish)),
         delivery_(queue, plan_, problem_, dtype, result) {
@@ -116,15 +116,17 @@ void multiply_for_grads(Queue& queue, const DeviceMap& map, const std::optional<
     of_input.emplace(queue, Product::kFeatures, Gathered{table, repeats, output_rows}, weights, dtype, *grads.input,
                      options);
   }
+  // The weights' jobs are the longer and less equal, so they go first if the others can make up for that.
+  const bool weights_first = of_input && of_input->fills_gaps();
   if (grads.weight) {
     of_weight.emplace(queue, Product::kWeights, Gathered{map.table, {}, input_rows}, output_rows, dtype, *grads.weight,
-                      options);
+                      options, Finish{}, weights_first);
   }
-  if (grads.bias) of_bias.emplace(queue, options.groups == 1 ? output_rows : as_matrix(queue, output_grad), output_grad);
+  if (grads.bias)
+    of_bias.emplace(queue, options.groups == 1 ? output_rows : as_matrix(queue, output_grad), output_grad);
 
-  // The weights' jobs are the longer and less equal, so they go first if the others can make up for that.
   std::array products{&of_input, &of_weight};
-  if (of_input && knob("SWAP", of_input->fills_gaps())) std::swap(products[0], products[1]);
+  if (weights_first) std::swap(products[0], products[1]);
   bool beside = false;
   for (auto* product : products) {
     if (*product) (*product)->start(std::exchange(beside, true));

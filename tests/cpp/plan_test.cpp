@@ -15,12 +15,14 @@ namespace {
 
 using namespace detail;
 
-constexpr Chip kHopper{.multiprocessors = 132, .hopper = true};
-constexpr Chip kAmpere{.multiprocessors = 28, .hopper = false};
+constexpr Chip kHopper{.multiprocessors = 132, .hopper = true, .shared_bytes = 228 * 1024};
+constexpr Chip kAmpere{.multiprocessors = 28, .hopper = false, .shared_bytes = 100 * 1024};
 
 bool is_usable(const Variant& variant, const Chip& chip, const ProductShape& shape) {
+  const bool narrow = shape.channels * size_of(shape.math) <= kBundleBytes && shape.width <= variant.width &&
+                      shape.taps * shape.channels * size_of(shape.math) * variant.width < chip.shared_bytes;
   return variant.addressing == shape.addressing && variant.product == shape.product && variant.supports(shape.math) &&
-         (chip.hopper || variant.pipeline != Pipeline::kSm90);
+         (chip.hopper || variant.pipeline == Pipeline::kSm80) && (narrow || variant.pipeline != Pipeline::kResident);
 }
 
 struct Size {
@@ -104,11 +106,43 @@ TEST(Plan, SplitsFeaturesOfFewRowsAndWeightsOfMany) {
   });
 }
 
+TEST(Plan, KeepsWeightsResidentOnlyWhereTheyFit) {
+  const auto name = [](int taps, int channels, int width, int groups = 1) {
+    const ProductShape shape{.rows = 100000, .taps = taps, .channels = channels, .width = width, .groups = groups};
+    return kVariants.at(plan_product(kHopper, shape, {}).variant).name;
+  };
+  EXPECT_EQ(name(27, 16, 16), "sm90/resident16");
+  EXPECT_EQ(name(27, 32, 33), "sm90/resident64");
+  EXPECT_EQ(name(343, 8, 32), "sm90/resident32");
+  for (const std::string_view other : {name(27, 40, 16), name(27, 16, 65), name(125, 32, 32), name(27, 16, 16, 2)}) {
+    EXPECT_FALSE(other.starts_with("sm90/resident")) << other;
+  }
+}
+
+TEST(Plan, PacksPairsOnlyForTilesWithinOneTap) {
+  for (const int channels : {128, 192, 256, 320, 1024}) {
+    for_each_product({20000, 27, channels, 512}, [](const Chip& chip, const ProductShape& shape) {
+      const Plan plan = plan_product(chip, shape, {});
+      EXPECT_EQ(plan.packed,
+                shape.product == Product::kWeights && shape.channels % kVariants.at(plan.variant).height == 0);
+    });
+  }
+}
+
+TEST(Plan, CountsOnlyTheBlocksWhoseStagesFitTheChip) {
+  for (const Variant& variant : kVariants) {
+    EXPECT_EQ(blocks_on(kHopper, variant), variant.blocks) << variant.name;
+    if (variant.name == "sm80/128x128") {
+      EXPECT_EQ(blocks_on(kAmpere, variant), 1);
+    }
+  }
+}
+
 TEST(VariantNames, AreThoseThatTheChipRunsEachOnce) {
   for (const Chip& chip : {kHopper, kAmpere}) {
     const std::vector<std::string> names = variant_names(chip);
     for (const Variant& variant : kVariants) {
-      EXPECT_EQ(std::ranges::count(names, variant.name), chip.hopper || variant.pipeline != Pipeline::kSm90 ? 1 : 0);
+      EXPECT_EQ(std::ranges::count(names, variant.name), chip.hopper || variant.pipeline == Pipeline::kSm80 ? 1 : 0);
     }
   }
 }
@@ -118,23 +152,27 @@ constexpr std::array kKernels{Axes{1, 1, 1, 1}, Axes{1, 1, 1, 3}, Axes{1, 2, 2, 
 constexpr int kGranule = 256;
 constexpr Grid kGrid{.dimensions = 3};
 
-std::uint32_t bit_of(const RowOrder& order, int tap) { return order.bits.at(tap / order.taps_per_bit); }
-
 TEST(RowOrder, GivesEachRunOfTapsItsOwnBit) {
   for (const Axes& size : kKernels) {
     const Stencil stencil{.size = size};
     const RowOrder order(stencil, kGrid, 1000, kGranule, false);
     std::set<std::uint32_t> seen;
-    for (int tap = 0; tap < stencil.taps(); tap += order.taps_per_bit) {
-      EXPECT_TRUE(std::has_single_bit(bit_of(order, tap)));
-      EXPECT_TRUE(seen.insert(bit_of(order, tap)).second);
+    for (int tap = 0; tap < stencil.taps(); tap += order.taps_per_bit.value) {
+      EXPECT_TRUE(std::has_single_bit(order.bit_of(tap)));
+      EXPECT_TRUE(seen.insert(order.bit_of(tap)).second);
     }
   }
 }
 
 TEST(RowOrder, TheCentreHasTheLowestBit) {
   const RowOrder order({.size = {1, 3, 3, 3}}, kGrid, 1000, kGranule, false);
-  for (int tap = 0; tap < 27; ++tap) EXPECT_LE(bit_of(order, 13), bit_of(order, tap));
+  for (int tap = 0; tap < 27; ++tap) EXPECT_LE(order.bit_of(13), order.bit_of(tap));
+}
+
+TEST(RowOrder, ATapThatEveryRowHasTakesNoBit) {
+  const RowOrder order({.size = {1, 3, 3, 3}}, kGrid, 1000, kGranule, false, 13);
+  EXPECT_EQ(order.rank_bits, 26);
+  for (int tap = 0; tap < 27; ++tap) EXPECT_EQ(std::popcount(order.bit_of(tap)), tap == 13 ? 0 : 1);
 }
 
 TEST(RowOrder, KeysFitTheirBitsAndKeepWindowsAndMasks) {
@@ -145,15 +183,15 @@ TEST(RowOrder, KeysFitTheirBitsAndKeepWindowsAndMasks) {
         const Stencil stencil{.size = size};
         const RowOrder order(stencil, kGrid, rows, kGranule, channelwise);
         EXPECT_LE(order.key_bits, 31);
-        EXPECT_EQ(order.window_rows % kGranule, 0);
+        EXPECT_EQ(order.window_rows.value % kGranule, 0);
         for (int trial = 0; trial < 20; ++trial) {
           const int row = static_cast<int>(trial == 0 ? rows - 1 : random() % rows);
           const Site site{.position = {0, trial, 7 * trial, 1000 * trial}, .sample = trial};
           std::uint32_t mask = 0;
-          for (int i = 0; i < 3 * trial; ++i) mask |= bit_of(order, static_cast<int>(random() % stencil.taps()));
+          for (int i = 0; i < 3 * trial; ++i) mask |= order.bit_of(static_cast<int>(random() % stencil.taps()));
           const std::uint32_t key = order.key(row, site, mask);
           EXPECT_EQ(key >> order.key_bits, 0);
-          EXPECT_EQ(key >> order.rank_bits, row / order.window_rows);
+          EXPECT_EQ(key >> order.rank_bits, row / order.window_rows.value);
           EXPECT_TRUE(channelwise || order.mask_of(key) == mask);
         }
       }

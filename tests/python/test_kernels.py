@@ -4,6 +4,7 @@ import pytest
 
 from problems import (
     ALGORITHMS,
+    DEVICES,
     FAMILIES,
     KERNELS,
     PRECISIONS,
@@ -26,6 +27,8 @@ widths = cases(
     Case(1301, 16, 33),
     Case(900, 33, 65),
     Case(1024, 32, 32),
+    Case(850, 24, 12),
+    Case(800, 32, 64),
     Case(1500, 64, 64),
     Case(641, 96, 128),
     Case(700, 128, 96),
@@ -54,7 +57,7 @@ def test_splits(case, precision, splits, device, kernel):
 
 @forcing(on_gpu(KERNELS))
 @every_precision
-@cases(Case(150_001, 64, 96), Case(110_000, 16, 264))
+@cases(Case(150_001, 64, 96), Case(110_000, 16, 264), Case(150_001, 24, 16))
 def test_many_tiles_per_block(case, precision, device, kernel):
     with native.force(kernel):
         check_case(case, device, precision)
@@ -63,6 +66,22 @@ def test_many_tiles_per_block(case, precision, device, kernel):
 @pytest.mark.parametrize("precision", ["fp16", "fp32"])
 def test_many_rows(device, precision):
     check_case(Case(100_003, 4, 8), device, precision)
+
+
+@pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU and a build with CUDA")
+@pytest.mark.parametrize("rows", [4096, 4097, 7169, 140_000, 450_000, 1_050_000, 1_200_000])
+@pytest.mark.parametrize("share", [1, 0.9], ids=["distinct", "repeats"])
+def test_each_size_of_sort(share, rows):
+    """One block, one team of them, several, several windows, the most keys for each thread, and CUB."""
+    check_case(Case(rows, 8, 8, distinct=int(share * rows)), "cuda", "fp32")
+
+
+@forcing(on_gpu(FAMILIES))
+@every_precision
+@cases(Case(9000, 128, 256), Case(2100, 256, 264, (5, 3, 3)), Case(3000, 128, 256, distinct=2000), Case(3, 128, 256))
+def test_packed_pairs(case, precision, device, kernel):
+    with native.force(kernel):
+        check_case(case, device, precision)
 
 
 @forcing(FAMILIES)
@@ -155,7 +174,7 @@ def test_100_repeats_have_equal_bits(precision, share, algorithm, device, kernel
 @pytest.mark.sanitizer
 @forcing(KERNELS)
 @every_precision
-@pytest.mark.parametrize(("case", "splits"), [(Case(300, 72, 40), 1), (Case(300, 5, 33), 3)], ids=str)
+@pytest.mark.parametrize(("case", "splits"), [(Case(300, 72, 40), 1), (Case(300, 5, 33), 3), (Case(300, 16, 16), 1)], ids=str)
 def test_each_kernel_briefly(case, splits, precision, device, kernel):
     instance = problem(case, "cpu", None)
     with native.force(kernel, splits):
@@ -165,7 +184,7 @@ def test_each_kernel_briefly(case, splits, precision, device, kernel):
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("algorithm", ["implicit", "masked", "explicit"])
 @pytest.mark.parametrize("precision", ["fp16", "fp32", "fp64"])
-@cases(Case(300, 8, 8, (5, 3, 3)), Case(300, 5, 16, distinct=200))
+@cases(Case(300, 8, 8, (5, 3, 3)), Case(300, 5, 16, distinct=200), Case(100, 128, 256, (3,)), Case(9000, 1, 1, (3,)))
 def test_each_map_briefly(case, precision, algorithm, device):
     instance = problem(case, "cpu", None)
     instance.check(instance.solve(precision, algorithm, device), precision)

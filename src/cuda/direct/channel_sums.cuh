@@ -29,7 +29,8 @@ struct alignas(kChunkBytes) Sums {
   __device__ void finish(const uint4& residual, bool rectify) {
     const Sums added = from(residual);
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) values[i] = rectify ? relu(values[i] + added.values[i]) : values[i] + added.values[i];
+    for (int i = 0; i < kSize; ++i)
+      values[i] = rectify ? relu(values[i] + added.values[i]) : values[i] + added.values[i];
   }
 
   __device__ void store(Element* to) const {

@@ -121,6 +121,9 @@ constexpr int kCrewWarps = 4;
 constexpr int kCrews = Queue::kThreads / 32 / kCrewWarps;
 constexpr int kWarpTaps = ceil_div(Patch::kMostTaps, kCrewWarps);
 constexpr int kBlockTaps = kWarpTaps * kCrewWarps;
+/// A bit for each of a warp's taps, from its first on. A crew's turns at a patch fit between them.
+constexpr unsigned kOwnTaps = ((1U << kBlockTaps) - 1) / ((1U << kCrewWarps) - 1);
+static_assert(Patch::kSlots / kTeamSlots == 32 && kLineChunks / kCrews <= kCrewWarps);
 
 template <class Element>
 using TapSums = Sums<Element>[kBlockTaps][kCrews * 16];
@@ -150,8 +153,14 @@ __global__ void __launch_bounds__(Queue::kThreads, PatchStream::kResidentBlocks)
   Sum sums[kWarpTaps] = {};
   const auto correlate = [&](const auto& reader, auto widen) {
     const int step = bands.teams(kCrews * 32) * kTeamSlots;
-    for (int slot = bands.teams(crew * 32 + threadIdx.x % 32) * kTeamSlots; slot < Patch::kSlots; slot += step) {
-      const unsigned present = first_tap < taps ? reader.taps(first_tap, slot) : 0;
+    // Bit `own * kCrewWarps + turn` says whether any of the warp's slots in a turn has a tap. Lane `i` looks at team
+    // `i`.
+    const int warp_of_team = static_cast<int>(threadIdx.x % 32) >> (__ffs(bands.teams(32)) - 1);
+    const unsigned of_team =
+        warp_of_team % kCrews == crew && first_tap < taps ? reader.taps(first_tap, threadIdx.x % 32 * kTeamSlots) : 0;
+    unsigned present = __reduce_or_sync(kWholeWarp, (of_team & kOwnTaps) << warp_of_team / kCrews);
+    for (int slot = bands.teams(crew * 32 + threadIdx.x % 32) * kTeamSlots; slot < Patch::kSlots;
+         slot += step, present >>= 1) {
       auto next = reader.find(first_tap, slot);
       const Quad packed = reader.grads(grads, slot);
       Sum factors[kTeamSlots];
@@ -179,8 +188,8 @@ __global__ void __launch_bounds__(Queue::kThreads, PatchStream::kResidentBlocks)
   if (__syncthreads_or(widen.may_have_spoilt(sums))) {
 #pragma unroll
     for (Sum& sum : sums) sum = {};
-    for (int patch = share; patch < gathered.table.slots / Patch::kSlots; patch += plan.shares) {
-      correlate(TableReader(gathered, patch, inputs), Widen<Element>{});
+    for (int round = 0; round < stream.rounds(); ++round) {
+      correlate(TableReader(gathered, stream.patch_in(round), inputs), Widen<Element>{});
     }
   }
 
@@ -208,8 +217,8 @@ __global__ void __launch_bounds__(Queue::kThreads, PatchStream::kResidentBlocks)
 
 }  // namespace
 
-void depthwise(Queue& queue, const Gathered& gathered, const View& weight, bool mirrored,
-               const Finish& finish, const View& result) {
+void depthwise(Queue& queue, const Gathered& gathered, const View& weight, bool mirrored, const Finish& finish,
+               const View& result) {
   const StreamPlan plan = PatchStream::plan(queue.chip(), gathered, 1, (1 + Patch::kMostTaps) * kLineBytes);
   with_element(result.dtype, [&]<class Element>(Element) {
     const auto launch = [&]<class Weights>(const Weights& weights) {

@@ -8,8 +8,8 @@
 namespace tapconv::cuda {
 
 /// The output, or with an adjoint's table the input's gradient. `weight` is [channels, taps].
-void depthwise(Queue& queue, const Gathered& gathered, const View& weight, bool mirrored,
-               const Finish& finish, const View& result);
+void depthwise(Queue& queue, const Gathered& gathered, const View& weight, bool mirrored, const Finish& finish,
+               const View& result);
 
 void depthwise_weight_grad(Queue& queue, const Gathered& gathered, const View& output_grad, const View& weight_grad);
 

@@ -8,17 +8,23 @@
 
 namespace tapconv::cuda {
 
-/// How a kernel's blocks divide the work: each takes one band of every `shares`-th patch.
+/// How a kernel's blocks divide the work: each takes one band of one patch in each round of `shares` patches.
 struct StreamPlan {
   Bands bands;
   int shares;
   int shared_bytes;
+  int rounds;
+  /// With few rounds, the longest share would be a third above the mean unless the patches went by their cost.
+  bool ranked;
 };
 
 class PatchStream {
+  static constexpr int kMostRankedRounds = 8;
+
   struct Shared {
     Patch::List lists[2];
     Patch::Index indexes[2];
+    int ranked[kMostRankedRounds];
   };
 
  public:
@@ -32,17 +38,20 @@ class PatchStream {
     const int needed = static_bytes + (wanted + static_cast<int>(sizeof(Shared))) / 2;
     const int resident = chip.shared_bytes_for(kResidentBlocks) >= needed ? kResidentBlocks : 1;
     const int allowed = chip.shared_bytes_for(resident) - static_bytes;
-    const int shares = resident * chip.multiprocessors / (bands.count * blocks);
-    return {bands, std::clamp(shares, 1, gathered.table.slots / Patch::kSlots),
-            gathered.table.patches != nullptr ? std::min(wanted, allowed) : 0};
+    const Table& table = gathered.table;
+    const int patches = table.slots / Patch::kSlots;
+    const int shares = std::clamp(resident * chip.multiprocessors / (bands.count * blocks), 1, patches);
+    const int rounds = ceil_div(patches, shares);
+    return {bands, shares, table.patches != nullptr ? std::min(wanted, allowed) : 0, rounds,
+            table.patch_ranking != nullptr && rounds > 1 && rounds <= kMostRankedRounds};
   }
 
   /// With `grad`, a patch comes with its slots' rows of that.
   __device__ PatchStream(const Gathered& gathered, const StreamPlan& plan, int share, const Column& inputs,
                          const Column* grad = nullptr)
       : gathered_(gathered),
+        plan_(plan),
         bands_(plan.bands),
-        shares_(plan.shares),
         share_(share),
         room_(plan.shared_bytes - static_cast<int>(sizeof(Shared))),
         inputs_(inputs),
@@ -50,35 +59,52 @@ class PatchStream {
 
   /// Comes before `run`, and before any other work that the first wait can hide.
   __device__ void start() const {
-    if (gathered_.table.patches != nullptr) fetch_list(share_, 0);
+    if (gathered_.table.patches == nullptr) return;
+    const int own = plan_.ranked && threadIdx.x < rounds() ? patch_in(static_cast<int>(threadIdx.x)) : 0;
+    fetch_list(patch_in(0), 0);
+    if (threadIdx.x < kMostRankedRounds) shared().ranked[threadIdx.x] = own;
+  }
+
+  /// The share's, which may lack the last.
+  [[nodiscard]] __device__ int rounds() const {
+    return plan_.rounds - ((plan_.rounds - 1) * plan_.shares + share_ < gathered_.table.slots / Patch::kSlots ? 0 : 1);
+  }
+
+  [[nodiscard]] __device__ int patch_in(int round) const {
+    if (!plan_.ranked) return round * plan_.shares + share_;
+    // The first shares have a round more, so in most of the others they get the cheaper end.
+    const bool forwards = round == 1 || round + 1 == plan_.rounds;
+    return __ldg(gathered_.table.patch_ranking + round * plan_.shares +
+                 (forwards ? share_ : plan_.shares - 1 - share_));
   }
 
   /// Calls `body(reader)` for each of the share's patches, in the whole block. The reader is of either kind.
   template <class Body>
   __device__ void run(Body body) const {
-    const int count = gathered_.table.slots / Patch::kSlots;
+    const int count = rounds();
     const bool patched = gathered_.table.patches != nullptr;
+    const auto patch = [&](int round) { return plan_.ranked ? shared().ranked[round] : round * plan_.shares + share_; };
     // All blocks' first patches together take microseconds to arrive. This lets one of each multiprocessor's start
     // sooner.
-    if (patched && count > shares_ && 2 * blockIdx.x >= gridDim.x) __nanosleep(1000);
+    if (patched && plan_.rounds > 1 && 2 * blockIdx.x >= gridDim.x) __nanosleep(1000);
     int held = 0;  // Bytes of the current patch's rows, or zero if it has none.
-    for (int patch = share_ - shares_, side = 1; patch < count; patch += shares_, side ^= 1) {
-      const int next = patch + shares_;
+    for (int round = -1; round < count; ++round) {
+      const int side = round & 1;
       ptx::commit_copies();
       ptx::wait_for_copies<0>();
       __syncthreads();
-      const int wanted = patched && next < count ? bytes_for(shared().lists[side ^ 1]) : 0;
+      const int wanted = patched && round + 1 < count ? bytes_for(shared().lists[side ^ 1]) : 0;
       const bool early = wanted == 0 || held + wanted <= room_;
-      if (patched && next + shares_ < count) fetch_list(next + shares_, side);
-      if (early && wanted > 0) fetch_rows(next, side ^ 1, wanted);
+      if (patched && round + 2 < count) fetch_list(patch(round + 2), side);
+      if (early && wanted > 0) fetch_rows(patch(round + 1), side ^ 1, wanted);
       if (held > 0) {
         body(PatchReader(shared().indexes[side], zeros(side, held), bands_));
-      } else if (patch >= 0) {
-        body(TableReader(gathered_, patch, inputs_));
+      } else if (round >= 0) {
+        body(TableReader(gathered_, patch(round), inputs_));
       }
       if (!early) {
         __syncthreads();
-        fetch_rows(next, side ^ 1, wanted);
+        fetch_rows(patch(round + 1), side ^ 1, wanted);
       }
       held = wanted;
     }
@@ -154,8 +180,9 @@ class PatchStream {
   }
 
   const Gathered& gathered_;
+  const StreamPlan& plan_;
   const Bands& bands_;
-  int shares_, share_, room_;
+  int share_, room_;
   Column inputs_;
   const Column* grad_;
 };

@@ -105,7 +105,10 @@ class PatchReader {
  public:
   /// `zeros` is where this thread's chunk of that row lies.
   __device__ PatchReader(const Patch::Index& index, std::uint32_t zeros, const Bands& bands)
-      : index_(index), zeros_(ptx::keep_own(zeros)), pitch_(bands.bytes()) {}
+      : index_(*static_cast<const Patch::Index*>(
+            __cvta_shared_to_generic(ptx::keep(static_cast<std::uint32_t>(__cvta_generic_to_shared(&index)))))),
+        zeros_(ptx::keep_own(zeros)),
+        pitch_(bands.bytes()) {}
 
   [[nodiscard]] __device__ SlotRows outputs(int slot) const {
     return reinterpret_cast<const SlotRows&>(index_.outputs[slot]);
@@ -125,10 +128,7 @@ class PatchReader {
     return {at(found.x, 0), at(found.x, 1), at(found.y, 0), at(found.y, 1)};
   }
 
-  /// The same for the whole warp.
-  [[nodiscard]] __device__ unsigned taps(int first_tap, int slot) const {
-    return __reduce_or_sync(kWholeWarp, mask(slot)) >> first_tap;
-  }
+  [[nodiscard]] __device__ unsigned taps(int first_tap, int slot) const { return mask(slot) >> first_tap; }
 
   /// Each team walks its own taps, and then reads zeros as tap -1 until its warp is done.
   template <class Weigh, class Visit>

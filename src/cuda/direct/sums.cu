@@ -78,7 +78,8 @@ __global__ void add_chunks(const Chunk* from, int parts, int lanes, std::int64_t
 
 /// A block sums a band `across` chunks wide, over every `parts`-th group of rows, into one part.
 template <class Element, class Chunk = Vector<Element>>
-__global__ void add_bands(const Chunk* from, std::int64_t rows, int chunks, int across, int parts, bool beside, SumOf<Element>* to) {
+__global__ void add_bands(const Chunk* from, std::int64_t rows, int chunks, int across, int parts, bool beside,
+                          SumOf<Element>* to) {
   ptx::follow_earlier_kernels(beside);
   const int down = Queue::kThreads / across;
   const int part = blockIdx.x % parts;
@@ -147,22 +148,30 @@ void add_parts(const Queue& queue, const void* data, int parts, int pitch, const
     int lanes = 1;
     while (lanes < 128 && lanes * 5 < parts && count * lanes < queue.chip().multiprocessors * 1024) lanes *= 2;
     const auto blocks = static_cast<int>(ceil_div<std::int64_t>(count * lanes, Queue::kThreads));
-    queue.launch_as({.blocks = blocks, .threads = Queue::kThreads, .beside = adding.beside}, add_chunks<Element>, static_cast<const Chunk*>(data), parts, lanes, count,
-                 Divisor(chunks), static_cast<int>(result.shape.back()), Divisor(adding.cells), adding.relu, adding.beside, result.as<Element>());
+    queue.launch_as({.blocks = blocks, .threads = Queue::kThreads, .beside = adding.beside}, add_chunks<Element>,
+                    static_cast<const Chunk*>(data), parts, lanes, count, Divisor(chunks),
+                    static_cast<int>(result.shape.back()), Divisor(adding.cells), adding.relu, adding.beside,
+                    result.as<Element>());
   });
 }
 
 RowSum::RowSum(Queue& queue, const Matrix& rows, const View& array)
-    : queue_(queue), rows_(rows), array_(array), across_(std::min(rows.chunks(), 32)), pitch_(rows.row_bytes / size_of(array.dtype)) {
+    : queue_(queue),
+      rows_(rows),
+      array_(array),
+      across_(std::min(rows.chunks(), 32)),
+      pitch_(rows.row_bytes / size_of(array.dtype)) {
   constexpr int kRowsPerThread = 8;
-  parts_ = static_cast<int>(std::min<std::int64_t>(ceil_div<std::int64_t>(array.shape[0], Queue::kThreads / across_ * kRowsPerThread),
-                                              ceil_div(4 * queue.chip().multiprocessors, ceil_div(rows.chunks(), across_))));
+  parts_ = static_cast<int>(
+      std::min<std::int64_t>(ceil_div<std::int64_t>(array.shape[0], Queue::kThreads / across_ * kRowsPerThread),
+                             ceil_div(4 * queue.chip().multiprocessors, ceil_div(rows.chunks(), across_))));
   sums_ = queue.scratch(std::int64_t{parts_} * pitch_ * size_of(sum_dtype(array.dtype)));
 }
 
 void RowSum::start(bool beside) const {
   with_element(array_.dtype, [&]<class Element>(Element) {
-    const Launch launch{.blocks = ceil_div(rows_.chunks(), across_) * parts_, .threads = Queue::kThreads, .beside = beside};
+    const Launch launch{
+        .blocks = ceil_div(rows_.chunks(), across_) * parts_, .threads = Queue::kThreads, .beside = beside};
     queue_.launch_as(launch, add_bands<Element>, reinterpret_cast<const Vector<Element>*>(rows_.data), array_.shape[0],
                      rows_.chunks(), across_, parts_, beside, static_cast<SumOf<Element>*>(sums_));
   });

@@ -17,7 +17,8 @@ struct Adding {
 
 /// Adds up `parts` matrices of `sum_dtype(result.dtype)` into `result`, taken as rows of its last axis.
 /// Their rows have `pitch` elements, a whole number of chunks.
-void add_parts(const Queue& queue, const void* data, int parts, int pitch, const View& result, const Adding& adding = {});
+void add_parts(const Queue& queue, const void* data, int parts, int pitch, const View& result,
+               const Adding& adding = {});
 
 /// Adds up the rows of an array that has some, in two steps.
 class RowSum {
@@ -27,7 +28,9 @@ class RowSum {
 
   /// With `beside`, it needs nothing that the last launch makes.
   void start(bool beside = false) const;
-  void finish(const View& result, bool beside = false) const { add_parts(queue_, sums_, parts_, pitch_, result, {.beside = beside}); }
+  void finish(const View& result, bool beside = false) const {
+    add_parts(queue_, sums_, parts_, pitch_, result, {.beside = beside});
+  }
 
  private:
   const Queue& queue_;

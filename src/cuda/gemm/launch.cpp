@@ -37,7 +37,8 @@ void run(const Queue& queue, const detail::Plan& plan, Math math, Problem& probl
     problem.boxes =
         make_boxes(problem.dense.data, size_of(math), {fan_in, rows, 1}, {fan_in_bytes, fan_in_bytes}, variant.width);
   }
-  launch(queue, plan, math, problem.jobs, &problem, variant.resident_bytes(problem.taps, problem.source.group_bytes), problem.beside);
+  launch(queue, plan, math, problem.jobs, &problem, variant.resident_bytes(problem.taps, problem.source.group_bytes),
+         problem.beside);
 }
 
 Kernel find_kernel(int index, Math math) {
@@ -67,7 +68,8 @@ void multiply(const Queue& queue, const detail::Plan& plan, Math math, DenseProb
   run(queue, plan, math, problem, tiles * problem.window.phase_count.value);
 }
 
-void launch(const Queue& queue, const detail::Plan& plan, Math math, int jobs, void* problem, int weight_bytes, bool beside) {
+void launch(const Queue& queue, const detail::Plan& plan, Math math, int jobs, void* problem, int weight_bytes,
+            bool beside) {
   const Kernel kernel = find_kernel(plan.variant, math);
   const detail::Variant& variant = detail::kVariants[plan.variant];
   const int at_once = queue.chip().multiprocessors * variant.blocks / variant.cluster;
@@ -78,7 +80,8 @@ void launch(const Queue& queue, const detail::Plan& plan, Math math, int jobs, v
 
 CUtensorMap make_boxes(const void* data, int element_bytes, const std::array<cuuint64_t, 3>& extent,
                        const std::array<cuuint64_t, 2>& pitch, int lines) {
-  static const auto encode = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(driver_function("cuTensorMapEncodeTiled"));
+  static const auto encode =
+      reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(driver_function("cuTensorMapEncodeTiled"));
   const std::array<cuuint32_t, 3> box{static_cast<cuuint32_t>(kLineBytes / element_bytes),
                                       static_cast<cuuint32_t>(lines), 1};
   const std::array<cuuint32_t, 3> step{1, 1, 1};

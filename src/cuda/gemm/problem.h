@@ -73,7 +73,7 @@ struct Problem {
   Finish finish;  ///< A dense product has only the bias.
   /// [rows, groups * width] for features; [groups * width, taps * channels] for weights.
   Results results;
-  bool beside = false;     ///< As in `Launch`.
+  bool beside = false;  ///< As in `Launch`.
 
   // Set by `multiply`.
   Divisor tiles_across, group_count, tiles_down, splits, chunks;
@@ -99,7 +99,8 @@ void multiply(const Queue& queue, const detail::Plan& plan, Math math, SparsePro
 void multiply(const Queue& queue, const detail::Plan& plan, Math math, DenseProblem& problem);
 /// Runs the plan's kernel on a problem of its kind, which has this many jobs. A resident kernel needs
 /// room for the weights.
-void launch(const Queue& queue, const detail::Plan& plan, Math math, int jobs, void* problem, int weight_bytes = 0, bool beside = false);
+void launch(const Queue& queue, const detail::Plan& plan, Math math, int jobs, void* problem, int weight_bytes = 0,
+            bool beside = false);
 
 /// Describes an array to the copy engine, in swizzled boxes of `lines` lines. `extent` starts with the contiguous axis,
 /// and `pitch` has the other two axes' bytes.

@@ -34,6 +34,7 @@ struct Side {
   int *inputs = nullptr, *outputs = nullptr, *depths = nullptr;
   std::uint32_t* masks = nullptr;
   Patch* patches = nullptr;
+  int* patch_ranking = nullptr;
 
   // The sorted rows. A repeat's key is `repeat_flag` plus the lowest row at its site, so repeats come last, by site.
   int* rows = nullptr;
@@ -61,7 +62,9 @@ struct Sides {
   /// The side whose rows this thread's side reads.
   [[nodiscard]] __device__ const Side& opposite() const { return at[count - 1 - which()]; }
   /// This thread's number within its side.
-  [[nodiscard]] __device__ int index() const { return static_cast<int>(blockIdx.x * kRunSlots - which() * at[0].slots + threadIdx.x); }
+  [[nodiscard]] __device__ int index() const {
+    return static_cast<int>(blockIdx.x * kRunSlots - which() * at[0].slots + threadIdx.x);
+  }
 };
 
 template <class Walk>
@@ -73,7 +76,8 @@ __device__ std::uint32_t key_bit(const RowOrder& order, int tap) {
 }
 
 template <class Walk>
-__global__ void __launch_bounds__(kRunSlots, 4) make_keys(const __grid_constant__ Sides sides, const __grid_constant__ Walks<Walk> walks) {
+__global__ void __launch_bounds__(kRunSlots, 4)
+    make_keys(const __grid_constant__ Sides sides, const __grid_constant__ Walks<Walk> walks) {
   const Side& side = sides.mine();
   const int row = sides.index();
   if (row >= side.count()) return;
@@ -81,7 +85,9 @@ __global__ void __launch_bounds__(kRunSlots, 4) make_keys(const __grid_constant_
   const int lowest = side.repeat_count() > 0 && site.cell >= 0 ? static_cast<int>(*side.own.lowest(site)) : row;
   std::uint32_t mask = 0;
   const auto every = [](int /*tap*/) { return true; };
-  const auto note = [&](int tap, bool found, int /*row*/) { mask |= key_bit<Walk>(side.order, tap) & (found ? ~0U : 0); };
+  const auto note = [&](int tap, bool found, int /*row*/) {
+    mask |= key_bit<Walk>(side.order, tap) & (found ? ~0U : 0);
+  };
   if (!side.order.by_place) walks[sides.which()].for_each_tap(side.other, site, every, note);
   side.unsorted_keys()[row] = lowest == row ? side.order.key(row, site, mask) : side.repeat_flag() | lowest;
   side.outputs[row] = row;
@@ -149,7 +155,8 @@ __device__ int slab_depth(const Side& side, const Side& opposite, int slot) {
 }
 
 template <class Walk>
-__global__ void __launch_bounds__(kRunSlots, 4) write_table(const __grid_constant__ Sides sides, const __grid_constant__ Walks<Walk> walks) {
+__global__ void __launch_bounds__(kRunSlots, 4)
+    write_table(const __grid_constant__ Sides sides, const __grid_constant__ Walks<Walk> walks) {
   const Side& side = sides.mine();
   // The repeats start on a slab of their own.
   const int place = sides.index();
@@ -175,7 +182,7 @@ __global__ void __launch_bounds__(kRunSlots, 4) write_table(const __grid_constan
   const auto possible = [&](int tap) { return (key_mask & key_bit<Walk>(side.order, tap)) != 0; };
   walks[sides.which()].for_each_tap(side.other, site, possible, [&](int tap, bool /*found*/, int input) {
     if (!Walk::kFewTaps && tap > 0 && tap % 32 == 0) write_mask(tap / 32 - 1);
-    if (tap == own_tap) input = row;
+    if (Walk::may_be_centre(tap) && tap == own_tap) input = row;
     *to = input;
     to += slots;
     if (input >= 0) mask |= 1U << (tap & 31);
@@ -185,14 +192,19 @@ __global__ void __launch_bounds__(kRunSlots, 4) write_table(const __grid_constan
   if (leads_slab) side.depths[slot / kSlabRows] = repeat >= 0 && row >= 0 ? -1 : depth;
 }
 
-Side make_side(const SiteIndex& own, const SiteIndex& other, const Stencil& stencil, const MapOptions& options, int own_tap = -1) {
+Side make_side(const SiteIndex& own, const SiteIndex& other, const Stencil& stencil, const MapOptions& options,
+               int own_tap = -1) {
   const int count = own.sites.count;
-  return {own, other, stencil, RowOrder(stencil, own.sites.grid, count, kRunSlots, options.channelwise, own_tap),
-          count == 0 ? 0 : round_up(count + kSlabRows - 1, kRunSlots), own_tap};
+  return {own,
+          other,
+          stencil,
+          RowOrder(stencil, own.sites.grid, count, kRunSlots, options.channelwise, own_tap),
+          count == 0 ? 0 : round_up(count + kSlabRows - 1, kRunSlots),
+          own_tap};
 }
 
 Table table_of(const Side& side) {
-  return {side.inputs, side.outputs, side.masks, side.patches, side.stencil.taps(), side.slots};
+  return {side.inputs, side.outputs, side.masks, side.patches, side.patch_ranking, side.stencil.taps(), side.slots};
 }
 
 Repeats repeats_of(const Side& side, const Side& other) { return {side.depths, other.spans, other.rows, side.own_tap}; }
@@ -227,8 +239,12 @@ Buffer build(Queue& queue, Sides& sides) {
       side.inputs = arena.take<int>(std::int64_t{table.taps} * table.slots);
       side.outputs = arena.take<int>(table.slots);
       side.masks = arena.take<std::uint32_t>(std::int64_t{table.words()} * table.slabs());
-      if (side.order.by_place && table.taps <= Patch::kMostTaps)
-        side.patches = arena.take<Patch>(table.slots / Patch::kSlots);
+      if (side.order.by_place && table.taps <= Patch::kMostTaps) {
+        const int patches = table.slots / Patch::kSlots;
+        side.patches = arena.take<Patch>(patches);
+        if (patches > queue.chip().multiprocessors && patches <= Patch::kMostRanked)
+          side.patch_ranking = arena.take<int>(patches);
+      }
       side.depths = arena.take<int>(table.slabs());
       side.rows = arena.take<int>(side.count());
       side.spans = arena.take<Repeats::Span>(side.own.entries != nullptr ? side.count() : 0);
@@ -246,7 +262,7 @@ Buffer build(Queue& queue, Sides& sides) {
     list[0].stencil.taps() == 27 ? fill_tables<BoxWalk<true>>(queue, sides) : fill_tables<BoxWalk<false>>(queue, sides);
   }
   for (const Side& side : list) {
-    if (side.patches != nullptr) make_patches(queue, table_of(side), side.depths, side.patches);
+    if (side.patches != nullptr) make_patches(queue, table_of(side), side.depths, side.patches, side.patch_ranking);
   }
   return memory;
 }

@@ -28,8 +28,9 @@ struct Table {
   const int* outputs = nullptr;          ///< [slots]: the slot's own row, or -1.
   const std::uint32_t* masks = nullptr;  ///< [words, slabs]: one bit a tap. If null, every slab has every tap.
   const Patch* patches = nullptr;        ///< Only in a channelwise map of few taps.
+  const int* patch_ranking = nullptr;    ///< Those by falling cost, if they are few.
   int taps = 0;
-  int slots = 0;  ///< A whole number of runs; zero without rows.
+  int slots = 0;        ///< A whole number of runs; zero without rows.
   bool packed = false;  ///< Whether `outputs` is [taps, slots] too. Slabs then hold only the taps in their masks.
 
   [[nodiscard]] constexpr int slabs() const { return slots / kSlabRows; }

@@ -66,7 +66,8 @@ Table pack_pairs(Queue& queue, const Table& table) {
   queue.fill(masks, 0, words * sizeof(std::uint32_t));
   const std::int64_t blocks = std::int64_t{table.taps} * ceil_div(table.slabs(), kStretchSlabs);
   queue.launch(pack_stretches, blocks * Queue::kThreads, table, inputs, outputs, masks);
-  return {.inputs = inputs, .outputs = outputs, .masks = masks, .taps = table.taps, .slots = table.slots, .packed = true};
+  return {
+      .inputs = inputs, .outputs = outputs, .masks = masks, .taps = table.taps, .slots = table.slots, .packed = true};
 }
 
 }  // namespace tapconv::cuda

@@ -1,5 +1,7 @@
 #include "cuda/maps/patches.h"
 
+#include <climits>
+
 namespace tapconv::cuda {
 namespace {
 
@@ -59,7 +61,8 @@ __device__ int group_by_taps(std::uint32_t mask, int place, std::uint32_t (&mask
   return place;
 }
 
-__global__ void __launch_bounds__(Patch::kSlots, 6) write_patches(Table table, const int* depths, Patch* patches) {
+__global__ void __launch_bounds__(Patch::kSlots, 6)
+    write_patches(Table table, const int* depths, Patch* patches, int* costs) {
   __shared__ RowSet set;
   __shared__ std::uint32_t masks[Patch::kSlots];
   __shared__ int keys[Patch::kSlots];
@@ -90,6 +93,7 @@ __global__ void __launch_bounds__(Patch::kSlots, 6) write_patches(Table table, c
   for (int place = set.count + own; place < Patch::kMostRows; place += Patch::kSlots) patch.list.rows[place] = -1;
   if (set.count > Patch::kMostRows) {
     patch.list.outputs[own] = -1;
+    if (own == 0) costs[blockIdx.x] = INT_MAX - 1;
     return;
   }
 
@@ -109,16 +113,37 @@ __global__ void __launch_bounds__(Patch::kSlots, 6) write_patches(Table table, c
   mask = 0;
   for (int i = 0; i < Patch::kMaskSlots; ++i) mask |= masks[own * Patch::kMaskSlots + i];
   patch.index.masks[own] = mask;
+  // A warp's four teams take every tap that any of them has, and each such tap costs as much as fetching 14 rows.
+  std::uint32_t of_warp = mask | __shfl_xor_sync(kWholeWarp, mask, 1);
+  of_warp |= __shfl_xor_sync(kWholeWarp, of_warp, 2);
+  const int taps = __reduce_add_sync(kWholeWarp, __popc(of_warp)) / 4;
+  if (own == 0) costs[blockIdx.x] = 14 * taps + set.count;
+
   keys[own] = __popc(mask) * kTeams + own;
   __syncwarp();
   const int turn = rank_among<kTeams>(keys, own);
   patch.index.turns[turn < kTeams / 2 ? turn : kTeams * 3 / 2 - 1 - turn] = own;
 }
 
+/// A warp finds one patch's place.
+__global__ void rank_patches(const int* costs, int count, int* ranking) {
+  const auto patch = static_cast<int>(thread_index() / 32);
+  if (patch >= count) return;
+  int before = 0;
+#pragma unroll 8
+  for (int other = static_cast<int>(threadIdx.x % 32); other < count; other += 32)
+    before += costs[other] + (other < patch ? 1 : 0) > costs[patch] ? 1 : 0;
+  before = __reduce_add_sync(kWholeWarp, before);
+  if (threadIdx.x % 32 == 0) ranking[before] = patch;
+}
+
 }  // namespace
 
-void make_patches(const Queue& queue, const Table& table, const int* depths, Patch* patches) {
-  queue.launch_as({table.slots / Patch::kSlots, Patch::kSlots}, write_patches, table, depths, patches);
+void make_patches(Queue& queue, const Table& table, const int* depths, Patch* patches, int* ranking) {
+  const int count = table.slots / Patch::kSlots;
+  int* costs = queue.scratch<int>(count);
+  queue.launch_as({count, Patch::kSlots}, write_patches, table, depths, patches, costs);
+  if (ranking != nullptr) queue.launch(rank_patches, 32 * count, costs, count, ranking);
 }
 
 }  // namespace tapconv::cuda

@@ -15,6 +15,8 @@ struct Patch {
   /// A patch on a surface names about 240 rows, and one in a solid about 360.
   static constexpr int kMostRows = 448;
   static constexpr int kMaskSlots = 4;
+  /// More patches than this even out by their number, and are better taken in the order in which they share rows.
+  static constexpr int kMostRanked = 2048;
 
   /// What it takes to fetch the rows.
   struct alignas(16) List {
@@ -38,7 +40,7 @@ struct Patch {
   Index index;
 };
 
-/// Writes the patches of a table of at most `Patch::kMostTaps` taps.
-void make_patches(const Queue& queue, const Table& table, const int* depths, Patch* patches);
+/// Writes the patches of a table of at most `Patch::kMostTaps` taps, and their `ranking` unless that is null.
+void make_patches(Queue& queue, const Table& table, const int* depths, Patch* patches, int* ranking);
 
 }  // namespace tapconv::cuda

@@ -6,7 +6,6 @@
 
 #include <array>
 
-#include "core/knob.h"
 #include "cuda/maps/sync_grid.cuh"
 
 namespace tapconv::cuda {
@@ -25,7 +24,7 @@ static_assert(kTeamBlocks * kMostItems * kThreads < 1 << 16);
 struct Share {
   SortList list;
   int first_block = 0, blocks = 0, teams = 0;
-  std::array<uint2*, 2> buffers{};  ///< Key and index, between passes.
+  std::array<uint2*, 2> buffers{};   ///< Key and index, between passes.
   unsigned* block_counts = nullptr;  ///< [blocks, pairs]
   unsigned* team_counts = nullptr;   ///< [passes, teams, pairs]
 };
@@ -142,7 +141,8 @@ __global__ void __launch_bounds__(kThreads, 1) sort_lists(const __grid_constant_
             pass == 0 ? uint2{list.keys[index], static_cast<unsigned>(index)} : __ldcg(share.buffers[pass % 2] + index);
     }
     auto& own_bins = shared.by_warp[warp].bins;
-    for (int bin = static_cast<int>(threadIdx.x % 32 * 8); bin < bins; bin += 32 * 8) reinterpret_cast<uint4&>(own_bins[bin]) = {};
+    for (int bin = static_cast<int>(threadIdx.x % 32 * 8); bin < bins; bin += 32 * 8)
+      reinterpret_cast<uint4&>(own_bins[bin]) = {};
     __syncwarp();
 #pragma unroll
     for (int item = 0; item < kMostItems; ++item) {
@@ -188,7 +188,8 @@ bool try_short_sort(Queue& queue, std::span<const SortList> lists) {
   for (const SortList& list : lists) keys += list.count, bits = std::max(bits, list.bits);
   if (keys == 0) return true;
   // Two lists may leave one block to spare. A few thousand keys are quicker in one block than in two.
-  const std::int64_t items = ceil_div<std::int64_t>(keys, (keys <= knob("LONE", 4) * kThreads ? 1 : std::max(queue.chip().multiprocessors - 1, 1)) * kThreads) + knob("ITEMS", 0);
+  const std::int64_t items = ceil_div<std::int64_t>(
+      keys, (keys <= 4 * kThreads ? 1 : std::max(queue.chip().multiprocessors - 1, 1)) * kThreads);
   if (items > kMostItems) return false;
   Sort sort;
   sort.items = static_cast<int>(items);

@@ -2,7 +2,6 @@
 
 #include <array>
 
-#include "core/knob.h"
 #include "cuda/maps/sync_grid.cuh"
 
 namespace tapconv::cuda {
@@ -15,9 +14,9 @@ constexpr int kClaimed = 32;
 /// An index, and what only its building needs.
 struct Draft {
   SiteIndex index;
-  unsigned* homes = nullptr;  ///< Each row's entry, or `kNone`.
+  unsigned* homes = nullptr;     ///< Each row's entry, or `kNone`.
   std::uint8_t* bits = nullptr;  ///< Each row's bit there, and `kClaimed` if it was the first to use the entry.
-  unsigned* places = nullptr;  ///< How many of `index.rows` have been given out.
+  unsigned* places = nullptr;    ///< How many of `index.rows` have been given out.
 };
 
 /// Calls `body(i)` for each `i` below `count`, and beyond to a whole block.
@@ -125,7 +124,7 @@ void build_indexes(Queue& queue, std::span<SiteIndex> indexes) {
   int resident = 1;
   check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, fill_indexes, kThreads, 0));
   const int blocks = std::min(ceil_div(most_rows, kThreads), queue.chip().multiprocessors * resident);
-  if (!knob("PHASES", 0) && queue.try_launch_together(fill_indexes, blocks, kThreads, 0, drafts, int{kClear}, int{kPhases})) return;
+  if (queue.try_launch_together(fill_indexes, blocks, kThreads, 0, drafts, int{kClear}, int{kPhases})) return;
   for (int phase = kClear; phase < kPhases; ++phase) {
     queue.launch_as({blocks, kThreads}, fill_indexes, drafts, phase, phase + 1);
   }

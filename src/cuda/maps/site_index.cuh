@@ -74,7 +74,8 @@ struct SiteIndex {
       searching = false;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
-        const bool taken = (found[i][1] >= 0) & ((found[i][0] != static_cast<int>(bricks[i])) | (found[i][1] != static_cast<int>(bricks[i] >> 32)));
+        const bool taken = (found[i][1] >= 0) & ((found[i][0] != static_cast<int>(bricks[i])) |
+                                                 (found[i][1] != static_cast<int>(bricks[i] >> 32)));
         at[i] = after(at[i]);
         ptx::reload_global(found[i], table + at[i], taken);
         searching |= taken;
@@ -82,7 +83,8 @@ struct SiteIndex {
     }
     std::array<Occupancy, kCount> cells;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) cells[i] = {static_cast<unsigned>(found[i][2]), static_cast<unsigned>(found[i][3])};
+    for (int i = 0; i < kCount; ++i)
+      cells[i] = {static_cast<unsigned>(found[i][2]), static_cast<unsigned>(found[i][3])};
     return cells;
   }
 

@@ -42,7 +42,8 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class Index>
 detail::SiteSurvey survey_as(Queue& queue, const View& coords, const detail::Grid& grid) {
-  const auto blocks = static_cast<int>(std::min<std::int64_t>(ceil_div<std::int64_t>(coords.shape[0], 2 * kThreads), kMostBlocks));
+  const auto blocks =
+      static_cast<int>(std::min<std::int64_t>(ceil_div<std::int64_t>(coords.shape[0], 2 * kThreads), kMostBlocks));
   Findings* by_block = queue.mailbox<std::array<Findings, kMostBlocks>>()->data();
   queue.launch_as({blocks, kThreads}, inspect_rows<Index>, coords.as<Index>(), coords.shape[0], grid, by_block);
   queue.wait();

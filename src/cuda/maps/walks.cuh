@@ -15,6 +15,7 @@ namespace tapconv::cuda {
 class LineWalk {
  public:
   static constexpr bool kFewTaps = false;
+  static constexpr bool may_be_centre(int /*tap*/) { return true; }
 
   LineWalk(const detail::Stencil& stencil, const detail::Grid& /*grid*/) : stencil_(stencil) {}
 
@@ -58,6 +59,7 @@ template <bool kCube>
 class BoxWalk {
  public:
   static constexpr bool kFewTaps = true;  ///< Each has a bit of its own in a key.
+  static constexpr bool may_be_centre(int tap) { return !kCube || tap == 13; }
 
   BoxWalk(const detail::Stencil& stencil, const detail::Grid& grid) {
     for (int axis = 0; axis < kMaxDimensions; ++axis) {

@@ -24,7 +24,8 @@ __device__ inline void barrier_arrive(std::uint32_t barrier) {
 /// Arrives `count` times, once the whole warp is here.
 __device__ inline void barrier_arrive_as_warp(std::uint32_t barrier, int count) {
   __syncwarp();
-  if (threadIdx.x % 32 == 0) asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
+  if (threadIdx.x % 32 == 0)
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
 }
 
 /// Arrives at the same barrier in a block of the cluster.

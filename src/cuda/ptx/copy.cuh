@@ -105,9 +105,10 @@ __device__ inline void prefetch_l2(const void* address) { asm volatile("prefetch
 
 /// Loads words that no kernel is writing. If not `present`, it does nothing.
 __device__ inline void reload_global(int (&to)[4], const void* from, bool present) {
-  asm volatile("{ .reg .pred present; setp.ne.b32 present, %5, 0; @present ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4]; }"
-               : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3])
-               : "l"(from), "r"(static_cast<int>(present)));
+  asm volatile(
+      "{ .reg .pred present; setp.ne.b32 present, %5, 0; @present ld.global.nc.v4.b32 {%0, %1, %2, %3}, [%4]; }"
+      : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3])
+      : "l"(from), "r"(static_cast<int>(present)));
 }
 /// The same, but each is then `otherwise`.
 __device__ inline void load_global(int (&to)[2], const void* from, bool present, int otherwise = 0) {

@@ -39,7 +39,8 @@ __device__ inline void pin(float (&sums)[kCount]) {
 template <int kCount>
 __device__ inline void pin(std::uint32_t (&operands)[kCount][4]) {
 #pragma unroll
-  for (auto& words : operands) asm volatile("" : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])::"memory");
+  for (auto& words : operands)
+    asm volatile("" : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])::"memory");
 }
 
 /// Warpgroups of a block trade registers: one must shrink before another can grow.

@@ -38,7 +38,8 @@ struct SparseStrip : FeatureStrip<Tile, kColumns> {
     const int column = left + threadIdx.x % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const auto* from = reinterpret_cast<const Element*>(displaced(residual.group(group), rows[half], residual.row_bytes));
+      const auto* from =
+          reinterpret_cast<const Element*>(displaced(residual.group(group), rows[half], residual.row_bytes));
       const int columns = rows[half] >= 0 ? problem.width - column : 0;
 #pragma unroll
       for (int n = 0; n < kColumns; n += 8) {

@@ -43,17 +43,24 @@ __device__ void load_weights(const SparseProblem& problem, const Lane& lane, int
   constexpr int kPlaneWords = Tile::kWidth * 4;
   const int row_bytes = problem.source.group_bytes;
   const unsigned count = ceil_div(problem.taps, lane.taps) * kPlaneWords;
-#pragma unroll 5
-  for (unsigned index = threadIdx.x; index < count; index += Tile::kGroups * kGroupThreads) {
-    const unsigned bundle = index / kPlaneWords;
-    const unsigned place = index % kPlaneWords;
-    const int tap = static_cast<int>(bundle) * lane.taps + lane.tap;
-    const int channel = static_cast<int>(place / 4);
-    int words[4];
-    ptx::load_global(words, problem.dense.data + (channel * problem.taps + tap) * row_bytes + lane.byte,
-                     channel < problem.width && tap < problem.taps && lane.byte < row_bytes);
+  constexpr int kThreads = Tile::kGroups * kGroupThreads;
+  constexpr int kBatch = 4;
+  for (unsigned first = threadIdx.x; first < count; first += kBatch * kThreads) {
+    int words[kBatch][4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) to[(bundle * 4 + i) * kPlaneWords + place] = words[i];
+    for (int i = 0; i < kBatch; ++i) {
+      const unsigned index = first + i * kThreads;
+      const int tap = static_cast<int>(index / kPlaneWords) * lane.taps + lane.tap;
+      const int channel = static_cast<int>(index % kPlaneWords / 4);
+      ptx::load_global(words[i], problem.dense.data + (channel * problem.taps + tap) * row_bytes + lane.byte,
+                       channel < problem.width && tap < problem.taps && lane.byte < row_bytes);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch * 4; ++i) {
+      const unsigned index = first + i / 4 * kThreads;
+      if (index < count)
+        to[(index / kPlaneWords * 4 + i % 4) * kPlaneWords + index % kPlaneWords] = words[i / 4][i % 4];
+    }
   }
 }
 
@@ -120,7 +127,8 @@ class Sum {
   __device__ void read_rows() {
     if (pass_ > 0) [[unlikely]] {
 #pragma unroll
-      for (auto& rows : rows_) rows[0] = problem_.repeats.of(rows[0], pass_ - 1), rows[1] = problem_.repeats.of(rows[1], pass_ - 1);
+      for (auto& rows : rows_)
+        rows[0] = problem_.repeats.of(rows[0], pass_ - 1), rows[1] = problem_.repeats.of(rows[1], pass_ - 1);
     }
 #pragma unroll
     for (int i = 0; i < 2 * kStepBundles; ++i) {
@@ -140,48 +148,82 @@ class Sum {
   int words_[kStepBundles][2][4];
 };
 
+/// A warpgroup's slabs. Each lane holds what there is to know of one of them, so that no slab starts with a wait.
+template <class Tile>
+class Slabs {
+ public:
+  __device__ explicit Slabs(const SparseProblem& problem)
+      : problem_(problem), taker_(ptx::keep(threadIdx.x / kGroupThreads) * gridDim.x + blockIdx.x) {
+    look_ahead();
+  }
+
+  [[nodiscard]] __device__ int index(int ahead = 0) const {
+    return dealt(round_ + ahead, taker_, Tile::kGroups * gridDim.x);
+  }
+  [[nodiscard]] __device__ bool done() const { return index() >= problem_.jobs; }
+  [[nodiscard]] __device__ unsigned first_mask() const { return __shfl_sync(kWholeWarp, masks_, round_); }
+  [[nodiscard]] __device__ int depth() const { return __shfl_sync(kWholeWarp, depths_, round_); }
+
+  /// The first two warps bring the next slab's part of the table nearer, a tap to a lane.
+  __device__ void announce_next() const {
+    const unsigned mask = __shfl_sync(kWholeWarp, masks_, round_ + 1);
+    const unsigned thread = threadIdx.x % kGroupThreads;
+    if (thread < kSlabRows && round_ % 32 != 31 && (mask >> thread % 32 & 1) != 0)
+      ptx::prefetch_l2(problem_.table.at(static_cast<int>(thread % 32), index(1) * kSlabRows + (thread & 32)));
+  }
+
+  __device__ void advance() {
+    if (++round_ % 32 == 0) look_ahead();
+  }
+
+ private:
+  __device__ void look_ahead() {
+    const int slab = index(static_cast<int>(threadIdx.x % 32));
+    masks_ = slab < problem_.jobs ? problem_.table.mask(0, slab) : 0;
+    depths_ = slab < problem_.jobs && problem_.repeats.depths != nullptr ? __ldg(problem_.repeats.depths + slab) : 0;
+  }
+
+  const SparseProblem& problem_;
+  const unsigned taker_;
+  int round_ = 0;
+  unsigned masks_ = 0;
+  int depths_ = 0;
+};
+
 template <class Tile>
 __global__ void __launch_bounds__(Tile::kGroups* kGroupThreads, 1)
     product(const __grid_constant__ SparseProblem problem) {
-  extern __shared__ __align__(1024) std::byte shared[];
+  extern __shared__ __align__(128) std::byte shared[];
+  __shared__ __align__(8) float bias[Tile::kWidth];
   const std::uint32_t weights = ptx::keep(__cvta_generic_to_shared(shared));
   const Table& table = problem.table;
-  const Repeats& repeats = problem.repeats;
   const Lane lane(problem.source);
-  const unsigned taker = ptx::keep(threadIdx.x / kGroupThreads) * gridDim.x + blockIdx.x;
-  const auto slab_in = [&](int round) { return dealt(round, taker, Tile::kGroups * gridDim.x); };
-  const auto mask_in = [&](int round) { return slab_in(round) < problem.jobs ? table.mask(0, slab_in(round)) : 0; };
-  // The first two warps bring a slab's part of the table nearer, a tap to a lane.
-  const auto announce = [&](int round, unsigned mask) {
-    const unsigned thread = threadIdx.x % kGroupThreads;
-    if (thread < kSlabRows && (mask >> thread % 32 & 1) != 0)
-      ptx::prefetch_l2(table.at(static_cast<int>(thread % 32), slab_in(round) * kSlabRows + (thread & 32)));
-  };
 
   ptx::follow_earlier_kernels();
-  unsigned mask = mask_in(0);
-  unsigned next_mask = mask_in(1);
+  Slabs<Tile> slabs(problem);
+  const auto* given = reinterpret_cast<const typename Tile::Element*>(problem.finish.bias.data);
+  const auto own_bias = given != nullptr && threadIdx.x < problem.width ? given[threadIdx.x] : typename Tile::Element{};
   load_weights<Tile>(problem, lane, reinterpret_cast<int*>(shared));
-  announce(0, mask);
+  if (threadIdx.x < Tile::kWidth) bias[threadIdx.x] = own_bias;
   ptx::fence_async_proxy();
   __syncthreads();
 
   const typename Tile::Job job(problem, 0);  // Slabs differ only in their rows.
-  for (int round = 0; slab_in(round) < problem.jobs; ++round) {
-    const int slab = slab_in(round);
-    const int slot = slab * kSlabRows + static_cast<int>(threadIdx.x % kGroupThreads / 4 * 2);
-    announce(round + 1, next_mask);
-    const unsigned first_mask = std::exchange(mask, std::exchange(next_mask, mask_in(round + 2)));
-    const int depth = repeats.depths != nullptr ? __ldg(repeats.depths + slab) : 0;
+  for (; !slabs.done(); slabs.advance()) {
+    const int slot = slabs.index() * kSlabRows + static_cast<int>(threadIdx.x % kGroupThreads / 4 * 2);
+    slabs.announce_next();
     typename Tile::template Strip<Tile::kWidth> strip;
     ptx::load_global(strip.rows, table.outputs + slot, true);
-    strip.start_from_bias(problem, job, 0);
+#pragma unroll
+    for (int i = 0; i < Tile::kWidth / 2; ++i) strip.sums[i] = bias[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2];
+    const int depth = slabs.depth();
     int word = 0;
     int pass = 0;
     do {
+      const unsigned taps = word == 0 ? slabs.first_mask() : table.mask(word, slabs.index());
       // Sharing the mask tells the compiler that the branches are uniform.
-      const unsigned taps = (word == 0 ? first_mask : table.mask(word, slab)) & repeats.taps(word, depth, pass);
-      Sum<Tile>(problem, lane, slot, 32 * word, ptx::keep(taps), pass).add_to(strip.sums, weights);
+      Sum<Tile>(problem, lane, slot, 32 * word, ptx::keep(taps & problem.repeats.taps(word, depth, pass)), pass)
+          .add_to(strip.sums, weights);
       if (++word == table.words()) word = 0, ++pass;
     } while (word != 0 || __any_sync(kWholeWarp, pass <= depth));
     strip.store(problem, job, 0, 0);
