@@ -151,7 +151,10 @@ def _pass_times(name: str, work: Work, device: torch.device) -> dict[str, float]
 
 
 def kernel_times(work: Work, device: torch.device) -> dict[str, float]:
-    """Milliseconds per call in each GPU kernel, copy and fill. Empty where there is no GPU to profile."""
+    """Milliseconds per call in each GPU kernel, copy and fill. Empty where there is no GPU to profile.
+
+    Where two overlap, the time counts once, for the one that started first.
+    """
     if device.type != "cuda":
         return {}
     torch.cuda.synchronize()
@@ -160,9 +163,11 @@ def kernel_times(work: Work, device: torch.device) -> dict[str, float]:
             work()
         torch.cuda.synchronize()
     launches = defaultdict(list)
-    for event in profiler.events() or ():
-        if event.device_type.name == "CUDA":
-            launches[event.name].append(event.time_range.elapsed_us() / 1e3)
+    events = (event for event in profiler.events() or () if event.device_type.name == "CUDA")
+    busy_until = -math.inf
+    for start, end, name in sorted((event.time_range.start, event.time_range.end, event.name) for event in events):
+        launches[name].append(max(end - max(start, busy_until), 0) / 1e3)
+        busy_until = max(busy_until, end)
     # The profiler can lose a few records, which would flatter a plain sum.
     return {name: statistics.fmean(ms) * math.ceil(len(ms) / PROFILED_CALLS) for name, ms in launches.items()}
 

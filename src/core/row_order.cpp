@@ -36,7 +36,7 @@ RowOrder::RowOrder(const Stencil& stencil, const Grid& grid, std::int64_t rows, 
 
   // Up to three windows' worth of rows gain more from being sorted as one than they lose in the cache.
   constexpr std::int64_t kWindowRows = 1 << 17;
-  const std::int64_t most_windows = by_place || rows < 3 * kWindowRows ? 1 : 1 << (31 - rank_bits);
+  const std::int64_t most_windows = by_place || rows < 3 * kWindowRows ? 1 : std::int64_t{1} << (31 - rank_bits);
   const auto windows = std::clamp<std::int64_t>((rows + kWindowRows / 2) / kWindowRows, 1, most_windows);
   window_rows =
       Divisor(static_cast<int>(round_up<std::int64_t>(std::max<std::int64_t>(ceil_div(rows, windows), 1), granule)));

@@ -63,6 +63,11 @@ struct Variant {
   [[nodiscard]] constexpr int resident_bytes(int taps, int row_bytes) const {
     return pipeline == Pipeline::kResident ? ((taps - 1) / bundle_taps(row_bytes) + 1) * kBundleBytes * width : 0;
   }
+  /// Whether it can read weights transposed, which spares an input's gradient a copy of them.
+  [[nodiscard]] constexpr bool turns_weights(Math math) const {
+    return addressing == Addressing::kSparse && pipeline == Pipeline::kSm90 && product == Product::kFeatures &&
+           size_of(math) == 2 && width % 128 == 0;
+  }
   [[nodiscard]] constexpr bool supports(Math math) const {
     if (pipeline == Pipeline::kResident) return size_of(math) == 2;
     const bool may_transpose = product == Product::kWeights || addressing == Addressing::kTiled;

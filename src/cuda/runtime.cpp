@@ -91,9 +91,7 @@ void Queue::launch_blocks(const void* kernel, const Launch& launch, void** argum
     attributes[config.numAttrs].id = id;
     return attributes[config.numAttrs++].val;
   };
-  // The blocks of a kernel that starts early pile up on whichever multiprocessors are free. That costs more than the
-  // overlap gains if they are many and small, or if many small ones leave few free.
-  const bool crowds = launch.shared_bytes == 0 && launch.blocks > chip_.multiprocessors / 2;
+  const bool crowds = launch.shared_bytes == 0 && would_crowd(launch.blocks);
   const bool crowded = std::exchange(crowded_, crowds);
   if (overlap_ && (launch.beside || (!crowds && !crowded)))
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;

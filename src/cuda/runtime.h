@@ -48,7 +48,8 @@ class Arena {
 struct Launch {
   int blocks, threads, shared_bytes = 0;
   int cluster = 1;  ///< Blocks that run together.
-  /// Whether it reads nothing that the kernel before it writes, and so need not wait. The kernel must be told too.
+  /// Whether it need not wait: it reads nothing from the last kernel that did, or from any since. The kernel must be
+  /// told too, or it waits all the same.
   bool beside = false;
 };
 
@@ -90,6 +91,9 @@ class Queue {
 
   /// Lets a kernel ask for all of the shared memory that a block may have.
   void allow_shared_memory(const void* kernel) const;
+  /// The blocks of a kernel that starts early pile up on whichever multiprocessors are free. That costs more than the
+  /// overlap gains if they are many and small, or if many small ones before them leave few free.
+  [[nodiscard]] bool would_crowd(int small_blocks) const { return small_blocks > chip_.multiprocessors / 2; }
   void launch_blocks(const void* kernel, const Launch& launch, void** arguments) const;
 
   void fill(void* data, int byte, std::size_t bytes) const;

@@ -19,24 +19,45 @@ bool is_depthwise(const View& weight, const ConvOptions& options) {
   return options.groups > 1 && weight.shape[0] == options.groups && weight.shape.back() == 1;
 }
 
-/// A product of operands of `dtype`, in three steps, so that two of them can run side by side.
+struct Planned {
+  DType dtype;
+  detail::ProductShape shape;
+  detail::Plan plan;
+
+  /// The product gathers rows of `channels` through `table`, and makes `result`.
+  Planned(const Queue& queue, Product product, const Table& table, DType dtype, std::int64_t channels,
+          const View& result, const ConvOptions& options, bool followed = false)
+      : dtype(dtype),
+        shape{.product = product,
+              .math = math_for(dtype, options.allow_tf32),
+              .rows = product == Product::kFeatures ? result.shape[0] : table.slots,
+              .taps = table.taps,
+              .channels = round_up<std::int64_t>(channels / options.groups, kChunkBytes / size_of(dtype)),
+              .width = result.shape[product == Product::kFeatures ? 1 : 0] / options.groups,
+              .groups = options.groups,
+              .followed = followed},
+        plan(plan_product(queue.chip(), shape, options)) {}
+
+  /// For an input's gradient: whether the copy engine can bring the weights as they lie.
+  [[nodiscard]] bool can_turn(const View& weight) const {
+    const int size = size_of(dtype);
+    return detail::kVariants[plan.variant].turns_weights(shape.math) && shape.groups == 1 &&
+           lies_on_chunk(weight.data) && weight.shape[0] * size % kLineBytes == 0 &&
+           shape.width * size % kChunkBytes == 0;
+  }
+};
+
+/// A product in three steps, so that two of them can run side by side.
 class SparseProduct {
  public:
-  /// Plans, and makes whatever else the product reads.
-  SparseProduct(Queue& queue, Product product, const Gathered& gathered, const Matrix& dense, DType dtype,
-                const View& result, const ConvOptions& options, const Finish& finish = {}, bool followed = false)
+  /// `operands` has all that is not gathered. This makes whatever else the product reads.
+  SparseProduct(Queue& queue, const Planned& planned, const Gathered& gathered, const Problem& operands,
+                const View& result, const ConvOptions& options)
       : queue_(queue),
-        shape_{.product = product,
-               .math = math_for(dtype, options.allow_tf32),
-               .rows = product == Product::kFeatures ? result.shape[0] : gathered.table.slots,
-               .taps = gathered.table.taps,
-               .channels = gathered.source.group_bytes / size_of(dtype),
-               .width = result.shape[product == Product::kFeatures ? 1 : 0] / options.groups,
-               .groups = options.groups,
-               .followed = followed},
-        plan_(plan_product(queue.chip(), shape_, options)),
-        problem_(problem_of(shape_, gathered, dense, finish)),
-        delivery_(queue, plan_, problem_, dtype, result) {
+        math_(planned.shape.math),
+        plan_(planned.plan),
+        problem_(problem_of(planned.shape, gathered, operands)),
+        delivery_(queue, plan_, problem_, planned.dtype, result) {
     if (options.algorithm == Algorithm::kImplicit || options.algorithm == Algorithm::kImplicitSplitK) {
       problem_.table.masks = nullptr;
     } else if (options.algorithm == Algorithm::kExplicit) {
@@ -46,15 +67,13 @@ class SparseProduct {
     }
   }
 
-  /// With `beside`, it needs nothing that the last launch makes.
+  /// `beside` is as in `Launch`.
   void start(bool beside = false) {
     problem_.beside = beside;
-    multiply(queue_, plan_, shape_.math, problem_);
+    multiply(queue_, plan_, math_, problem_);
   }
   /// Returns whether it launched anything.
   bool finish(bool beside = false) const { return delivery_.finish(beside); }
-  /// Whether its jobs go to whichever multiprocessor is free, so that it can fill the gaps of another.
-  [[nodiscard]] bool fills_gaps() const { return !plan_.persistent; }
   void run() { start(), finish(); }
 
  private:
@@ -65,19 +84,17 @@ class SparseProduct {
     problem.repeats = gathered.repeats;
   }
 
-  static SparseProblem problem_of(const detail::ProductShape& shape, const Gathered& gathered, const Matrix& dense,
-                                  const Finish& finish) {
-    SparseProblem problem;
+  static SparseProblem problem_of(const detail::ProductShape& shape, const Gathered& gathered,
+                                  const Problem& operands) {
+    SparseProblem problem{operands, {}, {}};
     read(problem, gathered);
-    problem.dense = dense;
     problem.groups = shape.groups;
     problem.width = static_cast<int>(shape.width);
-    problem.finish = finish;
     return problem;
   }
 
   Queue& queue_;
-  detail::ProductShape shape_;
+  Math math_;
   detail::Plan plan_;
   SparseProblem problem_;
   Delivery delivery_;
@@ -91,8 +108,10 @@ void explicit_input_grad(Queue& queue, const DeviceMap& map, const View& output_
   terms.data = queue.scratch(static_cast<std::int64_t>(terms.bytes()));
   const Table itself{.inputs = map.table.outputs, .outputs = map.table.outputs, .taps = 1, .slots = map.table.slots};
   options.algorithm = Algorithm::kImplicit;
-  SparseProduct(queue, Product::kFeatures, {itself, {}, as_matrix(queue, output_grad, options.groups)},
-                adjoint_weights(queue, weight, options.groups, false), output_grad.dtype, terms, options)
+  const Planned planned(queue, Product::kFeatures, itself, output_grad.dtype, output_grad.shape[1], terms, options);
+  Problem operands;
+  operands.dense = adjoint_weights(queue, weight, options.groups, false);
+  SparseProduct(queue, planned, {itself, {}, as_matrix(queue, output_grad, options.groups)}, operands, terms, options)
       .run();
   add_terms(queue, map.adjoint, terms.data, input_grad);
 }
@@ -103,24 +122,33 @@ void multiply_for_grads(Queue& queue, const DeviceMap& map, const std::optional<
                         const ConvOptions& options) {
   const auto& [table, repeats, mirrored] = map.adjoint;
   const DType dtype = output_grad.dtype;
-  Matrix output_rows, input_rows, weights;
+  std::optional<Planned> input_plan;
+  Matrix input_rows;
+  Problem for_input, for_weight;
+  Matrix& output_rows = for_weight.dense;
   Preparation preparation(dtype);
   preparation.add_rows(output_rows, rows_of(output_grad), options.groups);
-  if (grads.input) preparation.add_adjoint(weights, rows_of(*weight), options.groups, mirrored);
+  if (grads.input) {
+    input_plan.emplace(queue, Product::kFeatures, table, dtype, output_grad.shape[1], *grads.input, options);
+    for_input.turned = input_plan->can_turn(*weight);
+    for_input.mirrored = mirrored;
+    for_input.turned ? preparation.add_rows(for_input.dense, rows_of(*weight))
+                     : preparation.add_adjoint(for_input.dense, rows_of(*weight), options.groups, mirrored);
+  }
   if (grads.weight) preparation.add_rows(input_rows, rows_of(*input), options.groups);
   preparation.run(queue);
 
+  // The weights' jobs are the longer and less equal. They go first if the others go to whichever multiprocessor is
+  // free.
+  const bool weights_first = input_plan && !input_plan->plan.persistent;
   std::optional<SparseProduct> of_input, of_weight;
   std::optional<RowSum> of_bias;
-  if (grads.input) {
-    of_input.emplace(queue, Product::kFeatures, Gathered{table, repeats, output_rows}, weights, dtype, *grads.input,
-                     options);
-  }
-  // The weights' jobs are the longer and less equal, so they go first if the others can make up for that.
-  const bool weights_first = of_input && of_input->fills_gaps();
+  if (input_plan)
+    of_input.emplace(queue, *input_plan, Gathered{table, repeats, output_rows}, for_input, *grads.input, options);
   if (grads.weight) {
-    of_weight.emplace(queue, Product::kWeights, Gathered{map.table, {}, input_rows}, output_rows, dtype, *grads.weight,
-                      options, Finish{}, weights_first);
+    const Planned planned(queue, Product::kWeights, map.table, dtype, input->shape[1], *grads.weight, options,
+                          weights_first);
+    of_weight.emplace(queue, planned, Gathered{map.table, {}, input_rows}, for_weight, *grads.weight, options);
   }
   if (grads.bias)
     of_bias.emplace(queue, options.groups == 1 ? output_rows : as_matrix(queue, output_grad), output_grad);
@@ -144,16 +172,19 @@ void conv(Queue& queue, const DeviceMap& map, const View& input, const View& wei
   if (map.output_rows == 0) return;
   const bool direct = is_depthwise(weight, options) && map.input_rows > 0;
   const int groups = direct ? 1 : options.groups;
-  Finish finish{{}, {}, epilogue.activation == Activation::kRelu};
-  Matrix rows, weights;
+  Matrix rows;
+  Problem operands;
+  Finish& finish = operands.finish;
+  finish.relu = epilogue.activation == Activation::kRelu;
   Preparation preparation(input.dtype);
   preparation.add_rows(rows, rows_of(input), groups);
-  if (!direct) preparation.add_rows(weights, rows_of(weight));
+  if (!direct) preparation.add_rows(operands.dense, rows_of(weight));
   if (bias) preparation.add_rows(finish.bias, rows_of(*bias), groups);
   if (epilogue.residual) preparation.add_rows(finish.residual, rows_of(*epilogue.residual), groups);
   preparation.run(queue);
   if (direct) return depthwise(queue, {map.table, {}, rows}, weight, false, finish, output);
-  SparseProduct(queue, Product::kFeatures, {map.table, {}, rows}, weights, input.dtype, output, options, finish).run();
+  const Planned planned(queue, Product::kFeatures, map.table, input.dtype, input.shape[1], output, options);
+  SparseProduct(queue, planned, {map.table, {}, rows}, operands, output, options).run();
 }
 
 void conv_grads(Queue& queue, const DeviceMap& map, const std::optional<View>& input, const std::optional<View>& weight,

@@ -6,6 +6,7 @@
 #include <array>
 #include <bit>
 #include <set>
+#include <utility>
 
 #include "core/row_order.h"
 #include "support.h"
@@ -179,9 +180,9 @@ TEST(RowOrder, KeysFitTheirBitsAndKeepWindowsAndMasks) {
   std::mt19937 random(1);
   for (const Axes& size : kKernels) {
     for (const std::int64_t rows : {std::int64_t{1}, std::int64_t{1000}, std::int64_t{3000001}, kMaxRows}) {
-      for (const bool channelwise : {false, true}) {
-        const Stencil stencil{.size = size};
-        const RowOrder order(stencil, kGrid, rows, kGranule, channelwise);
+      const Stencil stencil{.size = size};
+      for (const auto& [channelwise, own_tap] : {std::pair{false, -1}, {false, stencil.taps() / 2}, {true, -1}}) {
+        const RowOrder order(stencil, kGrid, rows, kGranule, channelwise, own_tap);
         EXPECT_LE(order.key_bits, 31);
         EXPECT_EQ(order.window_rows.value % kGranule, 0);
         for (int trial = 0; trial < 20; ++trial) {

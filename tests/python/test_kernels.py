@@ -76,6 +76,19 @@ def test_each_size_of_sort(share, rows):
     check_case(Case(rows, 8, 8, distinct=int(share * rows)), "cuda", "fp32")
 
 
+@pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU and a build with CUDA")
+def test_one_tap_on_many_rows():
+    check_case(Case(1_200_000, 8, 8, (1, 1, 1), distinct=1_100_000), "cuda", "fp32")
+
+
+@forcing(on_gpu(KERNELS))
+@pytest.mark.parametrize("splits", [1, 3], ids="splits{}".format)
+@cases(Case(700, 136, 64, distinct=600), Case(700, 264, 192, (3, 2, 2), stride=2), Case(300, 8, 128, (5, 3, 3)))
+def test_weights_read_transposed(case, splits, device, kernel):
+    with native.force(kernel, splits):
+        check_case(case, device, "fp16")
+
+
 @forcing(on_gpu(FAMILIES))
 @every_precision
 @cases(Case(9000, 128, 256), Case(2100, 256, 264, (5, 3, 3)), Case(3000, 128, 256, distinct=2000), Case(3, 128, 256))
@@ -174,7 +187,9 @@ def test_100_repeats_have_equal_bits(precision, share, algorithm, device, kernel
 @pytest.mark.sanitizer
 @forcing(KERNELS)
 @every_precision
-@pytest.mark.parametrize(("case", "splits"), [(Case(300, 72, 40), 1), (Case(300, 5, 33), 3), (Case(300, 16, 16), 1)], ids=str)
+@pytest.mark.parametrize(
+    ("case", "splits"), [(Case(300, 72, 40), 1), (Case(300, 5, 33), 3), (Case(300, 16, 64), 1)], ids=str
+)
 def test_each_kernel_briefly(case, splits, precision, device, kernel):
     instance = problem(case, "cpu", None)
     with native.force(kernel, splits):

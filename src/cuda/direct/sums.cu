@@ -147,7 +147,11 @@ void add_parts(const Queue& queue, const void* data, int parts, int pitch, const
     const std::int64_t count = result.shape.volume() / result.shape.back() * chunks;
     int lanes = 1;
     while (lanes < 128 && lanes * 5 < parts && count * lanes < queue.chip().multiprocessors * 1024) lanes *= 2;
-    const auto blocks = static_cast<int>(ceil_div<std::int64_t>(count * lanes, Queue::kThreads));
+    const auto blocks_for = [&] { return static_cast<int>(ceil_div<std::int64_t>(count * lanes, Queue::kThreads)); };
+    // With half as many it may start early, which saves more than a second batch of loads costs.
+    if (lanes > 1 && lanes * 5 >= parts && queue.would_crowd(blocks_for()) && !queue.would_crowd(blocks_for() / 2 + 1))
+      lanes /= 2;
+    const int blocks = blocks_for();
     queue.launch_as({.blocks = blocks, .threads = Queue::kThreads, .beside = adding.beside}, add_chunks<Element>,
                     static_cast<const Chunk*>(data), parts, lanes, count, Divisor(chunks),
                     static_cast<int>(result.shape.back()), Divisor(adding.cells), adding.relu, adding.beside,

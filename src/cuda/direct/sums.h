@@ -26,7 +26,7 @@ class RowSum {
   /// `rows` holds the array.
   RowSum(Queue& queue, const Matrix& rows, const View& array);
 
-  /// With `beside`, it needs nothing that the last launch makes.
+  /// `beside` is as in `Launch`.
   void start(bool beside = false) const;
   void finish(const View& result, bool beside = false) const {
     add_parts(queue_, sums_, parts_, pitch_, result, {.beside = beside});

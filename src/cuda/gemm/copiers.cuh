@@ -35,9 +35,14 @@ class FeatureCopier : public Copier {
 
   __device__ FeatureCopier(const Problem& problem, int thread) : Copier(thread), problem_(problem) {}
 
+  [[nodiscard]] __device__ bool has_turned_weights() const { return problem_.turned; }
+
   /// On chips with a copy engine, every warp calls this before `copy`.
   __device__ void copy_box(int warp, const Step& step, std::uint32_t stage, std::uint32_t barrier) const {
     if (!problem_.boxed || warp != 0 || !ptx::is_elected()) return;
+    if constexpr (Tile::kTurnsWeights) {
+      if (problem_.turned) return copy_turned_boxes(step, stage, barrier);
+    }
     ptx::copy_box(stage + Tile::kABytes, problem_.boxes, {step.weight_chunk * Tile::kChunkElements, step.weight_row, 0},
                   Tile::kBBytes, barrier);
   }
@@ -78,6 +83,18 @@ class FeatureCopier : public Copier {
   }
 
  private:
+  /// Columns of the next tap are harmless too.
+  __device__ void copy_turned_boxes(const Step& step, std::uint32_t stage, std::uint32_t barrier) const {
+    int tap = step.weight_chunk;
+    const int channel = problem_.chunks.take(tap) * Tile::kChunkElements;
+    const int column = (problem_.mirrored ? problem_.taps - 1 - tap : tap) * problem_.width + step.weight_row;
+#pragma unroll
+    for (int panel = 0; panel < Tile::kWidth / Tile::kDepth; ++panel) {
+      ptx::copy_box(stage + Tile::kABytes + panel * Tile::kPanelBytes, problem_.boxes,
+                    {column + panel * Tile::kDepth, channel, 0}, Tile::kPanelBytes, barrier);
+    }
+  }
+
   const Problem& problem_;
 };
 

@@ -32,7 +32,12 @@ void run(const Queue& queue, const detail::Plan& plan, Math math, Problem& probl
   problem.boxed = variant.pipeline == Pipeline::kSm90 && features && problem.source.group_bytes % kLineBytes == 0;
   problem.near = variant.addressing == Addressing::kDense && problem.source.group_bytes < kLineBytes;
   problem.tapered = problem.jobs > queue.chip().multiprocessors * blocks_on(queue.chip(), variant);
-  if (problem.boxed) {
+  if (problem.turned) {
+    const int size = size_of(math);
+    const cuuint64_t columns = static_cast<cuuint64_t>(problem.taps) * problem.width;
+    problem.boxes = make_boxes(problem.dense.data, size, {columns, fan_in / problem.taps, 1},
+                               {columns * size, columns * size}, kLineBytes / size);
+  } else if (problem.boxed) {
     const cuuint64_t rows = static_cast<cuuint64_t>(problem.groups) * problem.width;
     problem.boxes =
         make_boxes(problem.dense.data, size_of(math), {fan_in, rows, 1}, {fan_in_bytes, fan_in_bytes}, variant.width);

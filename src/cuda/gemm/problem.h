@@ -68,6 +68,9 @@ struct Problem {
   /// For features, the weights [groups * width, taps * channels], in which a "row" is one tap's channels.
   /// For weights, the output's gradient [rows, groups * width].
   Matrix dense;
+  /// For an input's gradient, `dense` may instead be the layer's weights as they lie, [channels, taps * width], and
+  /// `mirrored` reverses their taps. See `Variant::turns_weights`.
+  bool turned = false, mirrored = false;
   int groups = 1;
   int width = 0;  ///< Of one group's results.
   Finish finish;  ///< A dense product has only the bias.

@@ -60,7 +60,8 @@ __device__ int job_in(int round) {
 template <class Tile, class Step>
 __device__ __forceinline__ void fill_stage(const typename Tile::Loader& loader, const Step& step, bool last,
                                            Ring<Tile>& ring, int warp) {
-  const unsigned header = __reduce_or_sync(kWholeWarp, step.live) | (last ? kLastStage : 0);
+  unsigned header = __reduce_or_sync(kWholeWarp, step.live) | (last ? kLastStage : 0);
+  if constexpr (Tile::kTurnsWeights) header |= loader.has_turned_weights() ? kBTransposed : 0;
   ring.wait_until_empty();
   loader.copy_box(warp, step, ring.stage(), ring.full());
   if (threadIdx.x % kLoadThreads == kLoadThreads - 1) {

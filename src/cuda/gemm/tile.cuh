@@ -1,7 +1,8 @@
 // A tile's shape and types, and how one stage of it lies in shared memory.
 //
 // A stage holds operand A and then operand B, as 128-byte lines whose eight chunks are swizzled by the line's number.
-//   Features: a line is one row's next 128 bytes of (tap, channel). A has `kHeight` lines and B `kWidth`.
+//   Features: a line is one row's next 128 bytes of (tap, channel). A has `kHeight` lines and B `kWidth`,
+//             unless B is turned weights, which are in the next form.
 //   Weights:  the sum runs over rows, so both operands arrive transposed. Each is cut into panels one line wide and
 //             `kDepth` rows deep.
 //   Tiled:    each operand is in one form or the other, which may change from stage to stage.
@@ -48,6 +49,8 @@ struct Tile {
   static constexpr bool kTransposed = detail::kVariants[kVariant].product == detail::Product::kWeights;
   /// Whether the flags of each stage say what is transposed, instead.
   static constexpr bool kMixed = detail::kVariants[kVariant].addressing == Addressing::kTiled;
+  /// Whether they say so of the weights alone.
+  static constexpr bool kTurnsWeights = detail::kVariants[kVariant].turns_weights(kMath);
 
   static constexpr int kSlabs = kHeight / kSlabRows;
   static constexpr unsigned kAllSlabs = (1 << kSlabs) - 1;
@@ -86,6 +89,8 @@ __device__ void with_layouts(unsigned flags, Body body) {
   if constexpr (Tile::kMixed) {
     const auto with_b = [&](auto a) { flags& kBTransposed ? body(a, std::true_type{}) : body(a, std::false_type{}); };
     flags& kATransposed ? with_b(std::true_type{}) : with_b(std::false_type{});
+  } else if constexpr (Tile::kTurnsWeights) {
+    flags& kBTransposed ? body(std::false_type{}, std::true_type{}) : body(std::false_type{}, std::false_type{});
   } else {
     body(std::bool_constant<Tile::kTransposed>{}, std::bool_constant<Tile::kTransposed>{});
   }

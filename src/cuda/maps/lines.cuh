@@ -1,4 +1,4 @@
-// Sites as kernels read them, and the walk over a stencil that all map kernels share.
+// Sites as kernels read them, and the lines of cells that a stencil reads.
 #pragma once
 
 #include <cstdint>
