@@ -96,9 +96,10 @@ def test_nan_stays_in_its_group(groups, device):
         assert actual.isnan().equal(expected.isnan())
 
 
+@pytest.mark.parametrize("rows", [1000, 40_000])  # A GPU deals the patches of the second by their cost.
 @pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_a_depthwise_channel_that_overflows_leaves_the_others_right(precision, device):
-    instance = Problem(depthwise(1000, 64), device, PRECISIONS[precision])
+def test_a_depthwise_channel_that_overflows_leaves_the_others_right(precision, rows, device):
+    instance = Problem(depthwise(rows, 64), device, PRECISIONS[precision])
     clean = instance.solve(precision)
     instance.check(clean, precision)
     instance.operands.features[5, 0] = instance.operands.output_grad[700, 0] = float("inf")
@@ -114,6 +115,7 @@ def test_a_depthwise_channel_that_overflows_leaves_the_others_right(precision, d
     Case(300, 15, 21, groups=3),
     depthwise(0, 16),
     depthwise(300, 3),
+    depthwise(35_000, 2, (3,)),
     depthwise(300, 72, distinct=200),
     depthwise(300, 16, stride=2, padding=1),
 )
