@@ -199,7 +199,7 @@ def test_each_kernel_briefly(case, splits, precision, device, kernel):
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("algorithm", ["implicit", "masked", "explicit"])
 @pytest.mark.parametrize("precision", ["fp16", "fp32", "fp64"])
-@cases(Case(300, 8, 8, (5, 3, 3)), Case(300, 5, 16, distinct=200), Case(100, 128, 256, (3,)), Case(9000, 1, 1, (3,)))
+@cases(Case(300, 8, 8, (5, 3, 3)), Case(300, 5, 16, distinct=200), Case(100, 128, 256, (3,)), Case(25_000, 1, 1, (3,)))
 def test_each_map_briefly(case, precision, algorithm, device):
     instance = problem(case, "cpu", None)
     instance.check(instance.solve(precision, algorithm, device), precision)

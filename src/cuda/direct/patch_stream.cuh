@@ -72,8 +72,8 @@ class PatchStream {
 
   [[nodiscard]] __device__ int patch_in(int round) const {
     if (!plan_.ranked) return round * plan_.shares + share_;
-    // The first shares have a round more, so in most of the others they get the cheaper end.
-    const bool forwards = round == 1 || round + 1 == plan_.rounds;
+    // The first shares have a round more, so in the others they get the cheaper end.
+    const bool forwards = round + 1 == plan_.rounds;
     return __ldg(gathered_.table.patch_ranking + round * plan_.shares +
                  (forwards ? share_ : plan_.shares - 1 - share_));
   }
@@ -86,7 +86,7 @@ class PatchStream {
     const auto patch = [&](int round) { return plan_.ranked ? shared().ranked[round] : round * plan_.shares + share_; };
     // All blocks' first patches together take microseconds to arrive. This lets one of each multiprocessor's start
     // sooner.
-    if (patched && plan_.rounds > 1 && 2 * blockIdx.x >= gridDim.x) __nanosleep(1000);
+    if (patched && plan_.rounds > 1 && 2 * blockIdx.x >= gridDim.x) __nanosleep(2000);
     int held = 0;  // Bytes of the current patch's rows, or zero if it has none.
     for (int round = -1; round < count; ++round) {
       const int side = round & 1;

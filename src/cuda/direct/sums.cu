@@ -23,7 +23,7 @@ __global__ void add_chunks(const Chunk* from, int parts, int lanes, std::int64_t
     for (int i = 0; i < Chunk::kSize; ++i) sums.values[i] += chunk.values[i];
   };
   const auto add = [&](auto load) {
-    constexpr int kBatch = 5;
+    constexpr int kBatch = 10;
     for (int first = index < count ? lane : parts; first < parts; first += kBatch * lanes) {
       Chunk batch[kBatch] = {};
 #pragma unroll
@@ -148,7 +148,7 @@ void add_parts(const Queue& queue, const void* data, int parts, int pitch, const
     int lanes = 1;
     while (lanes < 128 && lanes * 5 < parts && count * lanes < queue.chip().multiprocessors * 1024) lanes *= 2;
     const auto blocks_for = [&] { return static_cast<int>(ceil_div<std::int64_t>(count * lanes, Queue::kThreads)); };
-    // With half as many it may start early, which saves more than a second batch of loads costs.
+    // With half as many it may start early, and one batch of loads still does.
     if (lanes > 1 && lanes * 5 >= parts && queue.would_crowd(blocks_for()) && !queue.would_crowd(blocks_for() / 2 + 1))
       lanes /= 2;
     const int blocks = blocks_for();

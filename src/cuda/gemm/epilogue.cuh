@@ -1,6 +1,6 @@
 // Starts a warp's sums, and stores them.
 //
-// Both pipelines hold sums in strips of 16 rows by `kColumns`. For every 8 columns a lane has four: columns
+// All pipelines hold sums in strips of 16 rows by `kColumns`. For every 8 columns a lane has four: columns
 // 2 * (lane % 4) and the next, in row lane / 4 and then in the row 8 below.
 #pragma once
 

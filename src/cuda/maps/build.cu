@@ -1,4 +1,4 @@
-// Builds maps: index the sites, sort the rows by their taps, put costly runs first, and write the table.
+// Builds maps: index the sites, sort and group the rows by their taps, put costly runs first, and write the table.
 // Looking taps up twice is cheaper than storing a table in row order and permuting it.
 
 #include <array>
@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "core/row_order.h"
+#include "cuda/maps/halving.cuh"
 #include "cuda/maps/map.h"
 #include "cuda/maps/patches.h"
 #include "cuda/maps/short_sort.h"
@@ -20,6 +21,8 @@ using detail::Stencil;
 
 constexpr int kRunWarps = kRunSlots / 32;
 static_assert(kRunSlots == Queue::kThreads, "a block fills one run");
+/// Grouping makes most tiles cheaper and a few dearer. With fewer rows than this, a layer waits for its dearest.
+constexpr int kFewestGrouped = 24000;
 
 /// One direction of a map, and everything that goes into building it.
 struct Side {
@@ -37,12 +40,14 @@ struct Side {
   int* patch_ranking = nullptr;
 
   // The sorted rows. A repeat's key is `repeat_flag` plus the lowest row at its site, so repeats come last, by site.
+  // Grouping replaces the other keys by their masks.
   int* rows = nullptr;
   std::uint32_t* keys = nullptr;
   Repeats::Span* spans = nullptr;
   int* run_costs = nullptr;
 
   [[nodiscard]] constexpr int count() const { return own.sites.count; }
+  [[nodiscard]] constexpr int stretches() const { return ceil_div(slots / kRunSlots, Halving::kRows / kRunSlots); }
   [[nodiscard]] constexpr std::uint32_t repeat_flag() const { return 1U << order.key_bits; }
   /// The unsorted keys borrow the table, which is written last.
   [[nodiscard]] __host__ __device__ std::uint32_t* unsorted_keys() const {
@@ -109,19 +114,51 @@ __device__ std::uint32_t slab_union(std::uint32_t mask) {
   return across_slab(__reduce_or_sync(kWholeWarp, mask), [](auto a, auto b) { return a | b; });
 }
 
-/// Reads the sorted keys for each run's cost, the taps of its slabs, and for each row's repeats if there are any.
-__global__ void read_keys(const __grid_constant__ Sides sides) {
-  const Side& side = sides.mine();
-  const int index = sides.index();
-  const bool costed = index < side.count() && !side.order.by_place;
-  const std::uint32_t taps = slab_union(costed ? side.order.mask_of(side.keys[index]) : 0);
-  const int cost = __syncthreads_count(static_cast<int>(threadIdx.x % kSlabRows) < __popc(taps));
-  if (threadIdx.x == 0) side.run_costs[index / kRunSlots] = cost;
+/// Groups a stretch of the sorted rows, and finds each run's cost: the taps of its slabs. Also finds each row's
+/// repeats, if there are any.
+__global__ void __launch_bounds__(Halving::kThreads) group_rows(const __grid_constant__ Sides sides) {
+  const bool second = blockIdx.x >= sides.at[0].stretches();
+  const Side& side = sides.at[second ? 1 : 0];
+  const int first = (static_cast<int>(blockIdx.x) - (second ? sides.at[0].stretches() : 0)) * Halving::kRows;
+  const int firsts = side.count() - side.repeat_count();
+  const int count = side.order.by_place ? 0 : firsts - first;
+  Halving::Rows rows;
+#pragma unroll
+  for (int item = 0; item < Halving::kThreadRows; ++item) {
+    const int place = Halving::place(item);
+    rows.taps[item] = place < count ? side.order.mask_of(side.keys[first + place]) : ~0U;
+    rows.numbers[item] = place < count ? side.rows[first + place] : -1;
+  }
+  if (side.count() >= kFewestGrouped) Halving::reorder(rows, count);
 
-  if (index >= side.count() || side.repeat_count() == 0) return;
-  const std::uint32_t key = side.repeat_flag() | index;
-  const int first = lower_bound(side.keys, side.count() - side.repeat_count(), side.count(), key);
-  side.spans[index] = {first, lower_bound(side.keys, first, side.count(), key + 1) - first};
+  __shared__ int slab_costs[Halving::kRows / kSlabRows];
+  std::uint32_t taps = 0;
+#pragma unroll
+  for (int item = 0; item < Halving::kThreadRows; ++item) {
+    const int place = Halving::place(item);
+    if (place < count) {
+      side.keys[first + place] = rows.taps[item];
+      side.rows[first + place] = rows.numbers[item];
+      taps |= rows.taps[item];
+    }
+    if (item % 2 == 0) continue;
+    const int cost = __popc(__reduce_or_sync(kWholeWarp, std::exchange(taps, 0)));
+    if (threadIdx.x % 32 == 0) slab_costs[place / kSlabRows] = cost;
+  }
+  __syncthreads();
+  const int run = first / kRunSlots + static_cast<int>(threadIdx.x);
+  if (threadIdx.x < Halving::kRows / kRunSlots && run < side.slots / kRunSlots) {
+    const int* costs = slab_costs + threadIdx.x * 4;
+    side.run_costs[run] = costs[0] + costs[1] + costs[2] + costs[3];
+  }
+
+  if (side.repeat_count() == 0) return;
+  for (int place = static_cast<int>(threadIdx.x); place < min(Halving::kRows, side.count() - first);
+       place += Halving::kThreads) {
+    const std::uint32_t key = side.repeat_flag() | (first + place);
+    const int start = lower_bound(side.keys, firsts, side.count(), key);
+    side.spans[first + place] = {start, lower_bound(side.keys, start, side.count(), key + 1) - start};
+  }
 }
 
 /// Where a run goes when those of its window are sorted by falling cost. The whole block works it out.
@@ -165,7 +202,7 @@ __global__ void __launch_bounds__(kRunSlots, 4)
   int row = place < firsts ? side.rows[place] : -1;
   if (repeat >= 0 && repeat < side.repeat_count()) row = side.rows[firsts + repeat];
   const detail::Site site = side.own.sites[row];
-  const std::uint32_t key_mask = place < firsts && !side.order.by_place ? side.order.mask_of(side.keys[place]) : ~0U;
+  const std::uint32_t key_mask = place < firsts && !side.order.by_place ? side.keys[place] : ~0U;
 
   const int slot = rank_run(side, place / kRunSlots) * kRunSlots + place % kRunSlots;
   const bool leads_slab = slot % kSlabRows == 0;
@@ -198,7 +235,7 @@ Side make_side(const SiteIndex& own, const SiteIndex& other, const Stencil& sten
   return {own,
           other,
           stencil,
-          RowOrder(stencil, own.sites.grid, count, kRunSlots, options.channelwise, own_tap),
+          RowOrder(stencil, own.sites.grid, count, Halving::kRows, options.channelwise, own_tap),
           count == 0 ? 0 : round_up(count + kSlabRows - 1, kRunSlots),
           own_tap};
 }
@@ -226,7 +263,8 @@ void fill_tables(Queue& queue, const Sides& sides) {
   const Walks<Walk> walks{walk(sides.at[0]), walk(sides.at[sides.count - 1])};
   queue.launch(make_keys<Walk>, sides.threads(), sides, walks);
   sort_rows(queue, std::span(sides.at).first(sides.count));
-  queue.launch(read_keys, sides.threads(), sides);
+  const int blocks = sides.at[0].stretches() + (sides.count == 2 ? sides.at[1].stretches() : 0);
+  queue.launch_as({blocks, Halving::kThreads}, group_rows, sides);
   queue.launch(write_table<Walk>, sides.threads(), sides, walks);
 }
 

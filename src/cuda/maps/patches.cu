@@ -2,6 +2,8 @@
 
 #include <climits>
 
+#include "cuda/maps/row_bits.cuh"
+
 namespace tapconv::cuda {
 namespace {
 
@@ -40,12 +42,38 @@ __device__ int rank_among(const int (&keys)[Patch::kSlots], int place) {
   return rank;
 }
 
-/// Finds this thread's slot a place among those with like taps. Each stretch is sorted by whether a slot has more in
+/// A warp's four teams take every tap that any of them has.
+constexpr int kWarpSlots = 4 * Patch::kMaskSlots;
+
+/// Finds each slot a place, such that a warp's slots have few taps. For each warp in turn, it drops the slots that have
+/// the rarest tap, and then the rarest among those left, for as long as there are enough. One warp does this.
+__device__ void group_for_warps(const std::uint32_t (&masks)[Patch::kSlots], int (&places)[Patch::kSlots]) {
+  static_assert(Patch::kSlots == RowBits::kRows);
+  const int lane = lane_index();
+  RowBits unplaced = RowBits::by_tap({masks[lane], masks[32 + lane], masks[64 + lane], masks[96 + lane]});
+  for (int first = 0; first < Patch::kSlots; first += kWarpSlots) {
+    RowBits left = unplaced;
+    for (int count = Patch::kSlots - first;;) {
+      const unsigned rarest = __reduce_min_sync(kWholeWarp, left.count() > 0 ? left.count() * 32 + lane : ~0U);
+      count -= static_cast<int>(rarest / 32);
+      if (count < kWarpSlots) break;
+      left = left.without(left.of_lane(static_cast<int>(rarest % 32)));
+    }
+    left = left.of_lane(RowBits::kEveryTap);
+    unplaced = unplaced.without(RowBits::each([&](int word) {
+      const bool taken = left.has_own(word) && left.before_own(word) < kWarpSlots;
+      if (taken) places[32 * word + lane] = first + left.before_own(word);
+      return __ballot_sync(kWholeWarp, taken);
+    }));
+  }
+}
+
+/// Finds this thread's slot a place in its team. Each stretch is sorted by whether a slot has more in
 /// common with its first half or its second, and then the halves in turn. That groups better than sorting by the masks.
-template <int kSize = Patch::kSlots>
+template <int kSize = kWarpSlots>
 __device__ int group_by_taps(std::uint32_t mask, int place, std::uint32_t (&masks)[Patch::kSlots],
                              int (&keys)[Patch::kSlots]) {
-  for (int turn = 0; turn < (kSize > 32 ? 1 : 2); ++turn) {
+  for (int turn = 0; turn < 2; ++turn) {
     masks[place] = mask;
     __syncthreads();
     const int first = place / kSize * kSize;
@@ -97,7 +125,11 @@ __global__ void __launch_bounds__(Patch::kSlots, 6)
     return;
   }
 
-  const int rank = group_by_taps(mask, own, masks, keys);
+  masks[own] = mask;
+  __syncthreads();
+  if (own < 32) group_for_warps(masks, keys);
+  __syncthreads();
+  const int rank = group_by_taps(mask, keys[own], masks, keys);
   patch.index.places[0][own] = 0;
   patch.list.outputs[rank] = patch.index.outputs[rank] = table.outputs[slot];
 #pragma unroll
@@ -113,7 +145,7 @@ __global__ void __launch_bounds__(Patch::kSlots, 6)
   mask = 0;
   for (int i = 0; i < Patch::kMaskSlots; ++i) mask |= masks[own * Patch::kMaskSlots + i];
   patch.index.masks[own] = mask;
-  // A warp's four teams take every tap that any of them has, and each such tap costs as much as fetching 14 rows.
+  // Each of a warp's taps costs as much as fetching 14 rows.
   std::uint32_t of_warp = mask | __shfl_xor_sync(kWholeWarp, mask, 1);
   of_warp |= __shfl_xor_sync(kWholeWarp, of_warp, 2);
   const int taps = __reduce_add_sync(kWholeWarp, __popc(of_warp)) / 4;
