@@ -59,8 +59,8 @@ class Sites:
         _core.check_grid(spatial_shape, batch_size)
         require_size("coords", rows=coords.shape[0])
         narrow = coords.dtype is torch.int32
-        # Always a copy: the maps must stay true whatever the caller does to its tensor. It comes before the check, after
-        # which the GPU stands idle.
+        # Always a copy: the maps must stay true whatever the caller does to its tensor. It comes before the check,
+        # after which the GPU stands idle.
         coords = coords.clone(memory_format=torch.contiguous_format) if narrow else coords.long()
         if check or (_settings.debug.get() == "1" and not is_capturing(coords.device)):
             samples = for_values(coords.device).check_sites(coords, spatial_shape, batch_size)

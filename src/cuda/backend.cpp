@@ -74,7 +74,8 @@ class CudaBackend final : public detail::Backend {
                   const std::optional<View>& weight, const View& output_grad, const ConvGrads& grads,
                   const ConvOptions& options) const override {
     Queue queue(context, map.device, true);
-    cuda::conv_grads(queue, device_map(map), input, weight, output_grad, grads, options);
+    cuda::conv_grads(queue, device_map(map), input.value_or(View{}), weight.value_or(View{}), output_grad, grads,
+                     options);
   }
 
   void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad) const override {

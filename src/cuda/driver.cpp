@@ -37,7 +37,7 @@ DeviceGuard::DeviceGuard(Device device) {
   check(cudaSetDevice(device.index));
 }
 
-DeviceGuard::~DeviceGuard() {
+DeviceGuard::~DeviceGuard() {  // NOLINT(bugprone-exception-escape): the constructor found the functions.
   CUcontext current = nullptr;
   contexts().get(&current);
   if (current != previous_) contexts().set(previous_);

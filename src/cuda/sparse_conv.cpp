@@ -117,9 +117,8 @@ void explicit_input_grad(Queue& queue, const DeviceMap& map, const View& output_
 }
 
 /// None of the gradients needs another, so each starts on whatever multiprocessors the one before it has left.
-void multiply_for_grads(Queue& queue, const DeviceMap& map, const std::optional<View>& input,
-                        const std::optional<View>& weight, const View& output_grad, const ConvGrads& grads,
-                        const ConvOptions& options) {
+void multiply_for_grads(Queue& queue, const DeviceMap& map, const View& input, const View& weight,
+                        const View& output_grad, const ConvGrads& grads, const ConvOptions& options) {
   const auto& [table, repeats, mirrored] = map.adjoint;
   const DType dtype = output_grad.dtype;
   std::optional<Planned> input_plan;
@@ -130,12 +129,12 @@ void multiply_for_grads(Queue& queue, const DeviceMap& map, const std::optional<
   preparation.add_rows(output_rows, rows_of(output_grad), options.groups);
   if (grads.input) {
     input_plan.emplace(queue, Product::kFeatures, table, dtype, output_grad.shape[1], *grads.input, options);
-    for_input.turned = input_plan->can_turn(*weight);
+    for_input.turned = input_plan->can_turn(weight);
     for_input.mirrored = mirrored;
-    for_input.turned ? preparation.add_rows(for_input.dense, rows_of(*weight))
-                     : preparation.add_adjoint(for_input.dense, rows_of(*weight), options.groups, mirrored);
+    for_input.turned ? preparation.add_rows(for_input.dense, rows_of(weight))
+                     : preparation.add_adjoint(for_input.dense, rows_of(weight), options.groups, mirrored);
   }
-  if (grads.weight) preparation.add_rows(input_rows, rows_of(*input), options.groups);
+  if (grads.weight) preparation.add_rows(input_rows, rows_of(input), options.groups);
   preparation.run(queue);
 
   // The weights' jobs are the longer and less equal. They go first if the others go to whichever multiprocessor is
@@ -143,10 +142,10 @@ void multiply_for_grads(Queue& queue, const DeviceMap& map, const std::optional<
   const bool weights_first = input_plan && !input_plan->plan.persistent;
   std::optional<SparseProduct> of_input, of_weight;
   std::optional<RowSum> of_bias;
-  if (input_plan)
+  if (input_plan && grads.input)
     of_input.emplace(queue, *input_plan, Gathered{table, repeats, output_rows}, for_input, *grads.input, options);
   if (grads.weight) {
-    const Planned planned(queue, Product::kWeights, map.table, dtype, input->shape[1], *grads.weight, options,
+    const Planned planned(queue, Product::kWeights, map.table, dtype, input.shape[1], *grads.weight, options,
                           weights_first);
     of_weight.emplace(queue, planned, Gathered{map.table, {}, input_rows}, for_weight, *grads.weight, options);
   }
@@ -162,7 +161,7 @@ void multiply_for_grads(Queue& queue, const DeviceMap& map, const std::optional<
   if (of_bias) of_bias->start(beside);
   beside = false;
   for (const auto* product : products) beside |= *product && (*product)->finish(beside);
-  if (of_bias) of_bias->finish(*grads.bias, beside);
+  if (of_bias && grads.bias) of_bias->finish(*grads.bias, beside);
 }
 
 }  // namespace
@@ -187,8 +186,8 @@ void conv(Queue& queue, const DeviceMap& map, const View& input, const View& wei
   SparseProduct(queue, planned, {map.table, {}, rows}, operands, output, options).run();
 }
 
-void conv_grads(Queue& queue, const DeviceMap& map, const std::optional<View>& input, const std::optional<View>& weight,
-                const View& output_grad, ConvGrads grads, const ConvOptions& options) {
+void conv_grads(Queue& queue, const DeviceMap& map, const View& input, const View& weight, const View& output_grad,
+                ConvGrads grads, const ConvOptions& options) {
   // Each special way takes its gradients off the list.
   const auto take = [](std::optional<View>& grad) { return *std::exchange(grad, {}); };
   const auto clear = [&](std::optional<View>& grad) {
@@ -198,15 +197,15 @@ void conv_grads(Queue& queue, const DeviceMap& map, const std::optional<View>& i
   if (map.input_rows == 0 || map.output_rows == 0) clear(grads.input), clear(grads.weight);
   if (map.output_rows == 0) clear(grads.bias);
 
-  if (grads.input && is_depthwise(*weight, options)) {
+  if (grads.input && is_depthwise(weight, options)) {
     const auto& [table, repeats, mirrored] = map.adjoint;
-    depthwise(queue, {table, repeats, as_matrix(queue, output_grad)}, *weight, mirrored, {}, take(grads.input));
+    depthwise(queue, {table, repeats, as_matrix(queue, output_grad)}, weight, mirrored, {}, take(grads.input));
   }
   if (grads.weight && is_depthwise(*grads.weight, options)) {
-    depthwise_weight_grad(queue, {map.table, {}, as_matrix(queue, *input)}, output_grad, take(grads.weight));
+    depthwise_weight_grad(queue, {map.table, {}, as_matrix(queue, input)}, output_grad, take(grads.weight));
   }
   if (grads.input && options.algorithm == Algorithm::kExplicit) {
-    explicit_input_grad(queue, map, output_grad, *weight, take(grads.input), options);
+    explicit_input_grad(queue, map, output_grad, weight, take(grads.input), options);
   }
   if (grads.input || grads.weight) return multiply_for_grads(queue, map, input, weight, output_grad, grads, options);
   if (grads.bias) add_rows(queue, output_grad, *grads.bias);

@@ -11,7 +11,8 @@ namespace tapconv::cuda {
 
 void conv(Queue& queue, const DeviceMap& map, const View& input, const View& weight, const std::optional<View>& bias,
           const View& output, const ConvOptions& options, const Epilogue& epilogue);
-void conv_grads(Queue& queue, const DeviceMap& map, const std::optional<View>& input, const std::optional<View>& weight,
-                const View& output_grad, ConvGrads grads, const ConvOptions& options);
+/// `input` and `weight` are read only for the gradients that need them.
+void conv_grads(Queue& queue, const DeviceMap& map, const View& input, const View& weight, const View& output_grad,
+                ConvGrads grads, const ConvOptions& options);
 
 }  // namespace tapconv::cuda
