@@ -38,7 +38,7 @@ class Layer:
     """One library's way of running a problem."""
 
     def __init__(self, library: Library, problem: Problem) -> None:
-        self.library, self.problem = library, problem
+        self.adapter, self.problem = library, problem
         self._step = library.layer(problem.conv, problem.weight, problem.bias, 0)
 
     def __call__(self, x: Any = None) -> Any:
@@ -46,14 +46,14 @@ class Layer:
         return self._step(self.input() if x is None else x, None)
 
     def input(self) -> Any:
-        return self.library.tensor(self.problem.features, self.problem.sites)
+        return self.adapter.tensor(self.problem.features, self.problem.sites)
 
     def training_step(self) -> object:
         return self.problem.gradients(self().features)
 
     def errors(self, expected: Sequence[Tensor]) -> dict[str, float]:
         y = self()
-        output = in_order(y.features, self.library.coords(y), self.problem.output.coords)
+        output = in_order(y.features, self.adapter.coords(y), self.problem.output.coords)
         return worst_errors((output, *(self.problem.gradients(output) if len(expected) > 1 else ())), expected)
 
 
@@ -62,14 +62,14 @@ def measure_layer(layer: Layer, expected: Sequence[Tensor], training: bool) -> F
     with torch.set_grad_enabled(training):
         figures: Figures = {"first_call_ms": batch_ms(layer.training_step if training else layer, device)}
         figures["errors"] = layer.errors(expected)
-        if build_map := layer.library.map_builder(problem, training=False):
+        if build_map := layer.adapter.map_builder(problem, training=False):
             figures["map_ms"] = wall_ms(build_map, device)
-        if training and (build_map := layer.library.map_builder(problem, training=True)):
+        if training and (build_map := layer.adapter.map_builder(problem, training=True)):
             figures["training_map_ms"] = wall_ms(build_map, device)
         y = layer(x := layer.input())
 
     flops = 2 * problem.pairs * problem.conv.c_in * problem.conv.c_out
-    if (mapped := layer.library.with_map(problem.conv, x, y)) is not None:
+    if (mapped := layer.adapter.with_map(problem.conv, x, y)) is not None:
         with torch.no_grad():
             figures |= _pass_times("forward", lambda: layer(mapped), device)
         figures["forward_tflops"] = flops / figures["forward_ms"] / 1e9
@@ -116,14 +116,14 @@ def measure_network(model: Model, expected: Any, training: bool) -> Figures:
     figures: Figures = {"first_call_ms": batch_ms(torch.no_grad()(model.__call__), device)}
 
     def error(y: Any) -> float:
-        output = in_order(y.features, model.library.coords(y), expected.coords)
+        output = in_order(y.features, model.adapter.coords(y), expected.coords)
         return float((output - expected.features).norm() / expected.features.norm()) / math.sqrt(model.convolutions)
 
     y = infer(model)
     figures["errors"] = {"output": error(y)}
     with torch.no_grad():
         figures["inference_ms"] = wall_ms(model, device)
-        if isinstance(model.library, Tapconv):
+        if isinstance(model.adapter, Tapconv):
             fused = deployed(model)
             figures["errors"]["fused output"] = error(fused())
             figures["fused_ms"] = wall_ms(fused, device)

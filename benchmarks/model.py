@@ -23,7 +23,7 @@ class Model:
         dtype: torch.dtype,
         computed_as: torch.dtype | None = None,
     ) -> None:
-        self.network, self.library = network, library
+        self.network, self.adapter = network, library
         self.state = torch.nn.ParameterList()  # Of parameters and of modules.
         self._normal = Normals(sites.coords.device, dtype)
         self._dtype = computed_as or dtype
@@ -49,7 +49,7 @@ class Model:
         return self._forward(self.input(), None)
 
     def input(self) -> Any:
-        return self.library.tensor(self._features, self._sites)
+        return self.adapter.tensor(self._features, self._sites)
 
     def _sequence(self, network: Network) -> Step:
         steps = list(map(self._step, network))
@@ -62,7 +62,7 @@ class Model:
         return run
 
     def _step(self, layer: Layer) -> Step:
-        with_features = self.library.with_features
+        with_features = self.adapter.with_features
         match layer:
             case Conv():
                 return self._convolution(layer)
@@ -84,14 +84,14 @@ class Model:
                 return lambda x, _: with_features(y := body(x, x), torch.cat([y.features, x.features], dim=1))
             case Subdivide():
                 children, slots = next(self._subdivisions)
-                return lambda x, _: self.library.tensor(subdivided(x.features, slots), children)
+                return lambda x, _: self.adapter.tensor(subdivided(x.features, slots), children)
 
     def _convolution(self, conv: Conv) -> Step:
         self._widths.append(conv.c_in)
         weight = self._parameter(self._normal.weight(conv.c_out, *conv.kernel, conv.c_in // conv.groups))
         bias = self._parameter(self._normal(conv.c_out)) if conv.bias else None
         self._level -= conv.inverse
-        step = self.library.layer(conv, weight, bias, self._level)
+        step = self.adapter.layer(conv, weight, bias, self._level)
         self._level += conv.stride is not None and not conv.inverse
         return step
 
@@ -100,7 +100,7 @@ class Model:
         return parameter
 
     def _on_features(self, function: Callable[[Tensor], Tensor]) -> Step:
-        return lambda x, _: self.library.with_features(x, function(x.features))
+        return lambda x, _: self.adapter.with_features(x, function(x.features))
 
 
 def subdivided(features: Tensor, slots: Tensor) -> Tensor:
