@@ -122,3 +122,10 @@ def test_a_depthwise_channel_that_overflows_leaves_the_others_right(precision, r
 def test_each_kernel_briefly(case, precision, device):
     instance = problem(case, "cpu", None)
     instance.check(instance.solve(precision, device=device), precision)
+
+
+@pytest.mark.sanitizer
+def test_patches_that_overlap_briefly(device):
+    """With so many bands of channels, a GPU's block takes several patches, and two do not fit side by side."""
+    instance = problem(depthwise(1100, 2048), "cpu", None)
+    instance.check(instance.solve("fp16", device=device), "fp16")

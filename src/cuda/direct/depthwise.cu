@@ -107,8 +107,9 @@ __global__ void __launch_bounds__(Queue::kThreads, PatchStream::kResidentBlocks)
     return true;
   };
   const FirstWiden<Element> widen;
+  const bool idle = ptx::keep(team) * kTeamSlots >= Patch::kSlots;  // So the compiler knows that a whole warp is.
   stream.run([&]<class Reader>(const Reader& reader) {
-    if (team * kTeamSlots >= Patch::kSlots) return;
+    if (idle) return;
     if constexpr (kIsPatch<Reader> && sizeof(Element) == 2) {
       if (convolve(reader, widen)) return;
     }
@@ -155,12 +156,12 @@ __global__ void __launch_bounds__(Queue::kThreads, PatchStream::kResidentBlocks)
     const int step = bands.teams(kCrews * 32) * kTeamSlots;
     // Bit `own * kCrewWarps + turn` says whether any of the warp's slots in a turn has a tap. Lane `i` looks at team
     // `i`.
-    const int warp_of_team = static_cast<int>(threadIdx.x % 32) >> (__ffs(bands.teams(32)) - 1);
+    const int warp_of_team = static_cast<int>(threadIdx.x % 32 << bands.team_bits) / 32;
     const unsigned of_team =
         warp_of_team % kCrews == crew && first_tap < taps ? reader.taps(first_tap, threadIdx.x % 32 * kTeamSlots) : 0;
     unsigned present = __reduce_or_sync(kWholeWarp, (of_team & kOwnTaps) << warp_of_team / kCrews);
-    for (int slot = bands.teams(crew * 32 + threadIdx.x % 32) * kTeamSlots; slot < Patch::kSlots;
-         slot += step, present >>= 1) {
+    for (int first = bands.teams(crew * 32) * kTeamSlots; first < Patch::kSlots; first += step, present >>= 1) {
+      const int slot = first + bands.teams(threadIdx.x % 32) * kTeamSlots;
       auto next = reader.find(first_tap, slot);
       const Quad packed = reader.grads(grads, slot);
       Sum factors[kTeamSlots];

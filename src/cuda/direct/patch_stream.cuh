@@ -1,7 +1,7 @@
 // Brings a block's patches into shared memory, each while the one before it is in use.
 //
-// Two patches share the room for rows, one at each end, so that it need not be twice that of the largest. A pair that
-// does not fit takes turns instead.
+// Two patches share the room for rows, one at each end, so that it need not be twice that of the largest. Where they
+// would overlap, the later one gets those rows when the earlier is done.
 #pragma once
 
 #include "cuda/direct/readers.cuh"
@@ -13,6 +13,7 @@ struct StreamPlan {
   Bands bands;
   int shares;
   int shared_bytes;
+  int room;  ///< For this many rows.
   int rounds;
   /// With few rounds, the longest share would be a third above the mean unless the patches went by their cost.
   bool ranked;
@@ -20,6 +21,9 @@ struct StreamPlan {
 
 class PatchStream {
   static constexpr int kMostRankedRounds = 8;
+  /// A team fetches this many rows together, and everything is counted in such batches.
+  static constexpr int kBatch = 4;
+  static_assert(Patch::kSlots % kBatch == 0 && Patch::kMostRows % kBatch == 0);
 
   struct Shared {
     Patch::List lists[2];
@@ -33,7 +37,7 @@ class PatchStream {
   /// `blocks` take each share of each band, and each has `static_bytes` of shared memory besides the stream's.
   static StreamPlan plan(const detail::Chip& chip, const Gathered& gathered, int blocks, int static_bytes) {
     const Bands bands(gathered.source.chunks());
-    const int wanted = static_cast<int>(sizeof(Shared)) + 2 * (Patch::kSlots + 1 + Patch::kMostRows) * bands.bytes();
+    const int wanted = static_cast<int>(sizeof(Shared)) + 2 * (Patch::kSlots + Patch::kMostRows) * bands.bytes();
     // A block must have room for the largest patch.
     const int needed = static_bytes + (wanted + static_cast<int>(sizeof(Shared))) / 2;
     const int resident = chip.shared_bytes_for(kResidentBlocks) >= needed ? kResidentBlocks : 1;
@@ -42,8 +46,10 @@ class PatchStream {
     const int patches = table.slots / Patch::kSlots;
     const int shares = std::clamp(resident * chip.multiprocessors / (bands.count * blocks), 1, patches);
     const int rounds = ceil_div(patches, shares);
-    return {bands, shares, table.patches != nullptr ? std::min(wanted, allowed) : 0, rounds,
-            table.patch_ranking != nullptr && rounds > 1 && rounds <= kMostRankedRounds};
+    const int bytes = std::min(wanted, allowed);
+    const int room = (bytes - static_cast<int>(sizeof(Shared))) / bands.bytes() / kBatch * kBatch;
+    const bool ranked = table.patch_ranking != nullptr && rounds > 1 && rounds <= kMostRankedRounds;
+    return {bands, shares, table.patches != nullptr ? bytes : 0, room, rounds, ranked};
   }
 
   /// With `grad`, a patch comes with its slots' rows of that.
@@ -53,16 +59,16 @@ class PatchStream {
         plan_(plan),
         bands_(plan.bands),
         share_(share),
-        room_(plan.shared_bytes - static_cast<int>(sizeof(Shared))),
+        base_(ptx::keep(offset_of(&shared()))),
         inputs_(inputs),
         grad_(grad) {}
 
   /// Comes before `run`, and before any other work that the first wait can hide.
   __device__ void start() const {
     if (gathered_.table.patches == nullptr) return;
-    const int own = plan_.ranked && threadIdx.x < rounds() ? patch_in(static_cast<int>(threadIdx.x)) : 0;
-    fetch_list(patch_in(0), 0);
-    if (threadIdx.x < kMostRankedRounds) shared().ranked[threadIdx.x] = own;
+    const int patch = plan_.ranked && threadIdx.x < rounds() ? patch_in(static_cast<int>(threadIdx.x)) : 0;
+    if (threadIdx.x / 32 == 1) fetch_list(patch_in(0), 0);
+    if (threadIdx.x < kMostRankedRounds) own().ranked[threadIdx.x] = patch;
   }
 
   /// The share's, which may lack the last.
@@ -83,28 +89,34 @@ class PatchStream {
   __device__ void run(Body body) const {
     const int count = rounds();
     const bool patched = gathered_.table.patches != nullptr;
-    const auto patch = [&](int round) { return plan_.ranked ? shared().ranked[round] : round * plan_.shares + share_; };
+    const auto patch = [&](int round) { return plan_.ranked ? own().ranked[round] : round * plan_.shares + share_; };
     // All blocks' first patches together take microseconds to arrive. This lets one of each multiprocessor's start
     // sooner.
-    if (patched && plan_.rounds > 1 && 2 * blockIdx.x >= gridDim.x) __nanosleep(2000);
-    int held = 0;  // Bytes of the current patch's rows, or zero if it has none.
+    if (patched && plan_.rounds > 1 && 2 * blockIdx.x >= gridDim.x) __nanosleep(1000);
+    int held = 0;  // Rows of the current patch, or zero if it has none.
     for (int round = -1; round < count; ++round) {
-      const int side = round & 1;
+      const int side = round & 1, other = side ^ 1;
       ptx::commit_copies();
       ptx::wait_for_copies<0>();
       __syncthreads();
-      const int wanted = patched && round + 1 < count ? bytes_for(shared().lists[side ^ 1]) : 0;
-      const bool early = wanted == 0 || held + wanted <= room_;
-      if (patched && round + 2 < count) fetch_list(patch(round + 2), side);
-      if (early && wanted > 0) fetch_rows(patch(round + 1), side ^ 1, wanted);
+      int wanted = 0, late = 0;
+      if (patched && round + 1 < count) {
+        if (round + 2 < count && threadIdx.x / 32 == 1) fetch_list(patch(round + 2), side);
+        const Patch::Heading heading = own().lists[other].heading;
+        wanted = __reduce_max_sync(kWholeWarp, rows_for(heading));  // Which puts it in a uniform register.
+        late = max(held + wanted - plan_.room, 0);
+        if (wanted > 0 && threadIdx.x < 32) fetch_index(static_cast<int>(heading.number), other);
+        // The patch at the low end has its late rows last, and the one at the high end first.
+        fetch_rows(other, wanted, other * late, wanted - side * late);
+      }
       if (held > 0) {
-        body(PatchReader(shared().indexes[side], zeros(side, held), bands_));
+        body(PatchReader(own().indexes[side], first_row(side, held) + grad_rows() * bands_.bytes(), bands_));
       } else if (round >= 0) {
         body(TableReader(gathered_, patch(round), inputs_));
       }
-      if (!early) {
+      if (late > 0) {
         __syncthreads();
-        fetch_rows(patch(round + 1), side ^ 1, wanted);
+        fetch_rows(other, wanted, side * (wanted - late), side * (wanted - late) + late);
       }
       held = wanted;
     }
@@ -121,68 +133,65 @@ class PatchStream {
 
   [[nodiscard]] __device__ int grad_rows() const { return grad_ != nullptr ? Patch::kSlots : 0; }
 
-  [[nodiscard]] __device__ int bytes_for(const Patch::List& list) const {
+  [[nodiscard]] __device__ Shared& own() const { return *static_cast<Shared*>(__cvta_shared_to_generic(base_)); }
+
+  /// With those of any gradient, which come first.
+  [[nodiscard]] __device__ int rows_for(const Patch::Heading& heading) const {
     const bool usable =
-        list.count <= Patch::kMostRows && (list.has_repeats == 0 || gathered_.repeats.depths == nullptr);
-    return usable ? (grad_rows() + 1 + static_cast<int>(list.count)) * bands_.bytes() : 0;
+        (heading.count <= Patch::kMostRows) & ((heading.has_repeats == 0) | (gathered_.repeats.depths == nullptr));
+    return usable ? grad_rows() + ((heading.count + kBatch - 1) & -kBatch) : 0;
   }
 
-  /// Where this thread has its chunk of a patch's row of zeros.
-  [[nodiscard]] __device__ std::uint32_t zeros(int side, int bytes) const {
-    return offset_of(&shared() + 1) + (side == 0 ? 0 : room_ - bytes) + grad_rows() * bands_.bytes() +
-           bands_.lane() * kChunkBytes;
+  /// Where this thread has its chunk of the first of a patch's `rows`.
+  [[nodiscard]] __device__ std::uint32_t first_row(int side, int rows) const {
+    return base_ + sizeof(Shared) + side * (plan_.room - rows) * bands_.bytes() + bands_.lane() * kChunkBytes;
   }
 
+  /// One warp does this. The first warps have the fewest taps.
   template <class Part>
-  __device__ static void fetch(Part& to, const Part& from, int bytes = sizeof(Part)) {
+  __device__ static void fetch(Part& to, const Part& from) {
+    constexpr int kWarpBytes = 32 * kChunkBytes;
+    const unsigned byte = threadIdx.x % 32 * kChunkBytes;
+    const std::byte* source = reinterpret_cast<const std::byte*>(&from) + byte;
 #pragma unroll
-    for (int first = 0; first < sizeof(Part); first += Queue::kThreads * kChunkBytes) {
-      const int byte = first + static_cast<int>(threadIdx.x) * kChunkBytes;
-      if (byte < bytes) ptx::copy16(offset_of(&to) + byte, reinterpret_cast<const std::byte*>(&from) + byte, true);
+    for (int first = 0; first < sizeof(Part); first += kWarpBytes) {
+      if (first + kWarpBytes <= sizeof(Part) || first + byte < sizeof(Part))
+        ptx::copy16(offset_of(&to) + byte + first, source + first, true);
     }
   }
 
   __device__ void fetch_list(int patch, int side) const {
-    fetch(shared().lists[side], gathered_.table.patches[patch].list);
+    fetch(own().lists[side], gathered_.table.patches[patch].list);
+  }
+  __device__ void fetch_index(int patch, int side) const {
+    fetch(own().indexes[side], gathered_.table.patches[patch].index);
   }
 
-  __device__ void fetch_rows(int patch, int side, int bytes) const {
-    constexpr int kBatch = 4;
-    const Patch::List& list = shared().lists[side];
+  /// Fetches those from `first` to before `end` of a patch's `rows`.
+  __device__ void fetch_rows(int side, int rows, int first, int end) const {
+    const Patch::List& list = own().lists[side];
     const int pitch = bands_.bytes();
-    const std::uint32_t to = zeros(side, bytes);
-    const int first = 2 * bands_.teams(threadIdx.x);
-    const int step = 2 * bands_.teams(Queue::kThreads);
-    const auto count = static_cast<int>(list.count);
+    const auto copy = [&](const Column& column, const int* numbers, std::uint32_t to, int place, int limit) {
+      place += kBatch * bands_.teams(threadIdx.x);
+      to += place * pitch;
 #pragma unroll 1
-    for (int place = first; place < count; place += kBatch * step) {
-      int2 rows[kBatch];
+      for (; place < limit; place += kBatch * bands_.teams(Queue::kThreads)) {
+        const auto batch = reinterpret_cast<const Pack<int, kBatch>&>(numbers[place]);
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        rows[i] = place + i * step < count ? reinterpret_cast<const int2&>(list.rows[place + i * step]) : int2{-1, -1};
+        for (int i = 0; i < kBatch; ++i) ptx::copy16(to + i * pitch, column.at(batch.at[i]), batch.at[i] != -1);
+        to += kBatch * Queue::kThreads * kChunkBytes;
       }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (rows[i].x >= 0) ptx::copy16(to + (place + i * step + 1) * pitch, inputs_.at(rows[i].x), true);
-        if (rows[i].y >= 0) ptx::copy16(to + (place + i * step + 2) * pitch, inputs_.at(rows[i].y), true);
-      }
-    }
-#pragma unroll 2
-    for (int slot = first; slot < grad_rows(); slot += step) {
-      const int2 rows = reinterpret_cast<const int2&>(list.outputs[slot]);
-      ptx::copy16(to + (slot - Patch::kSlots) * pitch, grad_->at(rows.x), rows.x >= 0);
-      ptx::copy16(to + (slot - Patch::kSlots + 1) * pitch, grad_->at(rows.y), rows.y >= 0);
-    }
-    if (first == 0) ptx::copy16(to, inputs_.data, false);
-    Patch::Index& index = shared().indexes[side];
-    fetch(index, gathered_.table.patches[patch].index,
-          sizeof(index) - (Patch::kMostTaps - gathered_.table.taps) * sizeof(index.places[0]));
+    };
+    const std::uint32_t to = first_row(side, rows);
+    if (grad_ != nullptr) copy(*grad_, list.outputs.data(), to, first, min(end, Patch::kSlots));
+    copy(inputs_, list.rows.data(), to + grad_rows() * pitch, max(first - grad_rows(), 0), end - grad_rows());
   }
 
   const Gathered& gathered_;
   const StreamPlan& plan_;
   const Bands& bands_;
-  int share_, room_;
+  int share_;
+  std::uint32_t base_;
   Column inputs_;
   const Column* grad_;
 };

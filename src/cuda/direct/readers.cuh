@@ -18,16 +18,16 @@ using SlotRows = Pack<int, kTeamSlots>;
 using Quad = std::array<uint4, kTeamSlots>;
 
 struct Bands {
-  int team_size, count;
+  int team_size, count, team_bits;
 
   explicit Bands(int chunks)
-      : team_size(std::min<int>(std::bit_ceil<unsigned>(chunks), kLineChunks)), count(ceil_div(chunks, team_size)) {}
+      : team_size(std::min<int>(std::bit_ceil<unsigned>(chunks), kLineChunks)),
+        count(ceil_div(chunks, team_size)),
+        team_bits(std::countr_zero<unsigned>(team_size)) {}
 
   [[nodiscard]] constexpr int bytes() const { return team_size * kChunkBytes; }
   /// How many teams this many threads make.
-  [[nodiscard]] __device__ int teams(unsigned threads) const {
-    return static_cast<int>(threads >> (__ffs(team_size) - 1));
-  }
+  [[nodiscard]] __device__ int teams(unsigned threads) const { return static_cast<int>(threads >> team_bits); }
   [[nodiscard]] __device__ int lane() const { return static_cast<int>(threadIdx.x) & (team_size - 1); }
 };
 
@@ -155,13 +155,13 @@ class PatchReader {
     advance();
     Operands first = fetch();
 #pragma unroll 1
-    do {
+    for (; turns >= 2; turns -= 2) {  // With an exit between the two, the compiler would read no rows ahead.
       const Operands second = fetch();
       visit(first.weights, first.rows);
-      if (turns <= 1) break;
       first = fetch();
       visit(second.weights, second.rows);
-    } while ((turns -= 2) > 0);
+    }
+    if (turns > 0) visit(first.weights, first.rows);
   }
 
  private:

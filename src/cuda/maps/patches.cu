@@ -23,7 +23,7 @@ struct RowSet {
       const int found = atomicCAS(rows + entry, -1, row);
       if (found == -1) {
         const int place = atomicAdd(&count, 1);
-        places[entry] = place + 1;
+        places[entry] = place;
         full = place >= Patch::kMostRows;
         if (!full) patch.list.rows[place] = row;
       }
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(Patch::kSlots, 6)
   const int own = static_cast<int>(threadIdx.x);
   const int slot = static_cast<int>(blockIdx.x) * Patch::kSlots + own;
   for (int entry = own; entry < RowSet::kEntries; entry += Patch::kSlots) set.rows[entry] = -1;
-  if (own == 0) set.count = 0;
+  if (own == 0) set.count = 1, patch.list.rows[0] = -1;
 
   int entries[Patch::kMostTaps];
   std::uint32_t mask = 0;
@@ -114,8 +114,7 @@ __global__ void __launch_bounds__(Patch::kSlots, 6)
   }
   __syncthreads();
   if (own == 0) {
-    patch.list.count = set.count;
-    patch.list.has_repeats = depths[slot / kSlabRows] | depths[slot / kSlabRows + 1];
+    patch.list.heading = {set.count, depths[slot / kSlabRows] | depths[slot / kSlabRows + 1], blockIdx.x};
     static_assert(Patch::kSlots == 2 * kSlabRows);
   }
   for (int place = set.count + own; place < Patch::kMostRows; place += Patch::kSlots) patch.list.rows[place] = -1;

@@ -18,12 +18,17 @@ struct Patch {
   /// More patches than this even out by their number, and are better taken in the order in which they share rows.
   static constexpr int kMostRanked = 2048;
 
+  struct alignas(16) Heading {
+    int count;        ///< Of the list's rows. If above `kMostRows`, the patch is of no use.
+    int has_repeats;  ///< Whether an adjoint must visit repeats, which only the table can.
+    std::int64_t number;
+  };
+
   /// What it takes to fetch the rows.
-  struct alignas(16) List {
-    std::array<int, kMostRows> rows;  ///< With -1 after the last.
+  struct List {
+    Heading heading;
     std::array<int, kSlots> outputs;
-    std::int64_t count;        ///< Of the rows. If above `kMostRows`, the patch is of no use.
-    std::int64_t has_repeats;  ///< Whether an adjoint must visit repeats, which only the table can.
+    std::array<int, kMostRows> rows;  ///< The first is -1, and so are any after the last.
   };
 
   /// What it takes to use them. The slots are in an order of the patch's own, which groups like taps.
@@ -32,7 +37,7 @@ struct Patch {
     /// The masks by how many taps they have, but the upper half from the top: warps 4 apart share a scheduler.
     std::array<std::uint8_t, kSlots / kMaskSlots> turns;
     std::array<int, kSlots> outputs;
-    /// By tap, after a line of zeros for no tap: one more than the place in `rows`, or zero.
+    /// By tap, after a line of zeros for no tap: the place in `rows`.
     std::array<std::array<std::uint16_t, kSlots>, 1 + kMostTaps> places;
   };
 
