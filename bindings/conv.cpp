@@ -40,16 +40,10 @@ std::optional<View> view_of(const std::optional<Operand>& operand) {
   return operand ? std::optional(operand->view) : std::nullopt;
 }
 
-nb::object empty_rows(const Operand& like, std::int64_t rows, std::int64_t channels) {
-  return like.tensor.attr(pytorch().new_empty)(rows, channels);
-}
-
 /// Room for a sum over all rows that is wanted as `dtype`. It is never rounded to the terms' dtype on the way.
 nb::object empty_sum(const Operand& terms, nb::handle shape, nb::handle dtype) {
-  const auto new_empty = terms.tensor.attr(pytorch().new_empty);
-  // Separate extents are parsed faster than a tuple of them.
-  if (dtype.is(to_torch(terms.view.dtype))) return new_empty(*shape);
-  return new_empty(*shape, "dtype"_a = to_torch(DType::kFloat32));
+  if (dtype.is(to_torch(terms.view.dtype))) return new_empty(terms, Shape(nb::cast<std::vector<std::int64_t>>(shape)));
+  return terms.tensor.attr(pytorch().new_empty)(*shape, "dtype"_a = to_torch(DType::kFloat32));
 }
 
 nb::object converted(const nb::object& sum, const std::optional<View>& view, nb::handle dtype) {
@@ -62,7 +56,7 @@ nb::object forward(const Map& map, nb::handle input, nb::handle weight, nb::hand
   const Operand taps = to_operand(weight, "weight", features.view.dtype);
   const std::optional<Operand> offsets = to_optional_operand(bias, "bias", features.view.dtype);
   const std::optional<Operand> addend = to_optional_operand(residual, "residual");
-  nb::object output = empty_rows(features, map.output_rows(), taps.view.shape[0]);
+  nb::object output = new_empty(features, {map.output_rows(), taps.view.shape[0]});
   run(map.device(), conv, map, features.view, taps.view, view_of(offsets), to_view(output, "output"),
       to_options(options), Epilogue{view_of(addend), relu ? Activation::kRelu : Activation::kNone});
   return output;
@@ -81,7 +75,7 @@ nb::tuple backward(const Map& map, nb::handle input, nb::handle weight, nb::hand
   const auto [shape, weight_dtype] = weight_form.value_or(Form{});
   const nb::object none = nb::none();
   const nb::object of_input =
-      taps ? empty_rows(grad, map.input_rows(), taps->view.shape.back() * options.groups) : none;
+      taps ? new_empty(grad, {map.input_rows(), taps->view.shape.back() * options.groups}) : none;
   const nb::object of_weight = features && weight_form ? empty_sum(grad, shape, weight_dtype) : none;
   const nb::object of_bias =
       bias_dtype.is_none() ? none : empty_sum(grad, nb::make_tuple(grad.view.shape[1]), bias_dtype);

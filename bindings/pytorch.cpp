@@ -3,11 +3,20 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
+#include <initializer_list>
+
 namespace tapconv::python {
 namespace {
 
 PyTorch found;
 bool forked = false;
+
+/// What lies at this path below `torch._C`, or None.
+nb::handle find_private(std::initializer_list<const char*> path) {
+  nb::object object = found.module.attr("_C");
+  for (const char* name : path) object = nb::getattr(object, name, nb::none());
+  return object.release();
+}
 
 const dlpack::ExchangeApi* find_exchange_api() {
   constexpr const char* kName = "dlpack_exchange_api";
@@ -39,7 +48,11 @@ void find_pytorch() {
   found.tensor_type = nb::getattr(found.module, "Tensor").release();
   found.new_empty = PyUnicode_InternFromString("new_empty");
   found.get_num_threads = nb::getattr(found.module, "get_num_threads").release();
-  found.get_raw_stream = nb::getattr(found.module.attr("_C"), "_cuda_getCurrentRawStream", nb::none()).release();
+  found.get_raw_stream = find_private({"_cuda_getCurrentRawStream"});
+  found.get_current_gpu = find_private({"_cuda_getDevice"});
+  found.is_deterministic = find_private({"_get_deterministic_algorithms"});
+  const bool can_check = !found.get_current_gpu.is_none() && !found.is_deterministic.is_none();
+  found.empty_on_gpu = can_check ? find_private({"_dynamo", "guards", "_empty_strided_cuda"}) : Py_None;
   use_c_interfaces(true);
   pthread_atfork(nullptr, nullptr, leave_parents_threads);
 }

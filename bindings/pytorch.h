@@ -22,6 +22,9 @@ struct PyTorch {
   nb::handle new_empty;  ///< The method's name.
   nb::handle get_num_threads;
   nb::handle get_raw_stream;  ///< From a GPU's index to its current `cudaStream_t`. None in CPU-only builds.
+  nb::handle get_current_gpu, is_deterministic;
+  /// From extents, strides and a dtype to a tensor on the current GPU, as in compiled graphs. May be None.
+  nb::handle empty_on_gpu;
 
   // The C interfaces, which are null before PyTorch 2.10.
   const dlpack::ExchangeApi* exchange = nullptr;

@@ -91,6 +91,13 @@ bool is_negated(nb::handle tensor, const StridedView& strided) {
   return nb::cast<bool>(tensor.attr("is_neg")());
 }
 
+nb::tuple to_tuple(std::span<const std::int64_t> values) {
+  auto tuple = nb::steal<nb::tuple>(PyTuple_New(std::ssize(values)));
+  if (!tuple.is_valid()) throw nb::python_error();
+  for (int i = 0; i < std::ssize(values); ++i) PyTuple_SetItem(tuple.ptr(), i, nb::int_(values[i]).release().ptr());
+  return tuple;
+}
+
 nb::object empty_bytes(std::size_t bytes, Device device) {
   const nb::handle torch = pytorch().module;
   return torch.attr("empty")(bytes, "dtype"_a = torch.attr("uint8"), "device"_a = to_string(device));
@@ -152,6 +159,25 @@ Operand to_operand(nb::handle tensor, const char* name, std::optional<DType> dty
   }
   const nb::object copy = (dtype ? tensor.attr("to")(to_torch(*dtype)) : nb::borrow(tensor)).attr("contiguous")();
   return {copy, to_view(copy, name)};
+}
+
+nb::object new_empty(const Operand& like, const Shape& shape) {
+  const PyTorch& torch = pytorch();
+  const Device device = like.view.device;
+  // The quick way bypasses PyTorch's dispatcher, and with it subclasses, the choice of device and any filling with NaN.
+  const bool quick = device.kind == Device::Kind::kCuda && !torch.empty_on_gpu.is_none() &&
+                     like.tensor.type().is(torch.tensor_type) &&
+                     nb::cast<int>(torch.get_current_gpu()) == device.index && torch.is_deterministic().is(Py_False);
+  // Separate extents are parsed faster than a tuple of them.
+  if (!quick) return like.tensor.attr(torch.new_empty)(*to_tuple(shape));
+  std::array<std::int64_t, Shape::kMaxRank> strides{};
+  std::int64_t stride = 1;
+  for (int axis = shape.rank() - 1; axis >= 0; --axis) {
+    strides[axis] = stride;
+    stride *= std::max<std::int64_t>(shape[axis], 1);
+  }
+  return torch.empty_on_gpu(to_tuple(shape), to_tuple(std::span(strides).first(shape.rank())),
+                            to_torch(like.view.dtype));
 }
 
 nb::handle to_torch(DType dtype) {

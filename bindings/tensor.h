@@ -40,6 +40,8 @@ struct Operand {
 
 /// Views a tensor if it is contiguous and of any given `dtype`, and otherwise a copy that is.
 Operand to_operand(nb::handle tensor, const char* name, std::optional<DType> dtype = {});
+/// `like.new_empty(shape)`.
+nb::object new_empty(const Operand& like, const Shape& shape);
 /// The `torch.dtype`.
 nb::handle to_torch(DType dtype);
 

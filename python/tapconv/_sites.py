@@ -58,16 +58,18 @@ class Sites:
             return
         _core.check_grid(spatial_shape, batch_size)
         require_size("coords", rows=coords.shape[0])
-        narrow = coords.dtype is torch.int32
-        # Always a copy: the maps must stay true whatever the caller does to its tensor. It comes before the check,
-        # after which the GPU stands idle.
-        coords = coords.clone(memory_format=torch.contiguous_format) if narrow else coords.long()
-        if check or (_settings.debug.get() == "1" and not is_capturing(coords.device)):
-            samples = for_values(coords.device).check_sites(coords, spatial_shape, batch_size)
-            batch_size = samples if batch_size is None else batch_size
-        elif not narrow:
-            coords = coords.clamp(-1, _INT32_MAX)  # Or narrowing could wrap a bad value into the grid.
-        self._own(coords if narrow else coords.int().contiguous(), spatial_shape, batch_size)
+        check = check or (_settings.debug.get() == "1" and not is_capturing(coords.device))
+        # Always a copy: the maps must stay true whatever the caller does to its tensor.
+        if coords.dtype is torch.int32:
+            coords = own = coords.clone(memory_format=torch.contiguous_format)
+        else:
+            coords = coords.long()
+            # Narrowing could wrap a bad value into the grid.
+            own = (coords if check else coords.clamp(-1, _INT32_MAX)).int().contiguous()
+        self._own(own, spatial_shape, batch_size)
+        if check:  # Last, because the GPU stands idle after it.
+            samples = for_values(self._device).check_sites(coords, spatial_shape, batch_size)
+            self._batch_size = samples if batch_size is None else batch_size
 
     @staticmethod
     def _adopt(coords: Tensor, spatial_shape: tuple[int, ...], batch_size: int | None) -> "Sites":

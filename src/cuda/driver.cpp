@@ -3,6 +3,7 @@
 #include <cudaTypedefs.h>
 
 #include <stdexcept>
+#include <utility>
 
 #include "cuda/runtime.h"
 
@@ -34,13 +35,18 @@ void* driver_function(const char* name) {
 
 DeviceGuard::DeviceGuard(Device device) {
   contexts().get(&previous_);
-  check(cudaSetDevice(device.index));
+  // Setting a device that is current already is not free.
+  thread_local std::pair<int, CUcontext> last{-1, nullptr};
+  if (last != std::pair{device.index, previous_}) {
+    check(cudaSetDevice(device.index));
+    last.first = device.index;
+    contexts().get(&last.second);
+  }
+  changed_ = last.second != previous_;
 }
 
 DeviceGuard::~DeviceGuard() {  // NOLINT(bugprone-exception-escape): the constructor found the functions.
-  CUcontext current = nullptr;
-  contexts().get(&current);
-  if (current != previous_) contexts().set(previous_);
+  if (changed_) contexts().set(previous_);
 }
 
 }  // namespace tapconv::cuda

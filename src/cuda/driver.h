@@ -21,6 +21,7 @@ class DeviceGuard {
 
  private:
   CUcontext previous_ = nullptr;
+  bool changed_ = false;
 };
 
 }  // namespace tapconv::cuda
