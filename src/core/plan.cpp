@@ -13,6 +13,8 @@ namespace {
 
 /// The share of a sum's stages that a tile does not skip. Only the GPU knows the real one.
 constexpr double kTypicalDensity = 0.55;
+/// In no order do this few rows make tiles of features that lack many taps.
+constexpr int kMostFullRows = 1024;
 /// What a block that has a multiprocessor to itself waits for, in each stage and in each job.
 constexpr double kStageLatency = 290;
 constexpr double kJobLatency = 2500;
@@ -22,6 +24,10 @@ constexpr double kTail = 0.4;
 /// Adding up the splits: a launch, and then bytes at a rate for the whole chip.
 constexpr double kAddingLatency = 3500;
 constexpr double kAddingBytesPerCycle = 1750;
+/// The same within a cluster.
+constexpr double kClusterAddingLatency = 1500;
+/// A cluster lies within one group of multiprocessors, so large ones can use only this share of the chip.
+constexpr double kClusterReach = 0.875;
 /// Rows in use beyond the cache's size slow every stage, by up to half at this many bytes.
 constexpr double kThrashingBytes = 2e8;
 /// Sparse jobs are unequal, so it pays to start loading the next in the same block only up to this many stages.
@@ -30,6 +36,12 @@ constexpr double kShortJobStages = 24;
 constexpr double kEvenWaves = 1.9;
 /// Narrower weight gradients are bound by their loads, which packing the pairs does not lessen.
 constexpr int kNarrowestPacked = 256;
+/// On shorter rows, storing and adding the parts costs more than regrouping saves.
+constexpr int kShortestRegroupedBytes = 1536;
+/// Regrouped jobs are unequal, so it takes this many waves to even them out.
+constexpr double kRegroupedWaves = 5;
+/// With fewer waves of whole tiles, those jobs would be too short to pay for their parts.
+constexpr double kLeastRegroupedWaves = 0.75;
 
 /// A line costs more when threads gather it than when the copy engine brings it.
 double loading_cycles(const Variant& variant) {
@@ -77,8 +89,17 @@ class Tiling {
     return std::max(static_cast<int>(splits), 1);
   }
 
+  /// How many tiles there are for each block's place on the chip.
+  [[nodiscard]] double tile_waves() const { return tiles_ / (chip_.multiprocessors * blocks_); }
+
+  /// A cluster waits until there is room for all of it, so it suits only one wave.
+  [[nodiscard]] bool clusters(int splits) const {
+    return variant_.clusters_splits() && splits > 1 && splits <= kMostClusteredSplits && (splits & (splits - 1)) == 0 &&
+           tile_waves() * splits <= (splits > 2 ? kClusterReach : 1);
+  }
+
   [[nodiscard]] double job_stages(int splits) const {
-    return (is_sparse() ? kTypicalDensity : 1) * std::ceil(stages_ / splits);
+    return (skips() ? kTypicalDensity : 1) * std::ceil(stages_ / splits);
   }
 
   [[nodiscard]] double cycles(int splits) const {
@@ -91,14 +112,16 @@ class Tiling {
     // Jobs of unequal length fill a second wave's gaps only in part.
     double waves = std::max(jobs / resident, 1.0);
     if (waves < 2) waves = (waves + std::ceil(waves)) / 2;
-    waves = is_sparse() ? waves + kTail : std::ceil(waves);
+    waves = skips() ? waves + kTail : std::ceil(waves);
     if (shape_.followed && jobs / resident >= kEvenWaves) waves = jobs / resident;
+    if (clusters(splits)) return job * waves + kClusterAddingLatency;
     const double adding = splits == 1 ? 0 : kAddingLatency + splits * result_bytes_ / kAddingBytesPerCycle;
     return job * waves + adding;
   }
 
   [[nodiscard]] bool is_persistent(int splits) const {
-    return variant_.pipeline == Pipeline::kSm90 && (!is_sparse() || job_stages(splits) <= kShortJobStages);
+    return variant_.pipeline == Pipeline::kSm90 && !clusters(splits) &&
+           (!is_sparse() || job_stages(splits) <= kShortJobStages);
   }
 
   /// A tile must lie within one tap.
@@ -109,6 +132,9 @@ class Tiling {
 
  private:
   [[nodiscard]] bool is_sparse() const { return shape_.addressing == Addressing::kSparse; }
+  [[nodiscard]] bool skips() const {
+    return is_sparse() && (shape_.product == Product::kWeights || shape_.rows > kMostFullRows);
+  }
 
   /// The tiles of one split of a weight gradient read the same rows, each at its own pace.
   [[nodiscard]] double cache_slowdown(int splits) const {
@@ -147,6 +173,18 @@ bool can_run(const Variant& variant, const Chip& chip, const ProductShape& shape
              chip.shared_bytes_for(1);  // With room for the bias.
 }
 
+/// Into how many parts to regroup a product, or zero.
+int regrouped_parts(const Tiling& tiling, const ProductShape& shape, const ConvOptions& options) {
+  const bool masked = options.algorithm == Algorithm::kAuto || options.algorithm == Algorithm::kMaskedSplitK;
+  if (!masked || !shape.submanifold || shape.product != Product::kFeatures || shape.rows > kMostRegroupedRows ||
+      shape.taps <= 2 * kMostPartTaps || shape.taps > 32 ||
+      shape.channels * size_of(shape.math) < kShortestRegroupedBytes)
+    return 0;
+  const int fewest = (shape.taps - 1) / kMostPartTaps + 1;
+  if (options.splits > 0) return options.splits >= fewest && options.splits <= shape.taps ? options.splits : 0;
+  return tiling.tile_waves() >= kLeastRegroupedWaves ? std::max(tiling.splits_for(kRegroupedWaves), fewest) : 0;
+}
+
 }  // namespace
 
 int blocks_on(const Chip& chip, const Variant& variant) {
@@ -165,6 +203,12 @@ Plan plan_product(const Chip& chip, const ProductShape& shape, const ConvOptions
 
   Plan best;
   double least = std::numeric_limits<double>::infinity();
+  const auto consider = [&](int index, const Tiling& tiling, int splits) {
+    const double cycles = tiling.cycles(splits);
+    if (cycles >= least) return;
+    least = cycles;
+    best = {index, splits, tiling.is_persistent(splits), tiling.packs(), tiling.clusters(splits)};
+  };
   for (int index = 0; index < std::ssize(kVariants); ++index) {
     const Variant& variant = kVariants[index];
     if (any_named ? !named(variant) : !usable(variant)) continue;
@@ -174,14 +218,15 @@ Plan plan_product(const Chip& chip, const ProductShape& shape, const ConvOptions
     int tried = 0;
     for (const double waves : {0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0, 32.0}) {
       const int splits = allowed_splits(tiling.splits_for(waves), shape.product, options);
-      if (std::exchange(tried, splits) == splits) continue;
-      if (const double cycles = tiling.cycles(splits); cycles < least) {
-        least = cycles;
-        best = {index, splits, tiling.is_persistent(splits), tiling.packs()};
-      }
+      if (std::exchange(tried, splits) != splits) consider(index, tiling, splits);
+    }
+    for (int splits = 2; splits <= kMostClusteredSplits; splits *= 2) {
+      if (tiling.clusters(splits) && allowed_splits(splits, shape.product, options) == splits)
+        consider(index, tiling, splits);
     }
   }
-  return best;
+  const int parts = regrouped_parts(Tiling(chip, kVariants[best.variant], shape), shape, options);
+  return parts > 0 ? Plan{.variant = best.variant, .splits = parts, .regrouped = true} : best;
 }
 
 std::vector<std::string> variant_names(const Chip& chip) {

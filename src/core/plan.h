@@ -15,7 +15,7 @@ namespace tapconv::detail {
 struct Chip {
   int multiprocessors = 0;
   bool hopper = false;
-  int shared_bytes = 0;  ///< Of a multiprocessor.
+  int shared_bytes = 0, threads = 0;  ///< Of a multiprocessor.
 
   /// The most shared memory that each of this many blocks on a multiprocessor can have. The driver keeps some.
   [[nodiscard]] constexpr int shared_bytes_for(int blocks) const { return shared_bytes / blocks - 1024; }
@@ -31,6 +31,7 @@ struct ProductShape {
   std::int64_t width = 0;     ///< Channels on the other side.
   int groups = 1;             ///< `channels` and `width` are those of one.
   bool followed = false;      ///< Whether another product will fill the gaps at this one's end.
+  bool submanifold = false;
   /// A tiled product has these in place of `rows` and `width`, since no tile spans two.
   std::span<const int> heights{}, widths{};
 };
@@ -40,7 +41,15 @@ struct Plan {
   int splits = 1;           ///< Each sum is divided among this many jobs, whose results are then added in order.
   bool persistent = false;  ///< Whether a block runs many jobs, or the GPU deals them out one by one.
   bool packed = false;      ///< Whether a sparse weight gradient first closes the gaps in its table.
+  bool clustered = false;   ///< Whether a tile's splits, a power of two, run as a cluster and add themselves up.
+  bool regrouped = false;   ///< Whether each split of sparse features has its own taps, and its own order of the rows.
 };
+
+inline constexpr int kMostClusteredSplits = 8;
+/// A regrouped table has at most 32 taps, and from one to this many in each split.
+inline constexpr int kMostPartTaps = 9;
+/// More rows are grouped well enough by their map, and their parts would take much memory.
+inline constexpr int kMostRegroupedRows = 32000;
 
 /// How many of a variant's blocks share one of the chip's multiprocessors.
 int blocks_on(const Chip& chip, const Variant& variant);

@@ -32,17 +32,17 @@ RowOrder::RowOrder(const Stencil& stencil, const Grid& grid, std::int64_t rows, 
   }
   std::sort(by_distance.begin(), by_distance.begin() + runs);
   for (int rank = 0; rank < runs; ++rank) bits[by_distance[rank].second] = 1U << rank;
-  rank_bits = by_place ? kCurveBits : runs;
 
   // Up to three windows' worth of rows gain more from being sorted as one than they lose in the cache.
   constexpr std::int64_t kWindowRows = 1 << 17;
-  const std::int64_t most_windows = by_place || rows < 3 * kWindowRows ? 1 : std::int64_t{1} << (31 - rank_bits);
-  const auto windows = std::clamp<std::int64_t>((rows + kWindowRows / 2) / kWindowRows, 1, most_windows);
+  const std::int64_t windows = by_place || rows < 3 * kWindowRows ? 1 : (rows + kWindowRows / 2) / kWindowRows;
   window_rows =
       Divisor(static_cast<int>(round_up<std::int64_t>(std::max<std::int64_t>(ceil_div(rows, windows), 1), granule)));
   const auto bits_for = [](std::int64_t value) {
     return static_cast<int>(std::bit_width(static_cast<std::uint64_t>(value)));
   };
+  lost_bits = std::max(runs + bits_for(windows - 1) - 31, 0);
+  rank_bits = by_place ? kCurveBits : runs - lost_bits;
   key_bits = std::max(rank_bits + bits_for(windows - 1), bits_for(rows));
 }
 

@@ -13,6 +13,12 @@
 
 namespace tapconv::detail {
 
+/// The place of a mask in the Gray code, where each differs from the next in one bit.
+constexpr std::uint32_t gray_rank(std::uint32_t mask) {
+  for (int shift = 1; shift < 32; shift *= 2) mask ^= mask >> shift;
+  return mask;
+}
+
 struct RowOrder {
   static constexpr int kMaxMaskBits = 27;
   static constexpr int kCurveBits = 29;
@@ -23,6 +29,7 @@ struct RowOrder {
   bool by_place = false;
   int dimensions = 0;
   int rank_bits = 0;    ///< Of a key, below the window's number.
+  int lost_bits = 0;    ///< The lowest of a rank, which give way to the numbers of very many windows.
   int key_bits = 0;     ///< Enough for a row's number too, and at most 31.
   Divisor window_rows;  ///< A multiple of the granule.
 
@@ -38,20 +45,15 @@ struct RowOrder {
   /// `mask` is the union of the `bits` of the row's taps.
   [[nodiscard]] constexpr std::uint32_t key(int row, const Site& site, std::uint32_t mask) const {
     window_rows.take(row);
-    return static_cast<std::uint32_t>(row) << rank_bits | (by_place ? curve_rank(site) : gray_rank(mask));
+    return static_cast<std::uint32_t>(row) << rank_bits | (by_place ? curve_rank(site) : gray_rank(mask) >> lost_bits);
   }
-  /// Undoes `key`, unless `by_place`.
+  /// Undoes `key`, unless `by_place` or with `lost_bits`.
   [[nodiscard]] constexpr std::uint32_t mask_of(std::uint32_t key) const {
     key &= (1U << rank_bits) - 1;
     return key ^ key >> 1;
   }
 
  private:
-  static constexpr std::uint32_t gray_rank(std::uint32_t mask) {
-    for (int shift = 1; shift < kMaxMaskBits; shift *= 2) mask ^= mask >> shift;
-    return mask;
-  }
-
   /// Interleaves the low bits of the position. The rest, and the sample, only shift the curve by a hash: where two
   /// stretches then overlap, that costs a little speed.
   [[nodiscard]] constexpr std::uint32_t curve_rank(const Site& site) const {

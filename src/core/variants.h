@@ -68,6 +68,10 @@ struct Variant {
     return addressing == Addressing::kSparse && pipeline == Pipeline::kSm90 && product == Product::kFeatures &&
            size_of(math) == 2 && width % 128 == 0;
   }
+  /// Whether the splits of a tile can be a cluster, which adds them up itself.
+  [[nodiscard]] constexpr bool clusters_splits() const {
+    return addressing == Addressing::kSparse && pipeline == Pipeline::kSm90 && product == Product::kFeatures;
+  }
   [[nodiscard]] constexpr bool supports(Math math) const {
     if (pipeline == Pipeline::kResident) return size_of(math) == 2;
     const bool may_transpose = product == Product::kWeights || addressing == Addressing::kTiled;

@@ -1,6 +1,7 @@
 #include "cuda/runtime.h"
 
 #include <mutex>
+#include <optional>
 #include <set>
 #include <stdexcept>
 #include <string>
@@ -15,6 +16,8 @@ void check(cudaError_t status) {
 }
 
 detail::Chip chip_of(Device device) {
+  thread_local std::optional<std::pair<int, detail::Chip>> last;
+  if (last && last->first == device.index) return last->second;
   const auto attribute = [&](cudaDeviceAttr name) {
     int value = 0;
     check(cudaDeviceGetAttribute(&value, name, device.index));
@@ -26,9 +29,12 @@ detail::Chip chip_of(Device device) {
                              " has " + std::to_string(major) + "." +
                              std::to_string(attribute(cudaDevAttrComputeCapabilityMinor)));
   }
-  return {.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
-          .hopper = major == 9,
-          .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
+  const detail::Chip chip{.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+                          .hopper = major == 9,
+                          .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
+                          .threads = attribute(cudaDevAttrMaxThreadsPerMultiProcessor)};
+  last.emplace(device.index, chip);
+  return chip;
 }
 
 Queue::Queue(const Context& context, Device device, bool overlap)

@@ -9,6 +9,7 @@
 #include "cuda/direct/sums.h"
 #include "cuda/gemm/delivery.h"
 #include "cuda/maps/pairs.h"
+#include "cuda/maps/regroup.h"
 
 namespace tapconv::cuda {
 namespace {
@@ -19,6 +20,11 @@ bool is_depthwise(const View& weight, const ConvOptions& options) {
   return options.groups > 1 && weight.shape[0] == options.groups && weight.shape.back() == 1;
 }
 
+/// As in `ProductShape`.
+struct Setting {
+  bool followed = false, submanifold = false;
+};
+
 struct Planned {
   DType dtype;
   detail::ProductShape shape;
@@ -26,7 +32,7 @@ struct Planned {
 
   /// The product gathers rows of `channels` through `table`, and makes `result`.
   Planned(const Queue& queue, Product product, const Table& table, DType dtype, std::int64_t channels,
-          const View& result, const ConvOptions& options, bool followed = false)
+          const View& result, const ConvOptions& options, const Setting& setting = {})
       : dtype(dtype),
         shape{.product = product,
               .math = math_for(dtype, options.allow_tf32),
@@ -35,7 +41,8 @@ struct Planned {
               .channels = round_up<std::int64_t>(channels / options.groups, kChunkBytes / size_of(dtype)),
               .width = result.shape[product == Product::kFeatures ? 1 : 0] / options.groups,
               .groups = options.groups,
-              .followed = followed},
+              .followed = setting.followed,
+              .submanifold = setting.submanifold},
         plan(plan_product(queue.chip(), shape, options)) {}
 
   /// For an input's gradient: whether the copy engine can bring the weights as they lie.
@@ -64,6 +71,8 @@ class SparseProduct {
       read(problem_, materialize(queue, gathered, options.groups));
     } else if (plan_.packed) {
       problem_.table = pack_pairs(queue, gathered.table);
+    } else if (plan_.regrouped) {
+      read(problem_, regroup(queue, gathered, plan_.splits));
     }
   }
 
@@ -128,7 +137,8 @@ void multiply_for_grads(Queue& queue, const DeviceMap& map, const View& input, c
   Preparation preparation(dtype);
   preparation.add_rows(output_rows, rows_of(output_grad), options.groups);
   if (grads.input) {
-    input_plan.emplace(queue, Product::kFeatures, table, dtype, output_grad.shape[1], *grads.input, options);
+    input_plan.emplace(queue, Product::kFeatures, table, dtype, output_grad.shape[1], *grads.input, options,
+                       Setting{.submanifold = map.submanifold});
     for_input.turned = input_plan->can_turn(weight);
     for_input.mirrored = mirrored;
     for_input.turned ? preparation.add_rows(for_input.dense, rows_of(weight))
@@ -146,7 +156,7 @@ void multiply_for_grads(Queue& queue, const DeviceMap& map, const View& input, c
     of_input.emplace(queue, *input_plan, Gathered{table, repeats, output_rows}, for_input, *grads.input, options);
   if (grads.weight) {
     const Planned planned(queue, Product::kWeights, map.table, dtype, input.shape[1], *grads.weight, options,
-                          weights_first);
+                          {.followed = weights_first});
     of_weight.emplace(queue, planned, Gathered{map.table, {}, input_rows}, for_weight, *grads.weight, options);
   }
   if (grads.bias)
@@ -182,7 +192,8 @@ void conv(Queue& queue, const DeviceMap& map, const View& input, const View& wei
   if (epilogue.residual) preparation.add_rows(finish.residual, rows_of(*epilogue.residual), groups);
   preparation.run(queue);
   if (direct) return depthwise(queue, {map.table, {}, rows}, weight, false, finish, output);
-  const Planned planned(queue, Product::kFeatures, map.table, input.dtype, input.shape[1], output, options);
+  const Planned planned(queue, Product::kFeatures, map.table, input.dtype, input.shape[1], output, options,
+                        {.submanifold = map.submanifold});
   SparseProduct(queue, planned, {map.table, {}, rows}, operands, output, options).run();
 }
 

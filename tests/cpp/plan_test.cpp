@@ -130,6 +130,56 @@ TEST(Plan, PacksPairsOnlyForTilesWithinOneTap) {
   }
 }
 
+TEST(Plan, ClustersOnlyOneWaveOfFewSplits) {
+  int clustered = 0;
+  for (const int rows : {1, 900, 4000, 100000}) {
+    for (const int splits : {0, 1, 2, 3, 8, 16}) {
+      for_each_product({rows, 27, 256, 256}, [&](const Chip& chip, const ProductShape& shape) {
+        const Plan plan = plan_product(chip, shape, {.splits = splits});
+        if (!plan.clustered) return;
+        ++clustered;
+        const Variant& variant = kVariants.at(plan.variant);
+        EXPECT_TRUE(variant.clusters_splits() && !plan.persistent);
+        EXPECT_TRUE(plan.splits == 2 || plan.splits == 4 || plan.splits == 8);
+        EXPECT_LE(rows / variant.height * plan.splits, chip.multiprocessors * variant.blocks);
+      });
+    }
+  }
+  EXPECT_GT(clustered, 0);
+}
+
+TEST(Plan, RegroupsOnlyWhatTheKernelsCan) {
+  int regrouped = 0;
+  for (const int taps : {1, 9, 25, 27, 33, 125}) {
+    for (const int splits : {0, 1, 2, 3, 9, 40}) {
+      for_each_product({15000, taps, 1024, 1024}, [&](const Chip& chip, ProductShape shape) {
+        EXPECT_FALSE(plan_product(chip, shape, {.splits = splits}).regrouped);
+        shape.submanifold = true;
+        for (const Algorithm algorithm : {Algorithm::kImplicitSplitK, Algorithm::kMasked, Algorithm::kExplicit}) {
+          EXPECT_FALSE(plan_product(chip, shape, {.algorithm = algorithm, .splits = splits}).regrouped);
+        }
+        const Plan plan = plan_product(chip, shape, {.splits = splits});
+        EXPECT_TRUE(splits == 0 || plan.splits == splits);
+        if (!plan.regrouped) return;
+        ++regrouped;
+        EXPECT_EQ(shape.product, Product::kFeatures);
+        EXPECT_TRUE(taps <= 32 && plan.splits <= taps && plan.splits * kMostPartTaps >= taps);
+      });
+    }
+  }
+  EXPECT_GT(regrouped, 0);
+}
+
+TEST(Plan, RegroupsWideLayersOnFewRows) {
+  const auto regroups = [](std::int64_t rows, int channels) {
+    const ProductShape shape{.rows = rows, .taps = 27, .channels = channels, .width = channels, .submanifold = true};
+    return plan_product(kHopper, shape, {}).regrouped;
+  };
+  EXPECT_TRUE(regroups(10000, 1024));
+  EXPECT_FALSE(regroups(10000, 64));
+  EXPECT_FALSE(regroups(1000000, 1024));
+}
+
 TEST(Plan, CountsOnlyTheBlocksWhoseStagesFitTheChip) {
   for (const Variant& variant : kVariants) {
     EXPECT_EQ(blocks_on(kHopper, variant), variant.blocks) << variant.name;
@@ -176,6 +226,14 @@ TEST(RowOrder, ATapThatEveryRowHasTakesNoBit) {
   for (int tap = 0; tap < 27; ++tap) EXPECT_EQ(std::popcount(order.bit_of(tap)), tap == 13 ? 0 : 1);
 }
 
+TEST(RowOrder, WindowsDoNotGrowWithTheRows) {
+  for (const std::int64_t rows : {std::int64_t{2000000}, std::int64_t{20000000}, kMaxRows}) {
+    const RowOrder order({.size = {1, 3, 3, 3}}, kGrid, rows, kGranule, false, 13);
+    EXPECT_LT(order.window_rows.value, 150000);
+    EXPECT_EQ(order.lost_bits > 0, rows > 2000000);
+  }
+}
+
 TEST(RowOrder, KeysFitTheirBitsAndKeepWindowsAndMasks) {
   std::mt19937 random(1);
   for (const Axes& size : kKernels) {
@@ -193,7 +251,8 @@ TEST(RowOrder, KeysFitTheirBitsAndKeepWindowsAndMasks) {
           const std::uint32_t key = order.key(row, site, mask);
           EXPECT_EQ(key >> order.key_bits, 0);
           EXPECT_EQ(key >> order.rank_bits, row / order.window_rows.value);
-          EXPECT_TRUE(channelwise || order.mask_of(key) == mask);
+          const std::uint32_t kept = mask >> order.lost_bits;
+          EXPECT_TRUE(channelwise || order.mask_of(key) == kept);
         }
       }
     }

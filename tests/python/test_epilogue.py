@@ -85,7 +85,7 @@ def test_width(case, precision, device, kernel):
 
 
 @forcing(on_gpu(KERNELS))
-@pytest.mark.parametrize("splits", [1, 3, 16], ids="splits{}".format)
+@pytest.mark.parametrize("splits", [1, 3, 4, 16], ids="splits{}".format)
 @every_precision
 @cases(Case(777, 16, 5), Case(900, 64, 64), Case(515, 256, 72), Case(400, 64, 48, groups=2))
 def test_splits(case, precision, splits, device, kernel):

@@ -56,6 +56,15 @@ def test_splits(case, precision, splits, device, kernel):
 
 
 @forcing(on_gpu(KERNELS))
+@pytest.mark.parametrize("splits", [2, 4, 8], ids="splits{}".format)
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+@cases(Case(300, 40, 65, distinct=250), Case(100, 96, 280, (3, 3, 2), groups=2, stride=2))
+def test_splits_in_a_cluster(case, precision, splits, device, kernel):
+    with native.force(kernel, splits):
+        check_case(case, device, precision)
+
+
+@forcing(on_gpu(KERNELS))
 @every_precision
 @cases(Case(150_001, 64, 96), Case(110_000, 16, 264), Case(150_001, 24, 16))
 def test_many_tiles_per_block(case, precision, device, kernel):
@@ -69,10 +78,10 @@ def test_many_rows(device, precision):
 
 
 @pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU and a build with CUDA")
-@pytest.mark.parametrize("rows", [4096, 4097, 7169, 140_000, 450_000, 1_050_000, 1_200_000])
+@pytest.mark.parametrize("rows", [4096, 4097, 7169, 140_000, 450_000, 1_050_000, 1_200_000, 4_500_000])
 @pytest.mark.parametrize("share", [1, 0.9], ids=["distinct", "repeats"])
 def test_each_size_of_sort(share, rows):
-    """One block, one team of them, several, several windows, the most keys for each thread, and CUB."""
+    """One block, one team of them, several, several windows, the most keys for each thread, CUB, and cut keys."""
     check_case(Case(rows, 8, 8, distinct=int(share * rows)), "cuda", "fp32")
 
 
@@ -94,6 +103,21 @@ def test_weights_read_transposed(case, splits, device, kernel):
 @cases(Case(9000, 128, 256), Case(2100, 256, 264, (5, 3, 3)), Case(3000, 128, 256, distinct=2000), Case(3, 128, 256))
 def test_packed_pairs(case, precision, device, kernel):
     with native.force(kernel):
+        check_case(case, device, precision)
+
+
+@forcing(on_gpu(FAMILIES))
+@pytest.mark.parametrize("splits", [3, 4, 25], ids="splits{}".format)
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+@cases(
+    Case(3, 768, 768),
+    Case(900, 772, 40, (5, 5)),
+    Case(3000, 264, 768, distinct=2000),
+    Case(32_000, 768, 8),
+    Case(32_000, 8, 768, distinct=31_000),
+)
+def test_regrouped_taps(case, precision, splits, device, kernel):
+    with native.force(kernel, splits):
         check_case(case, device, precision)
 
 
@@ -203,3 +227,19 @@ def test_each_kernel_briefly(case, splits, precision, device, kernel):
 def test_each_map_briefly(case, precision, algorithm, device):
     instance = problem(case, "cpu", None)
     instance.check(instance.solve(precision, algorithm, device), precision)
+
+
+@pytest.mark.sanitizer
+@forcing(on_gpu(FAMILIES))
+def test_regrouping_briefly(device, kernel):
+    instance = problem(Case(1100, 8, 768, distinct=1000), "cpu", None)
+    with native.force(kernel, 3):
+        instance.check(instance.solve("fp16", device=device), "fp16")
+
+
+@pytest.mark.sanitizer
+@forcing(on_gpu(KERNELS))
+def test_clusters_briefly(device, kernel):
+    instance = problem(Case(100, 40, 40, (3, 3)), "cpu", None)
+    with native.force(kernel, 4):
+        instance.check(instance.solve("fp16", device=device), "fp16")

@@ -7,7 +7,7 @@
 namespace tapconv::cuda {
 
 Delivery::Delivery(Queue& queue, const detail::Plan& plan, Problem& problem, DType dtype, const View& result, int cells)
-    : queue_(queue), result_(result), cells_(cells), splits_(plan.splits) {
+    : queue_(queue), result_(result), cells_(cells), splits_(plan.clustered ? 1 : plan.splits) {
   const bool features = detail::kVariants[plan.variant].product == detail::Product::kFeatures;
   const int columns = problem.groups * problem.width;
   const int channels = problem.source.group_bytes / size_of(dtype);

@@ -50,12 +50,21 @@ struct FeatureStrip {
 
   /// For contiguous rows. `first` is where the strip's first column lies in row 0.
   __device__ void store_rows(const Results& results, std::int64_t first, const int (&rows)[2], int columns) const {
+    const auto is_whole = [&]<class T>(const T* start) {
+      return columns >= kColumns && lies_on_chunk(start) && results.pitch * sizeof(T) % kChunkBytes == 0;
+    };
     if constexpr (sizeof(Element) == 2) {
-      if (!results.wide)
-        return store_rounded(static_cast<std::uint16_t*>(results.data) + first, results.pitch, rows, columns);
+      if (std::uint16_t* start = static_cast<std::uint16_t*>(results.data) + first; !results.wide) {
+        return is_whole(start) ? store_rounded<true>(start, results.pitch, rows, columns)
+                               : store_rounded<false>(start, results.pitch, rows, columns);
+      }
+    }
+    Sum* start = static_cast<Sum*>(results.data) + first;
+    if constexpr (std::is_same_v<Sum, float> && kColumns >= 128) {
+      if (is_whole(start)) return store_chunks(start, results.pitch, rows);
     }
     const int column = threadIdx.x % 4 * 2;
-    store_wide(static_cast<Sum*>(results.data) + first + column, results.pitch, rows, columns - column);
+    store_wide(start + column, results.pitch, rows, columns - column);
   }
 
   /// For 16-bit columns that lie in whole chunks. `first` is where the first column has the rows from `8 * (lane % 2)`
@@ -111,8 +120,28 @@ struct FeatureStrip {
     }
   }
 
+  /// For floats in whole chunks. Neighbouring lanes trade pairs until each holds one.
+  __device__ void store_chunks(Sum* first, std::int64_t pitch, const int (&rows)[2]) const {
+    const bool odd = threadIdx.x & 1;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      Sum* to = first + rows[half] * pitch + (threadIdx.x & 2) * 2 + (odd ? 8 : 0);
+#pragma unroll
+      for (int n = 0; n < kColumns; n += 16) {
+        const auto bits = [&](int i) { return __float_as_uint(sums[n / 2 + 2 * half + i]); };
+        const uint4 own{bits(0), bits(1), bits(4), bits(5)};
+        const std::uint32_t a = __shfl_xor_sync(kWholeWarp, odd ? own.x : own.z, 1);
+        const std::uint32_t b = __shfl_xor_sync(kWholeWarp, odd ? own.y : own.w, 1);
+        if (rows[half] >= 0)
+          ptx::store_global(to + n, {odd ? a : own.x, odd ? b : own.y, odd ? own.z : a, odd ? own.w : b});
+      }
+    }
+  }
+
   /// The four lanes of a row trade pairs until each holds a whole chunk. Wide strips deal out 32 columns of one row
-  /// at a time; the narrowest deals out 16 columns of both.
+  /// at a time; the narrowest deals out 16 columns of both. `kWhole` strips have all of their chunks, and so no
+  /// branches.
+  template <bool kWhole>
   __device__ void store_rounded(std::uint16_t* first, std::int64_t pitch, const int (&rows)[2], int width) const {
     constexpr int kRun = kColumns % 32 == 0 ? 4 : 2;  // Chunks side by side.
     const int lane = threadIdx.x % 4;
@@ -132,9 +161,9 @@ struct FeatureStrip {
           pairs[i] = round_pair<Element>(pair[0], pair[1]);
         }
         transpose_among_four(pairs);
-        if (aligned && n + 8 <= columns) {
+        if (kWhole ? row >= 0 : aligned && n + 8 <= columns) {
           ptx::store_global(to + n, {pairs[0], pairs[1], pairs[2], pairs[3]});
-        } else {
+        } else if constexpr (!kWhole) {
           store_singly(to + n, pairs, min(columns - n, 8));
         }
       }

@@ -32,6 +32,8 @@ void run(const Queue& queue, const detail::Plan& plan, Math math, Problem& probl
   problem.boxed = variant.pipeline == Pipeline::kSm90 && features && problem.source.group_bytes % kLineBytes == 0;
   problem.near = variant.addressing == Addressing::kDense && problem.source.group_bytes < kLineBytes;
   problem.tapered = problem.jobs > queue.chip().multiprocessors * blocks_on(queue.chip(), variant);
+  problem.by_split = plan.regrouped;
+  problem.clustered = plan.clustered;
   if (problem.turned) {
     const int size = size_of(math);
     const cuuint64_t columns = static_cast<cuuint64_t>(problem.taps) * problem.width;
@@ -80,7 +82,8 @@ void launch(const Queue& queue, const detail::Plan& plan, Math math, int jobs, v
   const int at_once = queue.chip().multiprocessors * variant.blocks / variant.cluster;
   const int blocks = (plan.persistent ? std::min(jobs, at_once) : jobs) * variant.cluster;
   const int shared_bytes = kernel.shared_bytes + weight_bytes;
-  queue.launch_blocks(kernel.function, {blocks, kernel.threads, shared_bytes, variant.cluster, beside}, &problem);
+  const int cluster = plan.clustered ? plan.splits : variant.cluster;
+  queue.launch_blocks(kernel.function, {blocks, kernel.threads, shared_bytes, cluster, beside}, &problem);
 }
 
 CUtensorMap make_boxes(const void* data, int element_bytes, const std::array<cuuint64_t, 3>& extent,

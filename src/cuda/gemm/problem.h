@@ -82,8 +82,9 @@ struct Problem {
   Divisor tiles_across, group_count, tiles_down, splits, chunks;
   int jobs = 0;
   bool tapered = false;  ///< Whether later splits of a sparse weight gradient are shorter, so that all end together.
-  bool near = false;     ///< Whether rows are so short that they are better read through the nearest cache.
-  bool boxed = false;    ///< Whether the copy engine loads `dense`, through `boxes`.
+  bool by_split = false, clustered = false;  ///< The plan's `regrouped` and `clustered`.
+  bool near = false;   ///< Whether rows are so short that they are better read through the nearest cache.
+  bool boxed = false;  ///< Whether the copy engine loads `dense`, through `boxes`.
   CUtensorMap boxes{};
 };
 

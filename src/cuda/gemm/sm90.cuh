@@ -2,6 +2,7 @@
 // A block may run many jobs, and the loader runs ahead into the next while the last one is being stored.
 #pragma once
 
+#include "cuda/gemm/cluster_sum.cuh"
 #include "cuda/gemm/registry.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/copy.cuh"
@@ -29,6 +30,7 @@ class Ring {
     Tile::kCluster == 1 ? __syncthreads() : ptx::sync_cluster();
   }
 
+  [[nodiscard]] __device__ std::uint32_t stages() const { return base_; }
   [[nodiscard]] __device__ std::uint32_t stage() const { return base_ + index_ * Tile::kStageBytes; }
   [[nodiscard]] __device__ std::uint32_t full() const { return control(index_); }
   [[nodiscard]] __device__ std::uint32_t empty() const { return control(index_) + 8; }
@@ -110,6 +112,9 @@ __device__ void load_stages(const typename Tile::Problem& problem, Ring<Tile> ri
   }
   ptx::commit_copies();
   ptx::wait_for_copies<0>();
+  if constexpr (Tile::kClustersSplits) {
+    if (problem.clustered) ptx::sync_cluster(), ptx::sync_cluster();  // For the others' `ClusterSum`.
+  }
 }
 
 /// Starts one group of products. A group must not span a branch, or the compiler breaks it up.
@@ -118,7 +123,7 @@ __device__ void multiply_slab(float (&sums)[Tile::kWidth / 2], std::uint32_t sta
   const auto offset = [](bool transposed, int slice) {
     return slice * (transposed ? Tile::kPanelBytes : kLineBytes) / kSlices >> 4;
   };
-  if constexpr (Tile::kCluster > 1) stage %= 1 << 18;  // The bits above name the block.
+  if constexpr (Tile::kCluster > 1 || Tile::kClustersSplits) stage %= 1 << 18;  // The bits above name the block.
   const std::uint64_t a = ptx::matrix_descriptor(stage + slab * Tile::kSlabBytes, Tile::kPanelBytes);
   const std::uint64_t b = ptx::matrix_descriptor(stage + Tile::kABytes, Tile::kPanelBytes);
   ptx::wgmma_begin();
@@ -136,15 +141,15 @@ __device__ void multiply_stages(const typename Tile::Problem& problem, Ring<Tile
   const auto slab = [&](int i) { return i * Tile::kGroups + group; };
   const auto top = [&](int i) { return slab(i) * kSlabRows + threadIdx.x % kGroupThreads / 32 * 16; };
   const unsigned own_slabs = (Tile::kGroups == 1 ? 0b1111 : 0b0101) << group & Tile::kAllSlabs;
-  const auto release = [](std::uint32_t& empty) {
-    const int lane = static_cast<int>(threadIdx.x % 32);
+  const auto lane = static_cast<int>(ptx::keep_own(threadIdx.x % 32));  // Or each stage would wait to read it.
+  const auto release = [lane](std::uint32_t& empty) {
     if (empty != 0 && lane < Tile::kCluster)
       Tile::kCluster == 1 ? ptx::barrier_arrive(empty) : ptx::barrier_arrive_in(lane, empty);
     empty = 0;
   };
 
   for (int round = 0; job_in<Tile>(round) < problem.jobs; ++round) {
-    const typename Tile::Job job(problem, job_in<Tile>(round));
+    typename Tile::Job job(problem, job_in<Tile>(round));
     typename Tile::template Strip<Tile::kWidth> strips[kOwnSlabs];
 #pragma unroll
     for (int i = 0; i < kOwnSlabs; ++i) {
@@ -158,7 +163,7 @@ __device__ void multiply_stages(const typename Tile::Problem& problem, Ring<Tile
     do {
       ring.wait_until_full();
       // The lane that will release the stage reads it. Sharing it tells the compiler that the branches are uniform.
-      if (threadIdx.x % 32 == Tile::rank()) ptx::load_shared(header, ring.header());
+      if (lane == Tile::rank()) ptx::load_shared(header, ring.header());
       header = __shfl_sync(kWholeWarp, header, Tile::rank());
       if (!Tile::kMixed || (header & kAllBoxed) == 0) ptx::fence_async_proxy();
 #pragma unroll
@@ -182,9 +187,15 @@ __device__ void multiply_stages(const typename Tile::Problem& problem, Ring<Tile
     release(previous);
 
 #pragma unroll
+    for (auto& strip : strips) ptx::pin(strip.sums);
+    unsigned sent = 0;  // What a block keeps, it stores as if it were the only split.
+    if constexpr (Tile::kClustersSplits) {
+      if (problem.clustered)
+        sent = add_in_cluster<Tile>(strips, top, ring.stages(), problem.splits.value, std::exchange(job.split, 0));
+    }
+#pragma unroll
     for (int i = 0; i < kOwnSlabs; ++i) {
-      ptx::pin(strips[i].sums);
-      strips[i].store(problem, job, top(i), 0);
+      if ((sent >> i & 1) == 0) strips[i].store(problem, job, top(i), 0);
     }
   }
 }
@@ -197,7 +208,8 @@ __global__ void __launch_bounds__(kThreads<Tile>, Tile::kBlocks)
     product(const __grid_constant__ typename Tile::Problem problem) {
   // If an even share of the registers cannot hold the sums, the loader gives up some of its own.
   constexpr int kEven = 65536 / (kThreads<Tile> * Tile::kBlocks) / 8 * 8;
-  constexpr int kToMultiply = Tile::kSlabs / Tile::kGroups * Tile::kWidth / 2 + (Tile::kBlocks == 1 ? 56 : 40);
+  constexpr int kBesideSums = Tile::kBlocks == 1 ? 56 : Tile::kClustersSplits ? 48 : 40;
+  constexpr int kToMultiply = Tile::kSlabs / Tile::kGroups * Tile::kWidth / 2 + kBesideSums;
   constexpr int kToLoad = kEven - (kToMultiply - kEven) * Tile::kGroups;
   constexpr bool kTrade = kToMultiply > kEven;
 

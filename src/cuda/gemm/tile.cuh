@@ -51,6 +51,7 @@ struct Tile {
   static constexpr bool kMixed = detail::kVariants[kVariant].addressing == Addressing::kTiled;
   /// Whether they say so of the weights alone.
   static constexpr bool kTurnsWeights = detail::kVariants[kVariant].turns_weights(kMath);
+  static constexpr bool kClustersSplits = detail::kVariants[kVariant].clusters_splits();
 
   static constexpr int kSlabs = kHeight / kSlabRows;
   static constexpr unsigned kAllSlabs = (1 << kSlabs) - 1;
@@ -99,16 +100,17 @@ __device__ void with_layouts(unsigned flags, Body body) {
 /// One tile of a convolution's results, or one split's share of its sum.
 template <class Tile>
 struct ConvJob {
-  int down, group, split;
+  int down, group, split = 0;
   int left;  ///< The tile's first column, within its group.
 
   __device__ ConvJob(const Problem& problem, int index) {
+    // Jobs that read the same run together: a tile's for features, but a split's if it has rows or weights of its own.
+    const bool by_split = Tile::kTransposed || problem.by_split;
+    if (!by_split) split = problem.splits.take(index);
     left = problem.tiles_across.take(index) * Tile::kWidth;
     group = problem.group_count.take(index);
-    // Jobs that read the same rows run together: those of one tile for features, those of one split for weights.
-    const int inner = (Tile::kTransposed ? problem.tiles_down : problem.splits).take(index);
-    down = Tile::kTransposed ? inner : index;
-    split = Tile::kTransposed ? index : inner;
+    down = by_split ? problem.tiles_down.take(index) : index;
+    if (by_split) split = index;
   }
 };
 

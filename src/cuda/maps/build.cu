@@ -53,6 +53,8 @@ struct Side {
   [[nodiscard]] __host__ __device__ std::uint32_t* unsorted_keys() const {
     return reinterpret_cast<std::uint32_t*>(inputs);
   }
+  /// So do the rows' masks, if the keys lose bits of them. The table then has many taps.
+  [[nodiscard]] __device__ std::uint32_t* unsorted_masks() const { return unsorted_keys() + slots; }
   [[nodiscard]] __device__ int repeat_count() const { return own.entries != nullptr ? *own.repeat_count : 0; }
 };
 
@@ -95,6 +97,7 @@ __global__ void __launch_bounds__(kRunSlots, 4)
   };
   if (!side.order.by_place) walks[sides.which()].for_each_tap(side.other, site, every, note);
   side.unsorted_keys()[row] = lowest == row ? side.order.key(row, site, mask) : side.repeat_flag() | lowest;
+  if (side.order.lost_bits > 0) side.unsorted_masks()[row] = mask;
   side.outputs[row] = row;
 }
 
@@ -128,6 +131,12 @@ __global__ void __launch_bounds__(Halving::kThreads) group_rows(const __grid_con
     const int place = Halving::place(item);
     rows.taps[item] = place < count ? side.order.mask_of(side.keys[first + place]) : ~0U;
     rows.numbers[item] = place < count ? side.rows[first + place] : -1;
+  }
+  if (side.order.lost_bits > 0) {
+#pragma unroll
+    for (int item = 0; item < Halving::kThreadRows; ++item) {
+      if (rows.numbers[item] >= 0) rows.taps[item] = side.unsorted_masks()[rows.numbers[item]];
+    }
   }
   if (side.count() >= kFewestGrouped) Halving::reorder(rows, count);
 

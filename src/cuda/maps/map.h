@@ -32,6 +32,9 @@ struct Table {
   int taps = 0;
   int slots = 0;        ///< A whole number of runs; zero without rows.
   bool packed = false;  ///< Whether `outputs` is [taps, slots] too. Slabs then hold only the taps in their masks.
+  /// Whether each split of a sum has its own taps and its own order of the rows. `outputs` is then [splits, slots], and
+  /// `masks` has a word for each split.
+  bool regrouped = false;
 
   [[nodiscard]] constexpr int slabs() const { return slots / kSlabRows; }
   [[nodiscard]] constexpr int words() const { return (taps + 31) / 32; }

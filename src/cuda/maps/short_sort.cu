@@ -6,6 +6,7 @@
 
 #include <array>
 
+#include "cuda/maps/block_sum.cuh"
 #include "cuda/maps/sync_grid.cuh"
 
 namespace tapconv::cuda {
@@ -42,23 +43,6 @@ struct Shared {
   alignas(8) int starts[kBins];
   int warp_sums[kWarps];
 };
-
-__device__ int warp_inclusive_sum(int value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int earlier = __shfl_up_sync(kWholeWarp, value, distance);
-    if (threadIdx.x % 32 >= distance) value += earlier;
-  }
-  return value;
-}
-
-__device__ int block_exclusive_sum(int value, int (&warp_sums)[kWarps]) {
-  const int sum = warp_inclusive_sum(value);
-  if (threadIdx.x % 32 == 31) warp_sums[threadIdx.x / 32] = sum;
-  __syncthreads();
-  return sum - value +
-         __reduce_add_sync(kWholeWarp, threadIdx.x % 32 < threadIdx.x / 32 ? warp_sums[threadIdx.x % 32] : 0);
-}
 
 /// Counts a key in its warp's bins, and returns how many of the warp's came before it in the same bin.
 __device__ int rank_in_warp(unsigned digit, bool present, std::uint16_t (&bins)[kBins]) {

@@ -121,8 +121,7 @@ void build_indexes(Queue& queue, std::span<SiteIndex> indexes) {
       *draft++ = {index, arena.take<unsigned>(count), arena.take<std::uint8_t>(count), arena.take<unsigned>(1)};
     }
   });
-  int resident = 1;
-  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&resident, fill_indexes, kThreads, 0));
+  const int resident = queue.chip().threads / kThreads;  // The kernel's bounds leave registers for that many.
   const int blocks = std::min(ceil_div(most_rows, kThreads), queue.chip().multiprocessors * resident);
   if (queue.try_launch_together(fill_indexes, blocks, kThreads, 0, drafts, int{kClear}, int{kPhases})) return;
   for (int phase = kClear; phase < kPhases; ++phase) {

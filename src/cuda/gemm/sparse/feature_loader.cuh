@@ -105,7 +105,7 @@ class SparseFeatureLoader : public FeatureCopier<Tile> {
     for (;; advance_batch()) {
       // Every fourth lane reads the same slab.
       const int slab = first_slab_ + lane % Tile::kSlabs;
-      unsigned mask = table().mask(word_, slab);
+      unsigned mask = table().mask(table().regrouped ? split_ : word_, slab);
       more_batches_ = word_ + 1 < table().words();
       if (repeats().depths != nullptr) {
         const int depth = repeats().depths[slab];
@@ -121,8 +121,8 @@ class SparseFeatureLoader : public FeatureCopier<Tile> {
       entries_ = lane < __popc(taps) ? entries_ | (word_ * 32 + bit) : 0;
 
       const int steps = ceil_div<unsigned>(__popc(taps) * problem_.chunks.value, kLineChunks);
-      const int first = split_start(problem_, steps, split_);
-      steps_ = split_start(problem_, steps, split_ + 1) - first;
+      const int first = table().regrouped ? 0 : split_start(problem_, steps, split_);
+      steps_ = table().regrouped ? steps : split_start(problem_, steps, split_ + 1) - first;
       entry_ = first * kLineChunks + lane_;
       chunk_ = problem_.chunks.take(entry_);
       if (steps_ > 0 || !more_batches_) break;

@@ -15,6 +15,7 @@ struct SparseStrip : FeatureStrip<Tile, kColumns> {
 
   __device__ void start(const SparseProblem& problem, const ConvJob<Tile>& job, int top, int left) {
     const int* outputs = problem.table.outputs + job.down * Tile::kHeight;
+    if (problem.table.regrouped) outputs += std::int64_t{job.split} * problem.table.slots;
     rows[0] = __ldg(outputs + slot_of_line(top + threadIdx.x % 32 / 4));
     rows[1] = __ldg(outputs + slot_of_line(top + threadIdx.x % 32 / 4 + 8));
     this->start_from_bias(problem, job, left);
@@ -38,6 +39,8 @@ struct SparseStrip : FeatureStrip<Tile, kColumns> {
     const int column = left + threadIdx.x % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      if (kColumns > 128 && rows[half] < 0)
+        continue;  // Without a branch, both halves' loads would crowd the registers.
       const auto* from =
           reinterpret_cast<const Element*>(displaced(residual.group(group), rows[half], residual.row_bytes));
       const int columns = rows[half] >= 0 ? problem.width - column : 0;
