@@ -68,8 +68,8 @@ class Sites:
             own = (coords if check else coords.clamp(-1, _INT32_MAX)).int().contiguous()
         self._own(own, spatial_shape, batch_size)
         if check:  # Last, because the GPU stands idle after it.
-            samples = for_values(self._device).check_sites(coords, spatial_shape, batch_size)
-            self._batch_size = samples if batch_size is None else batch_size
+            samples = for_values(coords.device).check_sites(coords, spatial_shape, batch_size)
+            self._batch_size: int | None = samples if batch_size is None else batch_size
 
     @staticmethod
     def _adopt(coords: Tensor, spatial_shape: tuple[int, ...], batch_size: int | None) -> "Sites":

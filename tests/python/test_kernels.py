@@ -86,6 +86,12 @@ def test_each_size_of_sort(share, rows):
 
 
 @pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU and a build with CUDA")
+@pytest.mark.parametrize("channels", [8, 40])
+def test_rows_for_several_launches(channels):
+    check_case(Case(4_300_000, channels, channels, (3,), distinct=4_000_000), "cuda", "fp16")
+
+
+@pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU and a build with CUDA")
 def test_one_tap_on_many_rows():
     check_case(Case(1_200_000, 8, 8, (1, 1, 1), distinct=1_100_000), "cuda", "fp32")
 

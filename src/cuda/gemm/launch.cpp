@@ -14,6 +14,18 @@ namespace {
 using detail::Pipeline;
 using detail::Product;
 
+/// Blocks that run many unequal jobs drift apart, until they no longer share the cache. So each launch takes from this
+/// many slots to twice as many.
+constexpr int kStretchSlots = 1 << 21;
+
+/// Moves the start of a table on. Its `slots` remain as the pitch of its arrays.
+void skip_slots(SparseProblem& problem, int slots) {
+  problem.table.inputs += slots;
+  problem.table.outputs += slots;
+  if (problem.table.masks != nullptr) problem.table.masks += slots / kSlabRows;
+  if (problem.repeats.depths != nullptr) problem.repeats.depths += slots / kSlabRows;
+}
+
 /// Cuts a product into jobs. If it makes features, their rows take this many tiles.
 void run(const Queue& queue, const detail::Plan& plan, Math math, Problem& problem, int row_tiles) {
   const detail::Variant& variant = detail::kVariants[plan.variant];
@@ -67,7 +79,17 @@ Math math_for(DType dtype, bool allow_tf32) {
 }
 
 void multiply(const Queue& queue, const detail::Plan& plan, Math math, SparseProblem& problem) {
-  run(queue, plan, math, problem, problem.table.slots / detail::kVariants[plan.variant].height);
+  const detail::Variant& variant = detail::kVariants[plan.variant];
+  const int slots = problem.table.slots;
+  const bool drifts = plan.persistent && variant.product == Product::kFeatures;
+  const int stretches = drifts ? slots / kStretchSlots : 0;
+  if (stretches <= 1) return run(queue, plan, math, problem, slots / variant.height);
+  const int length = ceil_div(slots / kRunSlots, stretches) * kRunSlots;
+  for (int left = slots; left > 0; left -= length) {
+    run(queue, plan, math, problem, std::min(left, length) / variant.height);
+    if (left > length) skip_slots(problem, length);
+    problem.beside = false;
+  }
 }
 
 void multiply(const Queue& queue, const detail::Plan& plan, Math math, DenseProblem& problem) {

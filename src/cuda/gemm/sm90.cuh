@@ -113,7 +113,7 @@ __device__ void load_stages(const typename Tile::Problem& problem, Ring<Tile> ri
   ptx::commit_copies();
   ptx::wait_for_copies<0>();
   if constexpr (Tile::kClustersSplits) {
-    if (problem.clustered) ptx::sync_cluster(), ptx::sync_cluster();  // For the others' `ClusterSum`.
+    if (problem.clustered) await_adding_in_cluster();
   }
 }
 
@@ -188,14 +188,14 @@ __device__ void multiply_stages(const typename Tile::Problem& problem, Ring<Tile
 
 #pragma unroll
     for (auto& strip : strips) ptx::pin(strip.sums);
-    unsigned sent = 0;  // What a block keeps, it stores as if it were the only split.
+    unsigned taken = 0;  // What a block keeps, it stores as if it were the only split.
     if constexpr (Tile::kClustersSplits) {
       if (problem.clustered)
-        sent = add_in_cluster<Tile>(strips, top, ring.stages(), problem.splits.value, std::exchange(job.split, 0));
+        taken = add_in_cluster<Tile>(strips, top, ring.stages(), problem.splits.value, std::exchange(job.split, 0));
     }
 #pragma unroll
     for (int i = 0; i < kOwnSlabs; ++i) {
-      if ((sent >> i & 1) == 0) strips[i].store(problem, job, top(i), 0);
+      if ((taken >> i & 1) == 0) strips[i].store(problem, job, top(i), 0);
     }
   }
 }

@@ -136,10 +136,13 @@ __device__ inline void store_shared(std::uint32_t address, const uint4& value) {
                "r"(value.w)
                : "memory");
 }
-__device__ inline void store_in_cluster(std::uint32_t address, const float4& value) {
-  asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(address), "f"(value.x), "f"(value.y),
-               "f"(value.z), "f"(value.w)
+__device__ inline float4 load_in_cluster(std::uint32_t address) {
+  float4 value;
+  asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+               : "r"(address)
                : "memory");
+  return value;
 }
 __device__ inline void load_shared(std::uint32_t& value, std::uint32_t address) {
   asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
