@@ -41,6 +41,10 @@ add_library(tapconv STATIC)
 add_library(tapconv::tapconv ALIAS tapconv)
 target_include_directories(tapconv PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)
 target_compile_features(tapconv PUBLIC cxx_std_20)
+# Most sources take less time to compile than these do to parse.
+foreach(header algorithm array functional memory optional span string variant vector)
+  target_precompile_headers(tapconv PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:<${header}$<ANGLE-R>>")
+endforeach()
 
 add_subdirectory(src/core)
 add_subdirectory(src/cpu)

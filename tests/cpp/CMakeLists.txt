@@ -1,10 +1,16 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
+# The reference is optimised in every build: under the sanitizers it would otherwise take as long as the kernels.
+add_library(tapconv_test_support OBJECT support.cpp)
+target_compile_options(tapconv_test_support PRIVATE -O2)
+target_link_libraries(tapconv_test_support PUBLIC tapconv GTest::gtest)
+
 file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
-add_executable(tapconv_tests ${tests} support.cpp)
+add_executable(tapconv_tests ${tests})
 target_include_directories(tapconv_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 # Optimising the assertions takes far longer than running them.
-set_source_files_properties(${tests} PROPERTIES COMPILE_OPTIONS -O0)
-target_link_libraries(tapconv_tests PRIVATE tapconv GTest::gtest_main)
+target_compile_options(tapconv_tests PRIVATE -O0)
+target_precompile_headers(tapconv_tests PRIVATE support.h <algorithm>)
+target_link_libraries(tapconv_tests PRIVATE tapconv_test_support GTest::gtest_main)
 gtest_discover_tests(tapconv_tests DISCOVERY_MODE PRE_TEST)
