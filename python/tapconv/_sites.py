@@ -96,6 +96,11 @@ class Sites:
         return self._coords
 
     @property
+    def _grid_coords(self) -> Tensor:
+        """What the kernels read: coordinates that count from the grid's first cell."""
+        return self._coords
+
+    @property
     def spatial_shape(self) -> tuple[int, ...]:
         return self._spatial_shape
 

@@ -60,7 +60,7 @@ class SparseTensor:
         require_size("dense, with a row for each cell,", dense.shape[0] * math.prod(dense.shape[2:]), dense.shape[1])
         cells = _widened(dense).contiguous()
         sites = Sites._adopt(for_device(cells.device).nonzero_sites(cells), tuple(dense.shape[2:]), dense.shape[0])
-        return SparseTensor._on(sites, _direct_autograd.from_dense(sites.coords, cells).to(dense.dtype))
+        return SparseTensor._on(sites, _direct_autograd.from_dense(sites._grid_coords, cells).to(dense.dtype))
 
     @property
     def features(self) -> Tensor:
@@ -97,7 +97,7 @@ class SparseTensor:
         """`[batch_size, C, *spatial_shape]`, with zeros at absent sites. Of duplicate sites, the lowest row shows."""
         features = self._features
         shape = (self.batch_size, features.shape[1], *self.spatial_shape)
-        return _direct_autograd.to_dense(self.coords, _widened(features), shape).to(features.dtype)
+        return _direct_autograd.to_dense(self._sites._grid_coords, _widened(features), shape).to(features.dtype)
 
     def __repr__(self) -> str:
         rows, channels = self._features.shape
