@@ -2,10 +2,13 @@
 
 import concurrent.futures
 import contextlib
+import subprocess
+import sys
 import warnings
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import tapconv
 from problems import DEVICES, Case, Problem
@@ -96,6 +99,46 @@ def test_threads_that_come_first_together_share_one_probe(monkeypatch):
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         assert set(pool.map(tapconv.conv_backend, ["cpu"] * 8)) == {"native"}
     assert len(probes) == 1
+
+
+LATE_USE = """
+import atexit, threading, torch, tapconv
+
+def use():
+    x = tapconv.SparseTensor(torch.ones(2, 1), torch.tensor([[0, 0], [0, 1]]), (2,))
+    layer = tapconv.nn.SubmanifoldConv1d(1, 1, 3)
+    layer(x).features.sum().backward()
+    print(tapconv.conv_backend("cpu"), layer.weight.grad.flatten().tolist())
+"""
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["atexit.register(use)", "threading.Thread(target=lambda: (threading.main_thread().join(), use())).start()"],
+    ids=["atexit", "thread"],
+)
+def test_first_use_after_the_main_thread_has_ended(start):
+    process = subprocess.run([sys.executable, "-c", LATE_USE + start], capture_output=True, text=True, timeout=100)
+    assert process.stdout == "native [1.0, 2.0, 1.0]\n", process.stderr
+
+
+def test_the_probe_starts_no_thread(device, monkeypatch):
+    monkeypatch.setattr("threading.Thread.start", None)  # Python 3.12 refuses new threads while it shuts down.
+    assert tapconv.conv_backend(device) == "native"
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap, torch.func.functionalize])
+def test_first_use_inside_a_function_transform(transform):
+    def function(values):
+        assert choice.for_values(values.device) is native
+        return values.sum()
+
+    transform(function)(torch.ones(2))
+
+
+def test_first_use_among_fake_tensors():
+    with FakeTensorMode():
+        assert choice.for_values(torch.device("cpu")) is native
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """Which back end a device uses: the native one if it passes a probe there, and otherwise the portable one."""
 
-import concurrent.futures
 import contextlib
 import sys
 import threading
@@ -111,9 +110,16 @@ def _known_fault(device: torch.device) -> str | None:
 
 
 def _probe(device: torch.device) -> str | None:
-    # A new thread is outside the caller's autocast, inference mode, dispatch modes, default device and stream.
-    with native.force(), _allowing_waits(device), concurrent.futures.ThreadPoolExecutor(1) as thread:
-        return thread.submit(_try_convolution, device).result()
+    # The probe must not meet the caller's default device, modes or function transforms. A new thread would be free of
+    # them too, but Python may refuse to start one once the main thread has ended.
+    with (
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableTorchDispatch(),
+        torch._C._DisableFuncTorch(),
+        native.force(),
+        _allowing_waits(device),
+    ):
+        return _try_convolution(device)
 
 
 @contextlib.contextmanager
