@@ -1,8 +1,10 @@
 """Attention over packed sequences and over sparse tensors, against the formula in float64."""
 
+import inspect
 import itertools
 import sys
 import types
+from inspect import Parameter
 
 import pytest
 import torch
@@ -164,22 +166,44 @@ def choose(monkeypatch):
     tapconv.set_attn_backend(None)
 
 
-@pytest.mark.parametrize("name", ["flash_attn", "flash_attn_3", "xformers"])
-def test_other_libraries_are_called_by_their_conventions(name, choose, monkeypatch):
-    calls = []
+# After the operands and their offsets, the first parameters of `flash_attn_varlen_func`. Optional ones end in "?".
+RELEASES = {
+    "flash_attn 2": "max_seqlen_q max_seqlen_k dropout_p? softmax_scale?",
+    "flash_attn_3 2.6.1": "max_seqlen_q max_seqlen_k softmax_scale?",
+    "flash_attn_3 2.7.3": "seqused_q seqused_k max_seqlen_q max_seqlen_k softmax_scale?",
+    "flash_attn_3 2.8.0": "max_seqlen_q max_seqlen_k seqused_q? seqused_k? softmax_scale?",
+    "xformers 0.0.27": "",
+}
 
-    def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, softmax_scale):
-        assert cu_seqlens_q.dtype is cu_seqlens_k.dtype is torch.int32
-        calls.append((max_seqlen_q, max_seqlen_k))
-        owners = (owners_of(offsets.diff().tolist()) for offsets in (cu_seqlens_q, cu_seqlens_k))
-        output = formula(q, k, v, *owners, softmax_scale)
-        return (output, None) if name == "flash_attn_3" else output
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_other_libraries_are_called_by_their_conventions(release, choose, monkeypatch):
+    name, calls = release.split()[0], []
+    signature = inspect.Signature(
+        Parameter(word.rstrip("?"), Parameter.POSITIONAL_OR_KEYWORD, default=None if "?" in word else Parameter.empty)
+        for word in f"q k v cu_seqlens_q cu_seqlens_k {RELEASES[release]}".split()
+    )
+
+    def varlen(*arguments, **options):
+        given = signature.bind(*arguments, **options).arguments
+        q, k, v, *offsets = list(given.values())[:5]
+        assert offsets[0].dtype is offsets[1].dtype is torch.int32
+        assert given.get("seqused_q") is given.get("seqused_k") is given.get("dropout_p") is None
+        calls.append((given["max_seqlen_q"], given["max_seqlen_k"]))
+        output = formula(q, k, v, *(owners_of(values.diff().tolist()) for values in offsets), given["softmax_scale"])
+        return output if name == "flash_attn" else (output, None)
+
+    varlen.__signature__ = signature
+
+    def from_seqlens(q_seqlen, kv_seqlen, *, device=None):
+        assert device == torch.device("cpu"), "without a device, xformers puts the mask on the current GPU"
+        return q_seqlen, kv_seqlen
 
     def memory_efficient(query, key, value, attn_bias, *, scale):
         calls.append(tuple(map(max, attn_bias)))
         return formula(query[0], key[0], value[0], *map(owners_of, attn_bias), scale)[None]
 
-    masks = types.SimpleNamespace(BlockDiagonalMask=types.SimpleNamespace(from_seqlens=lambda *lengths: lengths))
+    masks = types.SimpleNamespace(BlockDiagonalMask=types.SimpleNamespace(from_seqlens=from_seqlens))
     library = types.SimpleNamespace(
         flash_attn_varlen_func=varlen, memory_efficient_attention=memory_efficient, fmha=masks
     )

@@ -2,10 +2,11 @@
 
 import functools
 import importlib
+import inspect
 import itertools
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -36,13 +37,23 @@ def attend(
     q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
     lengths = [[span.length for span in spans] for spans in (queries, keys)]
     output: Tensor | tuple[Tensor, ...]
-    if name == "xformers":
-        mask = library.fmha.BlockDiagonalMask.from_seqlens(*lengths)
-        output = library.memory_efficient_attention(q[None], k[None], v[None], mask, scale=scale)[0]
-    else:
-        offsets = (torch.tensor(values, dtype=torch.int32, device=q.device) for values in (q_offsets, kv_offsets))
-        output = library.flash_attn_varlen_func(q, k, v, *offsets, *map(max, lengths), softmax_scale=scale)
+    with torch.cuda.device_of(q):  # The libraries take the current GPU wherever they are not told another.
+        if name == "xformers":
+            mask = library.fmha.BlockDiagonalMask.from_seqlens(*lengths, device=q.device)
+            output = library.memory_efficient_attention(q[None], k[None], v[None], mask, scale=scale)[0]
+        else:
+            offsets = (torch.tensor(values, dtype=torch.int32, device=q.device) for values in (q_offsets, kv_offsets))
+            output = _on_whole_sequences(library.flash_attn_varlen_func)(
+                q, k, v, *offsets, max_seqlen_q=max(lengths[0]), max_seqlen_k=max(lengths[1]), softmax_scale=scale
+            )
     return output[0] if isinstance(output, tuple) else output  # Some releases of flash-attn 3 add the log-sum-exp.
+
+
+@functools.cache
+def _on_whole_sequences(varlen: Callable[..., Any]) -> Callable[..., Any]:
+    """flash-attn 3 requires `seqused_q` and `seqused_k` in 2.7.3 and 2.7.4. flash-attn 2 has no such parameters."""
+    parameters = inspect.signature(varlen).parameters
+    return functools.partial(varlen, **{name: None for name in ("seqused_q", "seqused_k") if name in parameters})
 
 
 def _spans(offsets: Sequence[int]) -> list[_Span]:
