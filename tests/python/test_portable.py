@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import itertools
+import random
 import re
 from pathlib import Path
 
@@ -16,6 +18,7 @@ import tapconv
 from problems import PRECISIONS, Case, Problem, assert_same_bits, cases, check_case, random_case
 from tapconv import functional as F
 from tapconv.backends import choice, portable
+from tapconv.backends.interface import Geometry
 from test_operations import OPERATIONS, apply, name  # noqa: F401 (`name` is a fixture of borrowed tests)
 
 # By module, the tests to run again. Those left out are slow, or are about the native kernels.
@@ -24,6 +27,7 @@ BORROWED = {
     "curves": "",
     "functional": "duplicates|taps_reach|far_corner|output_feeds|any_layout|maps_are|bad_arguments|unchecked",
     "groups": "nan_stays|each_kernel",
+    "limits": "beyond_a_limit|the_longest_steps|the_most_taps",
     "norms": "values|no_rows|group_norm_survives|group_norm_keeps",
     "operations": "a_layer|second|no_sites|awkward|unchecked|bad_arguments",
     "pool": "",
@@ -65,8 +69,8 @@ def test_layers(case, precision, device):
     check_case(case, device, precision)
 
 
-def test_taps_in_several_parts(device, monkeypatch):
-    monkeypatch.setattr(portable.maps, "_ENTRIES", 500)
+def test_rows_in_several_parts(device, monkeypatch):
+    monkeypatch.setattr(portable.reach, "_READS", 500)
     check_case(Case(200, 4, 4, stride=2, padding=1), device, "fp32")
 
 
@@ -173,6 +177,10 @@ def test_tiled_product(dtype, device):
         lambda m: F.tiled_matmul([[m]], [[m.double()]]),
         lambda m: F.tiled_matmul([[m.int()]], [[m.int()]]),
         lambda m: F.tiled_matmul([[m]], [[m]], out=[[m[1:].clone()]]),
+        lambda m: F.tiled_matmul([[m]], [[m]], out=[[m[0].clone().expand(3, 3)]]),
+        lambda m: F.tiled_matmul([[m]], [[m]], out=[[m.clone().as_strided((3, 3), (1, 2))]]),
+        lambda m: F.tiled_matmul([[m[:2]]], [[m.clone()]], out=[[m[1:]]]),
+        lambda m: F.tiled_matmul([[m]], [[m[:, :2]] * 2], out=[[(c := m.clone())[:, :2], c[:, 1:]]]),
     ],
 )
 def test_dense_errors_are_the_native_ones(call, device):
@@ -183,6 +191,135 @@ def test_dense_errors_are_the_native_ones(call, device):
             call(torch.ones(3, 3, device=device))
         messages.add(str(error.value))
     assert len(messages) == 1
+
+
+def test_out_tiles_are_refused_exactly_if_they_share_an_element(device):
+    rng, verdicts = random.Random(0), []
+    a, b = torch.ones(3, 1, device=device), torch.arange(1.0, 5, device=device)[None]
+    for _ in range(300):
+        layouts = [((3, 2), (rng.randrange(12), rng.randrange(12)), rng.randrange(16)) for _ in range(2)]
+        memory = torch.zeros(50, device=device)
+        out = [memory.as_strided(*layout) for layout in layouts]
+        verdicts.append(len(torch.cat([torch.arange(50).as_strided(*layout) for layout in layouts]).unique()) == 12)
+        if verdicts[-1]:
+            F.tiled_matmul([[a]], [b.split(2, dim=1)], out=[out])
+            assert torch.equal(torch.cat(out, dim=1), a * b)
+        else:
+            with pytest.raises(ValueError, match=r"overlaps|share an address"):
+                F.tiled_matmul([[a]], [b.split(2, dim=1)], out=[out])
+            assert not memory.any()
+    assert 30 < sum(verdicts) < 270
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(("rows", "onto"), [(12, 60), (60, 3)], ids=["few inputs", "few outputs"])
+def test_every_stride_and_dilation_on_repeated_sites(rows, onto, transposed):
+    for kernel, stride, dilation in itertools.product((1, 2, 5), (1, 2, 3, 4, 6), (1, 2, 3, 4)):
+        fine = 30
+        coarse = (fine + 2 * 3 - (kernel - 1) * dilation - 1) // stride + 1
+        grids = (coarse, fine) if transposed else (fine, coarse)
+        inputs, outputs = (torch.randint(grid, (count,)) for grid, count in zip(grids, (rows, onto), strict=True))
+        expected = [[] for _ in range(kernel)]
+        for (row, output), tap in itertools.product(enumerate(outputs.tolist()), range(kernel)):
+            shift = tap * dilation - 3
+            joined = inputs * stride + shift == output if transposed else inputs == output * stride + shift
+            expected[tap] += [(row, source) for source in joined.nonzero()[:1, 0].tolist()]
+
+        coords = [torch.stack([0 * positions, positions], dim=1).int() for positions in (inputs, outputs)]
+        geometry = Geometry((kernel,), (stride,), (3,), (dilation,), transposed)
+        map = portable.conv_map(coords[0], grids[:1], coords[1], grids[1:], geometry, True, False)
+        assert [sorted(zip(*(side.tolist() for side in pairs), strict=True)) for pairs in map.taps] == expected
+
+
+class Work(TorchDispatchMode):
+    """Counts the elements that operators write, which unlike time does not depend on the machine."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        result = operator(*arguments, **options or {})
+        if not operator.is_view and not operator._schema.is_mutable:
+            self.elements += sum(leaf.numel() for leaf in tree_leaves(result) if torch.is_tensor(leaf))
+        return result
+
+
+def down_and_up(x, size):
+    weight = torch.ones(1, size, size, size, 1)
+    return F.sparse_conv_transpose(F.sparse_conv(x, weight, stride=size), weight, stride=size, sites=x)
+
+
+@pytest.mark.parametrize("layer", [F.max_pool, F.avg_pool, down_and_up])
+def test_work_follows_the_pairs_and_not_the_taps(layer):
+    coords = torch.randint(256, (3000, 4)) * torch.tensor([0, 1, 1, 1])
+    work = {}
+    for size in 2, 8:  # Each site is in one pair, whatever the size.
+        x = tapconv.SparseTensor(torch.randn(3000, 1, requires_grad=True), coords, (256,) * 3)
+        with Work() as work[size]:
+            layer(x, size).features.sum().backward()
+    assert work[8].elements < 1.5 * work[2].elements
+
+
+class Float32Division(TorchDispatchMode):
+    """Divides integers as MPS does before PyTorch 2.8, in `div_mode_template` of its BinaryOps.mm."""
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        result = operator(*arguments, **options or {})
+        kind = operator.overloadpacket.__name__.rstrip("_")
+        if kind not in ("floor_divide", "div", "remainder", "fmod") or result.is_floating_point():
+            return result
+        assert not operator._schema.is_mutable, "only the forms that return a new tensor are emulated"
+        a, b = (torch.as_tensor(operand).float() for operand in arguments[:2])
+        truncates = kind == "fmod" or (options or {}).get("rounding_mode") == "trunc"
+        quotient = (a / b).trunc() if truncates else (a / b).floor()
+        return (a - quotient * b if kind in ("remainder", "fmod") else quotient).to(result.dtype)
+
+
+@pytest.mark.parametrize("divisor", [1, 2, 3, 31, 2**24 + 1, 2**30 - 1, 2**45 + 7, 2**62 - 1])
+def test_division_is_exact_where_the_device_rounds(divisor):
+    values = torch.randint(-(2**62), 2**62, (3000,)) >> torch.randint(62, (3000,))
+    multiples = values // divisor * divisor
+    values = torch.cat([values, multiples, multiples - 1, multiples + 1, torch.tensor([2**62 - 1])])
+    with Float32Division():
+        rounded, results = values // divisor, portable.cells.divide(values, divisor)
+    assert not torch.equal(rounded, values // divisor)
+    torch.testing.assert_close(results, (values // divisor, values % divisor), rtol=0, atol=0)
+
+
+FAR_OPERATIONS = {
+    "pool": lambda x, w: F.max_pool(x, 3),
+    "strided": lambda x, w: F.sparse_conv(x, w, stride=(6, 2), padding=1, dilation=(4, 1)),
+    "transposed": lambda x, w: F.sparse_conv_transpose(F.avg_pool(x, 3), w, stride=3),
+    "onto": lambda x, w: F.sparse_conv_transpose(F.avg_pool(x, 3), w, stride=3, sites=x),
+    "submanifold": F.submanifold_conv,
+    "upsample": lambda x, w: F.upsample(F.avg_pool(x, 3), 3, sites=x),
+    "curves": lambda x, w: x.with_features(F.decode_sites(F.encode_sites(x, "hilbert"), x.spatial_shape, "hilbert")),
+}
+
+
+@pytest.mark.parametrize("operation", FAR_OPERATIONS)
+def test_vast_grids_where_the_device_divides_in_float32(operation):
+    extent = 2**30 - 1
+    coords = torch.cat([torch.randint(3, (200, 1)), extent - 1 - torch.randint(20, (200, 2))], dim=1)
+    features, weight = torch.randint(4, (200, 2)).double(), torch.randint(4, (2, 3, 3, 2)).double()
+
+    def run():
+        y = FAR_OPERATIONS[operation](tapconv.SparseTensor(features, coords, (extent, extent)), weight)
+        return y.coords, y.features
+
+    with Float32Division():
+        results = run()
+    tapconv.set_conv_backend("native")
+    torch.testing.assert_close(results, run())
+
+
+def test_large_dense_tensors_where_the_device_divides_in_float32():
+    coords = torch.tensor([[0, 2**23], [1, 2**23], [1, 2**23 + 1], [1, 2**23 + 2]])
+    features = torch.arange(1, 5, dtype=torch.float16)[:, None].requires_grad_()
+    with Float32Division():
+        dense = tapconv.SparseTensor(features, coords, (2**23 + 3,)).dense()
+        dense.backward(dense.detach())
+    assert torch.equal(dense[coords[:, 0], :, coords[:, 1]], features)
+    assert torch.equal(features.grad, features)
 
 
 class Recorder(TorchDispatchMode):

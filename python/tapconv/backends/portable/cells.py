@@ -32,9 +32,25 @@ def cells_of(coords: Tensor, grid: Sequence[int], samples: int | None = None) ->
 def coords_of(cells: Tensor, grid: Sequence[int]) -> Tensor:
     columns = []
     for extent in reversed(grid):
-        columns.append(cells % extent)
-        cells = cells // extent
+        cells, position = divide(cells, extent)
+        columns.append(position)
     return torch.stack([cells, *reversed(columns)], dim=1).int()
+
+
+def divide(values: Tensor, divisor: int) -> tuple[Tensor, Tensor]:
+    """The exact `divmod` of int64 values of up to 62 bits. Use it in place of `//` and `%` on every integer tensor.
+
+    Before PyTorch 2.8, MPS computes both of those in float32. Each round here gains over 20 bits of the quotient, which
+    leaves it off by at most one.
+    """
+    if divisor == 1:
+        return values, torch.zeros_like(values)
+    quotients = values // divisor
+    for _ in range(2):
+        quotients += (values - quotients * divisor) // divisor
+    remainders = values - quotients * divisor
+    errors = (remainders >= divisor).long() - (remainders < 0).long()
+    return quotients + errors, remainders - errors * divisor
 
 
 def indices_of(mask: Tensor) -> Tensor:
@@ -42,13 +58,33 @@ def indices_of(mask: Tensor) -> Tensor:
 
 
 class Directory:
-    """Finds the lowest row in a cell, by a search from the left among cells that were sorted stably."""
+    """Finds the rows in a cell, by a binary search among cells that were sorted stably."""
 
     def __init__(self, cells: Tensor) -> None:
         # The cell that is added ends every search, and is never asked for.
         self._cells, self._rows = torch.cat([cells, cells.new_full((1,), _MAX_CELLS)]).sort(stable=True)
 
     def find(self, cells: Tensor) -> Tensor:
-        """int64 rows, or -1."""
+        """The lowest row in each cell as int64, or -1."""
         places = torch.searchsorted(self._cells, cells.contiguous())
         return self._rows[places].masked_fill((self._cells[places] != cells) | (cells < 0), -1)
+
+    def find_lowest(self, cells: Tensor) -> tuple[Tensor, Tensor]:
+        """The indices of the `cells` that have a row, in rising order, and the lowest row of each."""
+        rows = self.find(cells)
+        found = indices_of(rows >= 0)
+        return found, rows[found]
+
+    def find_all(self, cells: Tensor) -> tuple[Tensor, Tensor]:
+        """As `find_lowest`, but with a cell's index once for each of its rows."""
+        starts, ends = (torch.searchsorted(self._cells, cells, right=right) for right in (False, True))
+        counts = (ends - starts).masked_fill(cells < 0, 0)
+        found = torch.repeat_interleave(counts.int()).long()
+        places = (ends - counts.cumsum(0))[found] + torch.arange(found.shape[0], device=cells.device)
+        return found, self._rows[places]
+
+    def lowest_rows(self) -> Tensor:
+        """The lowest row of every cell that has any, in the order of the cells."""
+        cells = self._cells[:-1]
+        earlier = torch.cat([cells.new_full((1,), -1), cells])[:-1]
+        return self._rows[indices_of(cells != earlier)]

@@ -1,7 +1,7 @@
 """Refusing what the native back end refuses, in its words.
 
 Its rules are not written a second time. Each operation first makes its call on the library with stand-ins, which lie on
-the CPU and have no rows, so that there is nothing to compute. That leaves only devices and row counts to check here.
+the CPU and have no rows, so that there is nothing to compute. That leaves devices, row counts and overlaps to check.
 """
 
 import torch

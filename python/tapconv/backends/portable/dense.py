@@ -11,6 +11,7 @@ from tapconv._dense_layer import Form, Geometry, Layer
 from tapconv.backends.dense import ConvPlan, Tiles
 from tapconv.backends.interface import Gradients
 from tapconv.backends.portable.checks import require_device, without_rows, without_values
+from tapconv.backends.portable.overlaps import require_apart
 from tapconv.backends.portable.sums import sum_dtype, widened, without_autocast
 
 _NO_OPTIONS = False, "", 0
@@ -74,6 +75,7 @@ def tiled_matmul(a: Tiles, b: Tiles) -> list[list[Tensor]]:
 
 def tiled_matmul_out(a: Tiles, b: Tiles, out: Tiles) -> None:
     _check_tiles(a, b, out)
+    require_apart(_by_name(out=out), _by_name(a=a, b=b))
     for tile, result in zip(chain(*out), chain(*tiled_matmul(a, b)), strict=True):
         tile.copy_(result)
 
@@ -108,10 +110,8 @@ def _check_tiles(*grids: Tiles) -> None:
     """`a`, `b` and perhaps `out`. Stand-ins must keep their shapes, so only a misfit goes to the library."""
     a, b = grids[:2]
     first = a[0][0]
-    for name, grid in zip(("a", "b", "out"), grids, strict=False):
-        for i, row in enumerate(grid):
-            for j, tile in enumerate(row):
-                require_device(tile, f"{name}[{i}][{j}]", first, "a[0][0]")
+    for name, tile in _by_name(**dict(zip(("a", "b", "out"), grids, strict=False))).items():
+        require_device(tile, name, first, "a[0][0]")
 
     tiles = list(chain(*chain(*grids)))
     if all(chain(*grids)) and all(tile.ndim == 2 and tile.dtype is first.dtype for tile in tiles):
@@ -119,10 +119,21 @@ def _check_tiles(*grids: Tiles) -> None:
         sides = (heights, depths), (depths, widths), (heights, widths)
         expected = [[[(height, width) for width in columns] for height in rows] for rows, columns in sides]
         shapes = [[[tile.shape for tile in row] for row in grid] for grid in grids]
-        if shapes == expected[: len(grids)] and first.is_floating_point() and first.element_size() > 1:
+        fits = shapes == expected[: len(grids)] and max(map(sum, (heights, depths, widths))) <= _core.MAX_ROWS
+        if fits and first.is_floating_point() and first.element_size() > 1:
             return
-    stand_ins = [[[without_values(tile) for tile in row] for row in grid] for grid in grids]
+    # Operands may be broadcast, so theirs take no memory however large they are.
+    a, b = ([[without_values(t.new_empty(())).expand(t.shape) for t in row] for row in grid] for grid in (a, b))
     if len(grids) == 2:
-        _core.tiled_matmul(stand_ins[0], stand_ins[1], _NO_OPTIONS)
+        _core.tiled_matmul(a, b, _NO_OPTIONS)
     else:
-        _core.tiled_matmul_out(stand_ins[0], stand_ins[1], stand_ins[2], _NO_OPTIONS)
+        _core.tiled_matmul_out(a, b, [[without_values(tile) for tile in row] for row in grids[2]], _NO_OPTIONS)
+
+
+def _by_name(**grids: Tiles) -> dict[str, Tensor]:
+    return {
+        f"{name}[{i}][{j}]": tile
+        for name, grid in grids.items()
+        for i, row in enumerate(grid)
+        for j, tile in enumerate(row)
+    }

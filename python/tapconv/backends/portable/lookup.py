@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tapconv import _core
 from tapconv.backends.interface import RowTable
-from tapconv.backends.portable.cells import Directory, cells_at, cells_of, indices_of
+from tapconv.backends.portable.cells import Directory, cells_at, cells_of, divide, indices_of
 from tapconv.backends.portable.checks import require_device, require_vector, without_rows
 from tapconv.backends.portable.sums import sum_dtype
 
@@ -18,7 +18,8 @@ def find_rows(
 ) -> RowTable:
     directory = _checked_search(coords, grid, batch_size, points, scale)
     samples, *positions = _whole(points).unbind(1)
-    cells = cells_at([samples, *(position // factor for position, factor in zip(positions, scale, strict=True))], grid)
+    positions = [divide(position, factor)[0] for position, factor in zip(positions, scale, strict=True)]
+    cells = cells_at([samples, *positions], grid)
     return RowTable(directory.find(cells).int()[:, None])
 
 
@@ -36,7 +37,7 @@ def find_corners(
         inward = position - floor
         beyond_centre = inward >= 0.5
         below = floor.nan_to_num(-2).clamp(-2, 2.0**31).long() - 1 + beyond_centre
-        upper = (corners >> axis) % 2
+        upper = ((corners & 2**axis) != 0).long()
         columns.append(below + upper)
         distance = torch.where(beyond_centre, inward - 0.5, 0.5 - inward)  # From the centre of the point's own cell.
         weights = weights * torch.where((upper == 1) == beyond_centre, distance, 1 - distance)
@@ -97,6 +98,5 @@ def _whole(values: Tensor) -> Tensor:
 def _shown(coords: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
     """The lowest row at each site of a dense tensor, with its sample and its place in that sample's flattened grid."""
     cells = cells_of(coords, shape[2:], shape[0])
-    rows = indices_of(Directory(cells).find(cells) == torch.arange(cells.shape[0], device=cells.device))
-    cells, volume = cells[rows], math.prod(shape[2:])
-    return rows, cells // volume, cells % volume
+    rows = Directory(cells).lowest_rows()
+    return rows, *divide(cells[rows], math.prod(shape[2:]))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -10,11 +10,9 @@ from torch import Tensor
 
 from tapconv import _core
 from tapconv.backends.interface import Geometry
-from tapconv.backends.portable.cells import Directory, cells_at, cells_of, coords_of, sample_limit
+from tapconv.backends.portable.cells import Directory, cells_of, coords_of, indices_of, sample_limit
 from tapconv.backends.portable.checks import without_rows
-
-# How many (tap, row) entries are worked on at once. That bounds the memory, whatever the kernel.
-_ENTRIES = 2**22
+from tapconv.backends.portable.reach import most_reads, reads_of, reverse
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,9 +37,12 @@ def reached_sites(
     coords: Tensor, grid: Sequence[int], geometry: Geometry, batch_size: int | None
 ) -> tuple[Tensor, list[int]]:
     _, output_grid = _core.reached_sites(without_rows(coords), grid, geometry, batch_size)
-    coords = coords[cells_of(coords, grid, batch_size) >= 0]
-    reversed_geometry = geometry._replace(transposed=not geometry.transposed)
-    reached = [_distinct(cells[cells >= 0]) for cells in _cells_read(coords, output_grid, reversed_geometry)]
+    samples = sample_limit(grid, output_grid) if batch_size is None else batch_size
+    most = min(samples * math.prod(output_grid), coords.shape[0] * most_reads(reverse(geometry)))
+    if most > _core.MAX_ROWS:
+        raise ValueError(f"the layer could create {most} sites, but the limit is {_core.MAX_ROWS}")
+    rows = indices_of(cells_of(coords, grid, samples) >= 0)
+    reached = [_distinct(reads.cells) for reads in reads_of(coords, rows, output_grid, reverse(geometry))]
     return coords_of(_distinct(torch.cat(reached)), output_grid), output_grid
 
 
@@ -74,17 +75,15 @@ def conv_map(
     stand_in = _core.conv_map(
         without_rows(input_coords), input_grid, without_rows(output_coords), output_grid, geometry, True, False
     )
-    directory = Directory(cells_of(input_coords, input_grid, sample_limit(input_grid, output_grid)))
-    taps: list[tuple[Tensor, Tensor]] = []
-    for cells in _cells_read(output_coords, input_grid, geometry):
-        sources = directory.find(cells)
-        found = sources >= 0
-        tap, rows = found.nonzero().unbind(1)
-        counts = found.sum(1).tolist()
-        taps += zip(rows.contiguous().split(counts), sources[tap, rows].split(counts), strict=True)
+    parts = _list_pairs(input_coords, input_grid, output_coords, output_grid, geometry)
+    tap_of_pair, rows, sources = map(torch.cat, zip(*parts, strict=True))
+    tap_of_pair, order = tap_of_pair.sort(stable=True)
+    every_tap = torch.arange(math.prod(geometry.kernel) + 1, device=order.device)
+    counts = torch.searchsorted(tap_of_pair, every_tap).diff().tolist()
+    taps = list(zip(rows[order].split(counts), sources[order].split(counts), strict=True))
 
     # Not these pairs turned round: where sites repeat, each direction finds the lowest row on its own input side.
-    opposite = geometry._replace(transposed=not geometry.transposed)
+    opposite = reverse(geometry)
     transposed = functools.cache(
         lambda: conv_map(output_coords, output_grid, input_coords, input_grid, opposite, reversible, channelwise)
     )
@@ -95,21 +94,29 @@ def count_pairs(map: Map, /) -> int:
     return sum(rows.shape[0] for rows, _ in map.taps)
 
 
-def _cells_read(coords: Tensor, grid: Sequence[int], geometry: Geometry) -> Iterator[Tensor]:
-    """`[taps, rows]`, for some taps at a time: the cell in the input's `grid` that each output site reads, or -1."""
-    samples, *positions = coords.long().unbind(1)
-    taps = torch.tensor(list(itertools.product(*map(range, geometry.kernel))), device=coords.device)
-    for some in taps.split(max(1, _ENTRIES // max(1, coords.shape[0]))):
-        columns = [samples]
-        for axis, position in enumerate(positions):
-            stride = geometry.stride[axis]
-            shift = some[:, axis, None] * geometry.dilation[axis] - geometry.padding[axis]
-            if geometry.transposed:
-                scaled = position - shift
-                columns.append((scaled // stride).masked_fill(scaled % stride != 0, -1))
-            else:
-                columns.append(position * stride + shift)
-        yield cells_at(columns, grid)
+def _list_pairs(
+    input_coords: Tensor,
+    input_grid: Sequence[int],
+    output_coords: Tensor,
+    output_grid: Sequence[int],
+    geometry: Geometry,
+) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Taps, output rows and input rows, in parts. The search starts from the side that has fewer cells to try."""
+    samples = sample_limit(input_grid, output_grid)
+    input_cells, output_cells = (
+        cells_of(input_coords, input_grid, samples),
+        cells_of(output_coords, output_grid, samples),
+    )
+    inputs = Directory(input_cells)
+    if output_coords.shape[0] * most_reads(geometry) <= input_coords.shape[0] * most_reads(reverse(geometry)):
+        for rows, taps, cells in reads_of(output_coords, indices_of(output_cells >= 0), input_grid, geometry):
+            found, sources = inputs.find_lowest(cells)
+            yield taps[found], rows[found], sources
+    else:
+        outputs = Directory(output_cells)
+        for sources, taps, cells in reads_of(input_coords, inputs.lowest_rows(), output_grid, reverse(geometry)):
+            found, rows = outputs.find_all(cells)
+            yield taps[found], rows, sources[found]
 
 
 def _distinct(cells: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from tapconv.backends.interface import Links, Reduction, RowTable
 from tapconv.backends.portable.checks import without_rows
 from tapconv.backends.portable.sums import add_rows, widened
 
-_BLOCK = 32
+_BLOCK = 32  # A power of two, so that a mask gives the remainder.
 
 
 class _Pairs(NamedTuple):
@@ -73,7 +73,8 @@ def _sum(terms: Tensor, weights: Tensor | None, targets: Tensor, rows: int) -> T
     # One row may have nearly all the terms, as in global pooling. Added one by one they would lose digits.
     while targets.shape[0] > _BLOCK and _count(targets, rows).max() > _BLOCK:
         targets, order = targets.sort(stable=True)
-        starts = (torch.arange(targets.shape[0], device=targets.device) % _BLOCK == 0) | (targets != targets.roll(1))
+        places = torch.arange(targets.shape[0], device=targets.device)
+        starts = ((places & (_BLOCK - 1)) == 0) | (targets != targets.roll(1))
         targets = targets[starts]
         terms = add_rows(terms.new_zeros(targets.shape[0], terms.shape[1]), starts.cumsum(0) - 1, terms[order])
     return add_rows(terms.new_zeros(rows, terms.shape[1]), targets, terms)
