@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <cstdint>
+#include <cstring>
 #include <optional>
 #include <tuple>
 #include <utility>
@@ -55,6 +56,13 @@ void bind_sites(nb::module_& module) {
         return run_unlocked(current_context(sites.coords.device), check_sites, sites, batch_size);
       },
       "coords"_a, "grid"_a, "batch_size"_a.none());
+
+  module.def("same_bytes", [](nb::handle first, nb::handle second) {
+    const View a = to_view(first, "coords");
+    const View b = to_view(second, "coords");
+    if (a.device != Device::cpu() || b.device != Device::cpu()) throw nb::value_error("coords must be on the CPU");
+    return a.bytes() == b.bytes() && (a.bytes() == 0 || std::memcmp(a.data, b.data, a.bytes()) == 0);
+  });
 
   module.def(
       "reached_sites",
@@ -110,6 +118,11 @@ void bind_runtime(nb::module_& module) {
   module.attr("__version__") = TAPCONV_VERSION;
   module.def("cuda_architectures", cuda_architectures);
   module.def("kernel_names", [](int gpu) { return kernel_names(gpu < 0 ? Device::cpu() : Device::cuda(gpu)); });
+  nb::class_<CapturedGraph>(module, "CapturedGraph")
+      .def_ro("id", &CapturedGraph::id)
+      .def_prop_ro("expired", [](const CapturedGraph& graph) { return graph.lifetime.expired(); });
+  module.def("captured_graph",
+             [](int gpu) { return captured_graph(current_context(Device::cuda(gpu)), Device::cuda(gpu)); });
   module.def("use_c_interfaces", use_c_interfaces);
 }
 

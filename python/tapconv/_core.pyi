@@ -36,6 +36,9 @@ def check_grid(grid: _Extents, batch_size: int | None) -> None:
     """`check_sites` without coordinates."""
 
 def check_sites(coords: Tensor, grid: _Extents, batch_size: int | None) -> int: ...
+def same_bytes(first: Tensor, second: Tensor, /) -> bool:
+    """For CPU tensors. It takes a fraction of the time of `torch.equal`."""
+
 def reached_sites(
     coords: Tensor, grid: _Extents, geometry: _Geometry, batch_size: int | None
 ) -> tuple[Tensor, list[int]]:
@@ -85,6 +88,16 @@ def voxelize(
 def cuda_architectures() -> list[str]: ...
 def kernel_names(gpu: int, /) -> list[str]:
     """`gpu` is a CUDA device's index, or -1 for the CPU."""
+
+@final
+class CapturedGraph:
+    @property
+    def id(self) -> int: ...
+    @property
+    def expired(self) -> bool: ...
+
+def captured_graph(gpu: int, /) -> CapturedGraph | None:
+    """The graph that is capturing this GPU's current stream."""
 
 def use_c_interfaces(enabled: bool, /) -> None:
     """For tests: with False, takes the paths that serve PyTorch before 2.10."""

@@ -22,8 +22,14 @@ constexpr std::array kAxisNames{"x", "y", "z"};
 /// little more. This much of the length may lie beyond the last voxel.
 constexpr double kSlack = 1e-6;
 
-Binning checked_binning(const Bounds& bounds, const Xyz& voxel_size, const Xyz& extents) {
-  Binning binning{bounds, voxel_size, {}};
+/// The value that a point of this dtype has once it is clamped to `bound`.
+double rounded_to(DType dtype, double bound) {
+  const bool rounds = dtype == DType::kFloat32 && std::abs(bound) <= std::numeric_limits<float>::max();
+  return rounds ? static_cast<float>(bound) : bound;
+}
+
+Binning checked_binning(const Bounds& bounds, const Bounds& admitted, const Xyz& voxel_size, const Xyz& extents) {
+  Binning binning{admitted, bounds.lower, voxel_size, {}};
   for (int axis = 0; axis < 3; ++axis) {
     require(extents[axis] <= kMaxExtent, "voxels of size ", voxel_size[axis], " from ", bounds.lower[axis], " to ",
             bounds.upper[axis], " make ", extents[axis], " cells along ", kAxisNames[axis], ", but the limit is ",
@@ -37,34 +43,34 @@ Binning checked_binning(const Bounds& bounds, const Xyz& voxel_size, const Xyz& 
 
 }  // namespace
 
-Binning Binning::covering(const Bounds& bounds, const Xyz& voxel_size) {
+Binning Binning::covering(const Bounds& bounds, const Xyz& voxel_size, DType points) {
+  Bounds admitted;
   Xyz extents{};
   for (int axis = 0; axis < 3; ++axis) {
     const double length = (bounds.upper[axis] - bounds.lower[axis]) / voxel_size[axis];
     const double whole = std::round(length);
     extents[axis] = std::max(1.0, length - whole <= kSlack * length ? whole : whole + 1);
+    admitted.lower[axis] = rounded_to(points, bounds.lower[axis]);
+    admitted.upper[axis] = rounded_to(points, bounds.upper[axis]);
   }
-  return checked_binning(bounds, voxel_size, extents);
+  return checked_binning(bounds, admitted, voxel_size, extents);
 }
 
 Binning Binning::covering(const PointRange& range, const Xyz& voxel_size) {
-  if (range.least[0] > range.greatest[0]) return {Bounds{}, voxel_size, {1, 1, 1}};
-  Bounds bounds;
+  if (range.least[0] > range.greatest[0]) return {Bounds{}, Xyz{}, voxel_size, {1, 1, 1}};
+  Bounds bounds{range.least, range.greatest};
   Xyz extents{};
   for (int axis = 0; axis < 3; ++axis) {
-    bounds.lower[axis] = range.least[axis] + 0.0;  // Devices differ on whether -0 is less than 0; this makes both 0.
-    // Any finite bound above the greatest position admits the same points. It must not be subnormal, as those can be
-    // flushed to zero.
-    const double greatest = range.greatest[axis];
-    bounds.upper[axis] = greatest == 0 ? std::numeric_limits<double>::min() : std::nextafter(greatest, HUGE_VAL);
-    extents[axis] = std::floor((greatest - bounds.lower[axis]) / voxel_size[axis]) + 1;
+    bounds.lower[axis] += 0.0;  // Devices differ on whether -0 is less than 0; this makes both 0.
+    extents[axis] = std::floor((bounds.upper[axis] - bounds.lower[axis]) / voxel_size[axis]) + 1;
   }
-  return checked_binning(bounds, voxel_size, extents);
+  return checked_binning(bounds, {bounds.lower, {HUGE_VAL, HUGE_VAL, HUGE_VAL}}, voxel_size, extents);
 }
 
 Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_size,
                 const std::optional<Bounds>& bounds) {
-  require(points.dtype == DType::kFloat32, "points must be float32, not ", points.dtype);
+  require(points.dtype == DType::kFloat32 || points.dtype == DType::kFloat64, "points must be float32 or float64, not ",
+          points.dtype);
   detail::check_table({"points", points}, "3 + attributes");
   require(points.shape[1] >= 3 && points.shape[1] <= kMaxChannels, "points must have between 3 and ", kMaxChannels,
           " columns, x y z first, not ", points.shape[1]);

@@ -16,26 +16,26 @@ using detail::Binning;
 
 constexpr std::int64_t kPiece = 8192;
 
+template <class Real>
 detail::PointRange range_of(const View& points) {
   detail::PointRange range;
   for (std::int64_t index = 0; index < points.shape[0]; ++index) {
-    const float* point = points.as<const float>() + index * points.shape[1];
+    const Real* point = points.as<const Real>() + index * points.shape[1];
     if (!detail::has_finite_position(point)) continue;
     for (int axis = 0; axis < 3; ++axis) {
-      range.least[axis] = std::min(range.least[axis], point[axis]);
-      range.greatest[axis] = std::max(range.greatest[axis], point[axis]);
+      range.least[axis] = std::min<double>(range.least[axis], point[axis]);
+      range.greatest[axis] = std::max<double>(range.greatest[axis], point[axis]);
     }
   }
   return range;
 }
 
-}  // namespace
-
-Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_size,
-                const std::optional<Bounds>& bounds) {
-  const Binning binning =
-      bounds ? Binning::covering(*bounds, voxel_size) : Binning::covering(range_of(points), voxel_size);
-  const auto* values = points.as<const float>();
+template <class Real>
+Voxels voxelize_as(const Context& context, const View& points, const Xyz& voxel_size,
+                   const std::optional<Bounds>& bounds) {
+  const Binning binning = bounds ? Binning::covering(*bounds, voxel_size, points.dtype)
+                                 : Binning::covering(range_of<Real>(points), voxel_size);
+  const auto* values = points.as<const Real>();
   const std::int64_t count = points.shape[0];
   const std::int64_t columns = points.shape[1];
 
@@ -56,10 +56,10 @@ Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_siz
   }
   starts[rows] = place;
 
-  Voxels voxels{make_array(context, DType::kInt32, {rows, 4}), make_array(context, DType::kFloat32, {rows, columns}),
-                make_array(context, DType::kInt32, {count}), binning.grid(), binning.bounds.lower};
+  Voxels voxels{make_array(context, DType::kInt32, {rows, 4}), make_array(context, points.dtype, {rows, columns}),
+                make_array(context, DType::kInt32, {count}), binning.grid(), binning.origin};
   auto* coords = voxels.coords.view.as<std::int32_t>();
-  auto* features = voxels.features.view.as<float>();
+  auto* features = voxels.features.view.as<Real>();
   auto* point_rows = voxels.point_rows.view.as<std::int32_t>();
   std::fill_n(point_rows, count, -1);
   for_each_piece(context, rows, kPiece, [&](Range range) {
@@ -74,6 +74,14 @@ Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_siz
     }
   });
   return voxels;
+}
+
+}  // namespace
+
+Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_size,
+                const std::optional<Bounds>& bounds) {
+  const auto run = points.dtype == DType::kFloat64 ? voxelize_as<double> : voxelize_as<float>;
+  return run(context, points, voxel_size, bounds);
 }
 
 }  // namespace tapconv::cpu

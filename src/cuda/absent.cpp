@@ -10,6 +10,8 @@ namespace tapconv {
 
 std::vector<std::string> cuda_architectures() { return {}; }
 
+std::optional<CapturedGraph> captured_graph(const Context& /*context*/, Device /*device*/) { return {}; }
+
 const detail::Backend& detail::cuda_backend() {
   throw std::runtime_error(
       "this tapconv was built for the CPU alone; reinstall it with nvcc on the PATH to use CUDA tensors");

@@ -2,6 +2,9 @@
 
 #include "core/backend.h"
 
+#include <memory>
+#include <tuple>
+
 #include "cuda/dense_conv.h"
 #include "cuda/direct/narrow.h"
 #include "cuda/direct/sums.h"
@@ -113,6 +116,34 @@ class CudaBackend final : public detail::Backend {
 }  // namespace cuda
 
 std::vector<std::string> cuda_architectures() { return {"sm_80", "sm_90a", "compute_80"}; }
+
+// A graph's life is followed through a user object, which the graph and its executables retain.
+std::optional<CapturedGraph> captured_graph(const Context& context, Device device) {
+  if (device.kind != Device::Kind::kCuda) return {};
+  const cuda::DeviceGuard guard(device);
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;
+  cudaGraph_t graph = nullptr;
+  cuda::check(cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(context.stream), &status, &id, &graph));
+  if (status != cudaStreamCaptureStatusActive) return {};
+
+  thread_local CapturedGraph last;  // Spares a graph one user object for each of its layers.
+  if (last.id == id && !last.lifetime.expired()) return last;
+
+  // CUDA runs the destructor on a thread of its own and forbids its API there, so the token owns nothing.
+  using Token = std::shared_ptr<const void>;
+  auto token = std::make_unique<Token>(std::make_shared<char>());
+  const CapturedGraph captured{id, *token};
+  const auto destroy = [](void* owned) { delete static_cast<Token*>(owned); };
+  cudaUserObject_t object = nullptr;
+  cuda::check(cudaUserObjectCreate(&object, token.get(), destroy, 1, cudaUserObjectNoDestructorSync));
+  std::ignore = token.release();
+  const cudaError_t retained = cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove);
+  if (retained != cudaSuccess) cudaUserObjectRelease(object);
+  cuda::check(retained);
+  last = captured;
+  return captured;
+}
 
 const detail::Backend& detail::cuda_backend() {
   static const cuda::CudaBackend backend;

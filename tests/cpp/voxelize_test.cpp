@@ -25,7 +25,7 @@ TEST(Voxelize, SortsVoxelsAndAveragesTheirPoints) {
   EXPECT_EQ(voxels.grid, (Shape{5, 2, 2}));
   EXPECT_EQ(voxels.origin, (Xyz{-1, 0, 1}));
   EXPECT_EQ(values_of(voxels.coords.view), (Values{0, 0, 0, 1, 0, 0, 1, 0, 0, 4, 0, 0}));
-  EXPECT_TRUE(all_equal(values_of(voxels.features.view), {-1, 0, 1.5, kNan, -1, 2, 1, 20, 3.25, 0.5, 1, 25}));
+  EXPECT_TRUE(all_equal(values_of(voxels.features.view), {-1, 0, 1.5, 0, -1, 2, 1, 20, 3.25, 0.5, 1, 25}));
   EXPECT_EQ(values_of(voxels.point_rows.view), (Values{2, 1, 2, 0}));
 }
 
@@ -50,6 +50,25 @@ TEST(Voxelize, BoundsIncludeTheLowerFaceOnly) {
       run({0, 0, 0, 4, 0, 0, 3.5, 2.25, 0, 0, 2.5, 0, 0, 0, -0.5}, 3, {1, 1, 1}, Bounds{{0, 0, 0}, {4, 2.5, 0.25}});
   EXPECT_EQ(voxels.grid, (Shape{4, 3, 1}));
   EXPECT_EQ(values_of(voxels.point_rows.view), (Values{0, -1, 1, -1, -1}));
+}
+
+TEST(Voxelize, AveragesTheFiniteValuesOfEachColumn) {
+  const Voxels voxels = run({0, 0, 0, 1, kNan, 0, 0, 0, kInfinity, -kInfinity, 0, 0, 0, 4, kNan}, 5, {1, 1, 1});
+  EXPECT_EQ(values_of(voxels.features.view), (Values{0, 0, 0, 2.5, 0}));
+}
+
+TEST(Voxelize, ComparesBoundsInThePointsPrecision) {
+  // As float32, both -39.68 and 0.7 round down.
+  const Voxels voxels = run({-39.68, 0, 0, 0.7, 0, 0}, 3, {1, 1, 1}, Bounds{{-39.68, 0, 0}, {0.7, 1, 1}});
+  EXPECT_EQ(values_of(voxels.coords.view), (Values{0, 0, 0, 0}));
+  EXPECT_EQ(values_of(voxels.point_rows.view), (Values{0, -1}));
+}
+
+TEST(Voxelize, DoesNotRoundFloat64Points) {
+  const Values points{5e6 + 0.01, 0, 0, 5e6 + 0.12, 0, 0};
+  const Voxels voxels = voxelize({}, Tensor(DType::kFloat64, {2, 3}, points).view(), {0.1, 1, 1});
+  EXPECT_EQ(values_of(voxels.coords.view), (Values{0, 0, 0, 0, 0, 1, 0, 0}));
+  EXPECT_EQ(values_of(voxels.features.view), points);
 }
 
 TEST(Voxelize, RoundingErrorAddsNoVoxel) {
@@ -103,9 +122,9 @@ TEST(Voxelize, RefusesBadArguments) {
   const Values origin{0, 0, 0};
   EXPECT_TRUE(refuses(
       [] {
-        voxelize({}, Tensor(DType::kFloat64, {1, 3}).view(), {1, 1, 1});
+        voxelize({}, Tensor(DType::kFloat16, {1, 3}).view(), {1, 1, 1});
       },
-      "must be float32, not float64"));
+      "must be float32 or float64, not float16"));
   EXPECT_TRUE(refuses([] { run({0, 0}, 2, {1, 1, 1}); }, "x y z first, not 2"));
   EXPECT_TRUE(refuses([&] { run(origin, 3, {1, 0, 1}); }, "positive and finite, not 0 along y"));
   EXPECT_TRUE(refuses([&] { run(origin, 3, {1, 1, kNan}); }, "positive and finite"));

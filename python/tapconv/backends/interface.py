@@ -159,7 +159,7 @@ class Backend(Hashable, Protocol):
     def voxelize(
         self, points: Tensor, voxel_size: Sequence[float], bounds: Bounds | None
     ) -> tuple[Tensor, Tensor, Tensor, list[int]]:
-        """Returns the coordinates, the mean features, each point's row and the grid."""
+        """Returns the coordinates, the mean features, each point's row and the grid. Integers count as float64."""
 
 
 class DenseBackend(Protocol):

@@ -128,7 +128,7 @@ def bias_grad(output_grad: Tensor, dtype: torch.dtype) -> Tensor:
 def voxelize(
     points: Tensor, voxel_size: Sequence[float], bounds: Bounds | None
 ) -> tuple[Tensor, Tensor, Tensor, list[int]]:
-    return _core.voxelize(points.contiguous(), voxel_size, bounds)
+    return _core.voxelize((points if points.is_floating_point() else points.double()).contiguous(), voxel_size, bounds)
 
 
 def _options(layer: Layer, dtype: torch.dtype) -> "_core._ConvOptions":

@@ -15,41 +15,54 @@ namespace {
 
 using detail::Binning;
 
+template <class Real>
 struct Points {
-  const float* values;
+  const Real* values;
   int count;
   std::int64_t columns;
 };
 
-/// A float as an unsigned integer of the same order, on which atomics are exact. No finite value becomes zero.
-__device__ std::uint32_t to_ordinal(float value) {
-  const std::uint32_t bits = __float_as_uint(value);
-  return bits >> 31 != 0 ? ~bits : bits | 0x80000000U;
+/// A double as an unsigned integer of the same order, on which atomics are exact. No finite value becomes zero.
+using Ordinal = unsigned long long;
+constexpr Ordinal kSignBit = Ordinal{1} << 63;
+
+__device__ Ordinal to_ordinal(double value) {
+  const auto bits = static_cast<Ordinal>(__double_as_longlong(value));
+  return (bits & kSignBit) != 0 ? ~bits : bits | kSignBit;
 }
 
-float from_ordinal(std::uint32_t ordinal) {
-  return std::bit_cast<float>(ordinal >> 31 != 0 ? ordinal & 0x7fffffffU : ~ordinal);
+double from_ordinal(Ordinal ordinal) {
+  return std::bit_cast<double>((ordinal & kSignBit) != 0 ? ordinal & ~kSignBit : ~ordinal);
+}
+
+/// The warp's largest ordinal. The hardware reduces 32 bits at a time, so the high halves go first.
+__device__ Ordinal warp_max(Ordinal own) {
+  const auto own_high = static_cast<unsigned>(own >> 32);
+  const unsigned high = __reduce_max_sync(kWholeWarp, own_high);
+  const unsigned low = __reduce_max_sync(kWholeWarp, own_high == high ? static_cast<unsigned>(own) : 0U);
+  return Ordinal{high} << 32 | low;
 }
 
 /// The largest ordinals of x, y and z, and then of their negatives. All stay zero without a finite point.
-using Extremes = std::array<std::uint32_t, 6>;
+using Extremes = std::array<Ordinal, 6>;
 
-__global__ void find_extremes(Points points, std::uint32_t* extremes) {
+template <class Real>
+__global__ void find_extremes(Points<Real> points, Ordinal* extremes) {
   // Every thread takes part in its warp's reduction, so none may leave early.
   const std::int64_t index = thread_index();
-  const float* point = points.values + (index < points.count ? index : 0) * points.columns;
+  const Real* point = points.values + (index < points.count ? index : 0) * points.columns;
   const bool finite = detail::has_finite_position(point);
   for (int i = 0; i < 6; ++i) {
-    const std::uint32_t own = finite ? to_ordinal(i < 3 ? point[i] : -point[i - 3]) : 0;
-    const std::uint32_t largest = __reduce_max_sync(0xffffffffU, own);
+    const Ordinal largest = warp_max(finite ? to_ordinal(i < 3 ? point[i] : -point[i - 3]) : 0);
     if (threadIdx.x % warpSize == 0) atomicMax(extremes + i, largest);
   }
 }
 
-detail::PointRange range_of(Queue& queue, const Points& points) {
+template <class Real>
+detail::PointRange range_of(Queue& queue, const Points<Real>& points) {
   auto* on_device = queue.scratch<Extremes>(1);
   queue.fill(on_device, 0, sizeof(Extremes));
-  queue.launch(find_extremes, points.count, points, reinterpret_cast<std::uint32_t*>(on_device));
+  queue.launch(find_extremes<Real>, points.count, points, reinterpret_cast<Ordinal*>(on_device));
   const Extremes extremes = queue.read(on_device);
   detail::PointRange range;
   if (extremes[0] == 0) return range;
@@ -60,7 +73,8 @@ detail::PointRange range_of(Queue& queue, const Points& points) {
   return range;
 }
 
-__global__ void bin_points(Points points, Binning binning, std::uint64_t* cells, int* indices) {
+template <class Real>
+__global__ void bin_points(Points<Real> points, Binning binning, std::uint64_t* cells, int* indices) {
   const std::int64_t index = thread_index();
   if (index >= points.count) return;
   cells[index] = binning.cell_of(points.values + index * points.columns);
@@ -83,10 +97,11 @@ struct Sorted {
   }
 };
 
-Sorted sort_points(Queue& queue, const Points& points, const Binning& binning) {
+template <class Real>
+Sorted sort_points(Queue& queue, const Points<Real>& points, const Binning& binning) {
   auto* cells = queue.scratch<std::uint64_t>(points.count);
   auto* indices = queue.scratch<int>(points.count);
-  queue.launch(bin_points, points.count, points, binning, cells, indices);
+  queue.launch(bin_points<Real>, points.count, points, binning, cells, indices);
   const Sorted sorted{queue.scratch<std::uint64_t>(points.count), queue.scratch<int>(points.count), points.count,
                       static_cast<std::uint64_t>(binning.cells())};
   const auto bits = static_cast<int>(std::bit_width(sorted.no_cell));
@@ -113,7 +128,8 @@ __global__ void write_rows(Sorted sorted, Binning binning, const int* opened, in
   }
 }
 
-__global__ void average(Points points, const int* indices, const int* starts, std::int64_t rows, float* features) {
+template <class Real>
+__global__ void average(Points<Real> points, const int* indices, const int* starts, std::int64_t rows, Real* features) {
   const std::int64_t index = thread_index();
   const std::int64_t row = index / points.columns;
   if (row >= rows) return;
@@ -128,20 +144,17 @@ Array make_array(const Queue& queue, DType dtype, const Shape& shape) {
   return array;
 }
 
-Voxels make_voxels(const Queue& queue, const Points& points, const Binning& binning, std::int64_t rows) {
-  return {make_array(queue, DType::kInt32, {rows, 4}), make_array(queue, DType::kFloat32, {rows, points.columns}),
-          make_array(queue, DType::kInt32, {points.count}), binning.grid(), binning.bounds.lower};
+Voxels make_voxels(const Queue& queue, const View& points, const Binning& binning, std::int64_t rows) {
+  return {make_array(queue, DType::kInt32, {rows, 4}), make_array(queue, points.dtype, {rows, points.shape[1]}),
+          make_array(queue, DType::kInt32, {points.shape[0]}), binning.grid(), binning.origin};
 }
 
-}  // namespace
-
-Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_size,
-                const std::optional<Bounds>& bounds) {
-  Queue queue(context, points.device);
-  const Points cloud{points.as<const float>(), static_cast<int>(points.shape[0]), points.shape[1]};
-  const Binning binning =
-      bounds ? Binning::covering(*bounds, voxel_size) : Binning::covering(range_of(queue, cloud), voxel_size);
-  if (cloud.count == 0) return make_voxels(queue, cloud, binning, 0);
+template <class Real>
+Voxels voxelize_as(Queue& queue, const View& points, const Xyz& voxel_size, const std::optional<Bounds>& bounds) {
+  const Points<Real> cloud{points.as<const Real>(), static_cast<int>(points.shape[0]), points.shape[1]};
+  const Binning binning = bounds ? Binning::covering(*bounds, voxel_size, points.dtype)
+                                 : Binning::covering(range_of(queue, cloud), voxel_size);
+  if (cloud.count == 0) return make_voxels(queue, points, binning, 0);
 
   const Sorted sorted = sort_points(queue, cloud, binning);
   auto* opened = queue.scratch<int>(cloud.count);
@@ -149,12 +162,22 @@ Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_siz
   inclusive_sum(queue, opened, cloud.count);
   const std::int64_t rows = queue.read(opened + cloud.count - 1);
 
-  Voxels voxels = make_voxels(queue, cloud, binning, rows);
+  Voxels voxels = make_voxels(queue, points, binning, rows);
   auto* starts = queue.scratch<int>(rows + 1);
   queue.launch(write_rows, cloud.count, sorted, binning, opened, starts, voxels.coords.view.as<int>(),
                voxels.point_rows.view.as<int>());
-  queue.launch(average, rows * cloud.columns, cloud, sorted.indices, starts, rows, voxels.features.view.as<float>());
+  queue.launch(average<Real>, rows * cloud.columns, cloud, sorted.indices, starts, rows,
+               voxels.features.view.as<Real>());
   return voxels;
+}
+
+}  // namespace
+
+Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_size,
+                const std::optional<Bounds>& bounds) {
+  Queue queue(context, points.device);
+  const auto run = points.dtype == DType::kFloat64 ? voxelize_as<double> : voxelize_as<float>;
+  return run(queue, points, voxel_size, bounds);
 }
 
 }  // namespace tapconv::cuda

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -15,24 +16,34 @@ from tapconv.backends.portable.checks import without_rows
 def voxelize(
     points: Tensor, voxel_size: Sequence[float], bounds: Bounds | None
 ) -> tuple[Tensor, Tensor, Tensor, list[int]]:
-    *_, grid = _core.voxelize(without_rows(points) if points.ndim == 2 else points.cpu(), voxel_size, bounds)
-    values = points.cpu().numpy().astype(np.float64)
+    host = points.cpu() if points.is_floating_point() else points.cpu().double()
+    *_, grid = _core.voxelize(without_rows(host) if host.ndim == 2 else host, voxel_size, bounds)
+    values = host.numpy().astype(np.float64)
     lower, upper = bounds or ((-math.inf,) * 3, (math.inf,) * 3)
-    kept = (np.isfinite(values[:, :3]) & (values[:, :3] >= lower) & (values[:, :3] < upper)).all(axis=1)
+    least, beyond = host.new_tensor([lower, upper]).tolist()  # The bounds in the points' precision.
+    kept = (np.isfinite(values[:, :3]) & (values[:, :3] >= least) & (values[:, :3] < beyond)).all(axis=1)
     values = values[kept]
     positions = values[:, :3]
     if bounds is None and len(positions):
         lower = positions.min(axis=0).tolist()
-        corners = np.array([lower, positions.max(axis=0)], dtype=np.float32)
+        corners = np.array([lower, positions.max(axis=0)])
         *_, grid = _core.voxelize(torch.from_numpy(corners), voxel_size, None)  # The grid, held to the limits.
 
-    # The bounds may end a sliver beyond the grid, which belongs to the last voxel.
-    x, y, z = np.minimum(((positions - lower) / voxel_size).astype(np.int64), np.subtract(grid, 1)).T
+    # A position that is kept may lie a sliver outside the grid, and then belongs to the nearest voxel.
+    x, y, z = ((positions - lower) / voxel_size).clip(0, np.subtract(grid, 1)).astype(np.int64).T
     cells = (x * grid[1] + y) * grid[2] + z
-    _, firsts, rows, counts = np.unique(cells, return_index=True, return_inverse=True, return_counts=True)
+    _, firsts, rows = np.unique(cells, return_index=True, return_inverse=True)
     coords = np.stack([np.zeros_like(x), x, y, z], axis=1)[firsts].astype(np.int32)
-    features = np.stack([np.bincount(rows, column) / counts for column in values.T], axis=1).astype(np.float32)
+    features = np.stack([_finite_means(rows, column) for column in values.T], axis=1).astype(host.numpy().dtype)
     point_rows = np.full(len(points), -1, dtype=np.int32)
     point_rows[kept] = rows
+    if not points.is_floating_point() and points.is_mps:  # That device has no float64.
+        features = features.astype(np.float32)
     results = [torch.from_numpy(array).to(points.device) for array in (coords, features, point_rows)]
     return results[0], results[1], results[2], grid
+
+
+def _finite_means(rows: npt.NDArray[np.intp], column: npt.NDArray[np.float64]) -> npt.NDArray[np.float64]:
+    finite = np.isfinite(column)
+    means: npt.NDArray[np.float64] = np.bincount(rows, np.where(finite, column, 0)) / np.bincount(rows, finite).clip(1)
+    return means
