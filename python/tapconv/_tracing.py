@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch.compiler import is_compiling, is_dynamo_compiling
@@ -15,6 +15,11 @@ def is_tracing() -> bool:
     return is_compiling() and (
         is_dynamo_compiling() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
     )
+
+
+def untraced(function: Callable[..., _T]) -> Callable[..., _T]:
+    """For a function that reads values back: `torch.compile` breaks its graph there, and compiles nothing within."""
+    return cast(Callable[..., _T], torch.compiler.disable(function)) if is_dynamo_compiling() else function
 
 
 def memoized(function: Callable[..., _T]) -> Callable[..., _T]:

@@ -145,3 +145,41 @@ def test_dense_labels(dtype, device):
     x = SparseTensor.from_dense(dense)
     assert (x.features.dtype, x.dense().dtype, len(x.sites)) == (dtype, dtype, dense.count_nonzero())
     assert torch.equal(x.dense(), dense)
+
+
+def test_points_get_the_gradient_of_grid_sample(device):
+    dense = (torch.rand(1, 3, 5, 6, dtype=torch.float64) + 1).to(device)
+    positions = torch.rand(40, 2, dtype=torch.float64) * 3.9 + 0.5
+    positions[:4] = torch.tensor([[1.5, 2.5], [2.5, 1.25], [2.0, 3.0], [0.5, 0.5]])  # Centres and edges.
+    positions = positions.to(device).requires_grad_()
+    # In a grid of 8 by 8, normalising moves no position off its centre.
+    padded = torch.nn.functional.pad(dense, (0, 2, 0, 3))
+    expected = torch.nn.functional.grid_sample(padded, (positions.flip(1) / 4 - 1)[None, None], align_corners=False)
+    actual = F.sample(SparseTensor.from_dense(dense), torch.nn.functional.pad(positions, (1, 0)))
+    gradients = [torch.autograd.grad(values.sin().sum(), positions) for values in (actual, expected)]
+    torch.testing.assert_close(*gradients)
+
+
+def test_points_among_absent_sites_are_differentiable_twice(device):
+    dense = torch.randn(2, 2, 4, 4, dtype=torch.float64) * (torch.rand(2, 1, 4, 4) < 0.5)
+    x = SparseTensor.from_dense(dense.to(device))
+    points = torch.rand(12, 3, dtype=torch.float64) * torch.tensor([2, 5, 5])
+    inputs = x.features.requires_grad_(), points.to(device).requires_grad_()
+
+    def sample(features, points):
+        return F.sample(x.with_features(features), points)
+
+    assert torch.equal(sample(*inputs), sample(inputs[0], inputs[1].detach()))
+    assert torch.autograd.gradcheck(sample, inputs)
+    assert torch.autograd.gradgradcheck(sample, inputs, fast_mode=True)
+
+
+@pytest.mark.parametrize("mode", ["linear", "nearest"])
+def test_points_that_cannot_move_the_result_get_zeros(mode, device):
+    x = SparseTensor(torch.tensor([[3.0]], device=device).half(), torch.tensor([[0, 1]], device=device), (4,))
+    rows = [[0, 1.2], [0, 0.5], [0, 3.9], [0, torch.nan], [0, torch.inf], [torch.nan, 1]]
+    points = torch.tensor(rows, device=device, requires_grad=True)
+    values = F.sample(x, points, mode)
+    values.sum().backward()
+    assert (values.dtype, values[:, 0].tolist()) == (torch.float16, [3, 0, 0, 0, 0, 0])
+    assert points.grad.tolist() == [[0, 0]] * 6

@@ -92,6 +92,7 @@ def test_result_feeds_a_layer(device):
         ({"voxel_size": float("nan")}, "finite"),
         ({"voxel_size": (1, 2)}, "one number or three"),
         ({"voxel_size": 1e-12}, "larger voxels"),
+        ({"dtype": torch.int32}, "dtype must be"),
         ({"bounds": (0, 1)}, "a lower and an upper corner"),
         ({"bounds": BOUNDS[::-1]}, "lower < upper"),
     ],
@@ -102,10 +103,54 @@ def test_bad_arguments(change, message, device):
         tapconv.voxelize(arguments.pop("points").to(device), **arguments)
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
-def test_survey_coordinates_in_float64_get_a_warning(convert):
-    points = np.array([[0.01, 0.01, 0], [0.01, 0.22, 0], [np.nan, 0, 0]])
-    assert tapconv.voxelize(convert(points), 0.1)[1].tolist() == [0, 1, -1]
-    with pytest.warns(UserWarning, match=r"float32 moves points by up to 0\.22"):
-        tapconv.voxelize(convert(points + np.array([5e5, 5e6, 0])), 0.1)
+@pytest.fixture(params=["native", "pytorch"])
+def either_backend(request):
+    tapconv.set_conv_backend(request.param)
+    yield
+    tapconv.set_conv_backend(None)
+
+
+@pytest.mark.usefixtures("either_backend")
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int32, torch.int64], ids=str)
+def test_survey_coordinates_are_not_rounded(dtype, device):
+    points = np.random.default_rng(0).uniform(0, 20, (2000, 4)) + np.array([5e7, -5e8, 0, 1e9])
+    points = torch.from_numpy(points).to(dtype)
+    voxels, means, expected_rows = numpy_voxelize(points.double().numpy(), 3, None)
+    x, point_rows = tapconv.voxelize(points.to(device), 3, dtype=torch.float64)
+    np.testing.assert_array_equal(x.coords[:, 1:].cpu(), voxels)
+    np.testing.assert_array_equal(point_rows.cpu(), expected_rows)
+    np.testing.assert_array_equal(x.features.cpu(), means)
+    assert torch.equal(tapconv.voxelize(points.to(device), 3)[0].features, x.features.float())
+
+
+@pytest.mark.usefixtures("either_backend")
+@pytest.mark.parametrize("features", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_a_point_on_the_lower_bound_is_inside_and_one_on_the_upper_is_not(dtype, features, device):
+    lower, upper = (-39.68, 0.7, -0.1), (39.68, 70.4, 0.7)
+    points = torch.tensor([lower, *np.where(np.eye(3), upper, lower).tolist()], dtype=dtype, device=device)
+    x, point_rows = tapconv.voxelize(points, 0.01, (lower, upper), dtype=features)
+    assert point_rows.tolist() == [0, -1, -1, -1]
+    assert x.coords.tolist() == [[0, 0, 0, 0]]
+    assert torch.equal(x.features, points[:1].to(features))
+
+
+@pytest.mark.usefixtures("either_backend")
+def test_a_voxel_averages_its_finite_values_and_only_they_get_a_gradient(device):
+    nan, inf = torch.nan, torch.inf
+    rows = [[0, 0, 0, 1, nan], [0, 0, 0, inf, -inf], [0, 0, 0, 4, nan], [5, 0, 0, 7, 8], [nan, 0, 0, 1, 1]]
+    points = torch.tensor(rows, device=device, requires_grad=True)
+    x, _ = tapconv.voxelize(points, 1)
+    assert x.features.tolist() == [[0, 0, 0, 2.5, 0], [5, 0, 0, 7, 8]]
+    (6 * x.features).sum().backward()
+    assert points.grad.tolist() == [[2, 2, 2, 3, 0], [2, 2, 2, 0, 0], [2, 2, 2, 3, 0], [6] * 5, [0] * 5]
+
+
+@pytest.mark.parametrize("bounds", [(-1, -1, -1, 1, 1, 1), (8, 8, 8, 9, 9, 9)], ids=["some", "none"])
+def test_derivatives_of_two_orders(bounds, device):
+    def features(points):
+        return tapconv.voxelize(points, 1, bounds, dtype=torch.float64)[0].features.square().sum(0)
+
+    points = torch.randn(16, 4, dtype=torch.float64).to(device).requires_grad_()
+    assert torch.autograd.gradcheck(features, points)
+    assert torch.autograd.gradgradcheck(features, points)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tapconv._coords import shifted, watched
 from tapconv._operators.define import operator
 from tapconv._operators.maps import coords_for, sites_at
 from tapconv._sites import Sites
@@ -22,6 +23,17 @@ def own_sites(coords: Tensor, grid: Sequence[int], batch_size: int | None, check
 @own_sites.register_fake
 def _(coords: Tensor, *_: Any) -> Tensor:
     return coords.new_empty(coords.shape, dtype=torch.int32)
+
+
+@operator()
+def shifted_coords(coords: Tensor, shift: Sequence[int]) -> Tensor:
+    """An operator, so that the result has memory of its own, by which other operators may find their maps."""
+    return shifted(watched(coords), shift)
+
+
+@shifted_coords.register_fake
+def _(coords: Tensor, shift: Sequence[int]) -> Tensor:
+    return coords.new_empty(coords.shape)
 
 
 @operator()
@@ -46,7 +58,7 @@ def _(coords: Tensor, *_: Any) -> Tensor:
 
 @operator()
 def prune_sites(coords: Tensor, grid: Sequence[int], keep: Tensor) -> tuple[Tensor, Tensor]:
-    kept, table = for_values(coords.device).prune_sites(coords, grid, keep)
+    kept, table = for_values(coords.device).prune_sites(watched(coords), grid, keep)
     return _alone(kept), _alone(table.rows)
 
 
@@ -70,7 +82,7 @@ def _(dense: Tensor) -> Tensor:
 def find_rows(
     coords: Tensor, grid: Sequence[int], batch_size: int | None, points: Tensor, scale: Sequence[int]
 ) -> Tensor:
-    return for_values(coords.device).find_rows(coords, grid, batch_size, points, scale).rows
+    return for_values(coords.device).find_rows(watched(coords), grid, batch_size, points, scale).rows
 
 
 @find_rows.register_fake
@@ -82,7 +94,7 @@ def _(coords: Tensor, grid: Sequence[int], batch_size: int | None, points: Tenso
 def find_corners(
     coords: Tensor, grid: Sequence[int], batch_size: int | None, points: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    rows, weights, _ = for_values(coords.device).find_corners(coords, grid, batch_size, points, dtype)
+    rows, weights, _ = for_values(coords.device).find_corners(watched(coords), grid, batch_size, points, dtype)
     assert weights is not None
     return rows, weights
 
@@ -97,7 +109,7 @@ def _(
 
 @operator(capturable=True)
 def encode_sites(curve: str, coords: Tensor, grid: Sequence[int], batch_size: int) -> Tensor:
-    return for_values(coords.device).encode_sites(Curve[curve], coords, grid, batch_size)
+    return for_values(coords.device).encode_sites(Curve[curve], watched(coords), grid, batch_size)
 
 
 @encode_sites.register_fake

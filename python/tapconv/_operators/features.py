@@ -6,6 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from tapconv._coords import watched
 from tapconv._direct_autograd import backend_of, empty_trace
 from tapconv._operators.define import operator
 from tapconv._operators.maps import links_from
@@ -141,7 +142,7 @@ reduce.register_autograd(_differentiate_reduce, setup_context=_save_reduce)
 
 @operator()
 def to_dense(coords: Tensor, features: Tensor, shape: Sequence[int]) -> Tensor:
-    return for_values(coords.device).to_dense(coords, features, shape)
+    return for_values(coords.device).to_dense(watched(coords), features, shape)
 
 
 @to_dense.register_fake

@@ -6,18 +6,21 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tapconv._coords import watched
 from tapconv._sites import Sites
 from tapconv.backends.interface import Geometry, Links, RowTable
 
 # By memory, because autograd may hand the backward pass another tensor on it. What it holds cannot change: coordinates
 # come from a `Sites` or from an operator. Each entry has its own copy of them, so it does not keep its key alive.
-_sites: weakref.WeakKeyDictionary[torch.UntypedStorage, Sites] = weakref.WeakKeyDictionary()
+# Then by grid, because each layer on an open grid extends it in its own way.
+_sites: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[tuple[int, ...], Sites]] = weakref.WeakKeyDictionary()
 
 
 def sites_at(coords: Tensor, grid: Sequence[int], batch_size: int | None = None) -> Sites:
-    sites = _sites.get(coords.untyped_storage())
-    if sites is None or sites.spatial_shape != tuple(grid) or sites.coords.shape != coords.shape:
-        sites = _sites[coords.untyped_storage()] = Sites(coords, grid, batch_size, check=False)
+    by_grid = _sites.setdefault(watched(coords).untyped_storage(), {})
+    sites = by_grid.get(tuple(grid))
+    if sites is None or sites._coords.shape != coords.shape:
+        sites = by_grid[tuple(grid)] = Sites(coords, grid, batch_size, check=False)
     if sites._batch_size is None:
         sites._batch_size = batch_size
     return sites
@@ -25,8 +28,8 @@ def sites_at(coords: Tensor, grid: Sequence[int], batch_size: int | None = None)
 
 def coords_for(sites: Sites) -> Tensor:
     """A new tensor, as an operator must return, by which `sites_at` finds these sites."""
-    coords = sites.coords.clone()
-    _sites[coords.untyped_storage()] = sites
+    coords = sites._grid_coords.clone()
+    _sites[coords.untyped_storage()] = {sites.spatial_shape: sites}
     return coords
 
 

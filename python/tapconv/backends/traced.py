@@ -31,6 +31,10 @@ def own_sites(coords: Tensor, grid: Sequence[int], batch_size: int | None, check
     return cast(Tensor, _OPERATORS.own_sites(coords, grid, batch_size, check))
 
 
+def shifted_coords(coords: Tensor, shift: Sequence[int]) -> Tensor:
+    return cast(Tensor, _OPERATORS.shifted_coords(coords, shift))
+
+
 def reached_sites(
     coords: Tensor, grid: Sequence[int], geometry: Geometry, batch_size: int | None
 ) -> tuple[Tensor, list[int]]:

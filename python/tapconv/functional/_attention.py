@@ -111,5 +111,5 @@ def _checked_offsets(offsets: Tensor | Sequence[int], packed: Tensor, name: str)
 
 def _by_sample(x: SparseTensor, samples: int) -> tuple[Tensor, Tensor]:
     """The rows in the order of their samples, and where each sample begins among them."""
-    indices, order = x.coords[:, 0].contiguous().sort(stable=True)
+    indices, order = x.sites._sample_indices().sort(stable=True)
     return order, torch.searchsorted(indices, torch.arange(samples + 1, dtype=indices.dtype, device=indices.device))

@@ -66,8 +66,9 @@ def sparse_conv(
     Args:
         stride: The step of the kernel, for all axes or for each.
         padding: The empty cells added at both ends, for all axes or for each.
-        sites: The output sites, or a tensor on them, in the grid that the dense layer would give. Without them the
-            layer creates its sites, which waits for the GPU once for each input `Sites` and geometry.
+        sites: The output sites, or a tensor on them, in the grid that the dense layer would give unless either grid
+            is open. Without them the layer creates its sites, which waits for the GPU once for each input `Sites` and
+            geometry.
 
     Returns:
         Features `[M, C_out]` on `sites`, or else on the created sites in lexicographic order.
@@ -125,7 +126,7 @@ def convolve(
     if not usual or may_autocast(features):
         features = _checked_features(x, weight, bias)
     source = x._sites
-    dimensions = len(source._spatial_shape)
+    dimensions = len(source._grid.shape)
     geometry, channelwise, method = _plan(
         dimensions, features.shape[1], weight.shape, stride, padding, dilation, groups, algorithm, transposed
     )

@@ -68,11 +68,11 @@ def _pool(
     sites = x.sites._reached(geometry)
     reversible = x.features.requires_grad and torch.is_grad_enabled()
     map = x.sites._conv_map(sites, geometry, reversible, channelwise=True)
-    return SparseTensor._on(sites, reduce(map, reduction, x.features, sites.coords.shape[0]))
+    return SparseTensor._on(sites, reduce(map, reduction, x.features, sites._coords.shape[0]))
 
 
 def _global_pool(x: SparseTensor, reduction: Reduction) -> Tensor:
     require_sparse(x)
     require_size("the result, with a row for each sample,", rows=x.batch_size)
-    samples = RowTable(x.coords[:, :1].contiguous(), scatters=True)
+    samples = RowTable(x.sites._sample_indices()[:, None], scatters=True)
     return reduce(samples, reduction, x.features, x.batch_size)

@@ -5,11 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tapconv import _grid
 from tapconv._arguments import per_axis, require_size, require_tensor
+from tapconv._autograd import is_recorded
 from tapconv._direct_autograd import gather
 from tapconv._sites import Geometry, Sites
 from tapconv._tensor import SparseTensor, require_sparse, sites_of
+from tapconv._tracing import is_tracing
+from tapconv.backends import traced
 from tapconv.backends.choice import for_device
+from tapconv.backends.interface import RowTable
 
 
 def upsample(
@@ -20,17 +25,19 @@ def upsample(
     Args:
         x: The parents.
         scale_factor: For all axes or for each.
-        sites: The output sites, or a tensor on them. Their grid divided by `scale_factor`, rounded either way, must be
-            that of `x`. A site without a parent gets zeros. By default, all children in lexicographic order, which
-            waits for the GPU once for each input `Sites` and factor.
+        sites: The output sites, or a tensor on them. Unless either grid is open, theirs divided by `scale_factor`,
+            rounded either way, must be that of `x`. A site without a parent gets zeros. By default, all children in
+            lexicographic order, which waits for the GPU once for each input `Sites` and factor.
     """
     require_sparse(x)
     scale = per_axis(scale_factor, len(x.spatial_shape), "scale_factor")
     sites = x.sites._reached(_blocks(scale)) if sites is None else sites_of(sites)
     fine, coarse = sites.spatial_shape, x.spatial_shape
-    if len(fine) != len(coarse) or any(abs(f - c * s) >= s for f, c, s in zip(fine, coarse, scale, strict=True)):
+    if sites._grid.is_open or x.sites._grid.is_open:
+        _grid.require_same_axes(sites._grid, x.sites._grid)
+    elif len(fine) != len(coarse) or any(abs(f - c * s) >= s for f, c, s in zip(fine, coarse, scale, strict=True)):
         raise ValueError(f"the grid of sites, {fine}, is not {coarse} upsampled by {scale}")
-    return SparseTensor._on(sites, _read_cells(x, sites.coords, scale))
+    return SparseTensor._on(sites, _read_sites(x, sites, scale))
 
 
 def prune(x: SparseTensor, keep: Tensor) -> SparseTensor:
@@ -39,12 +46,12 @@ def prune(x: SparseTensor, keep: Tensor) -> SparseTensor:
     require_tensor(keep, "keep")
     if keep.dtype is not torch.bool:
         raise TypeError(f"keep must hold booleans, not {keep.dtype}")
-    coords, rows = for_device(x.coords.device).prune_sites(x.coords, x.spatial_shape, keep)
-    return SparseTensor._on(Sites._adopt(coords, x.spatial_shape, x.sites._batch_size), gather(rows, x.features))
+    coords, rows = for_device(x.sites._device).prune_sites(x.sites._grid_coords, x.spatial_shape, keep)
+    return SparseTensor._on(Sites._on(x.sites._grid, coords, x.sites._batch_size), gather(rows, x.features))
 
 
 def add(a: SparseTensor, b: SparseTensor) -> SparseTensor:
-    """The sum of two tensors of one width and grid. Each is zero where it has no site.
+    """The sum of two tensors of one width, and of one grid unless either is open. Each is zero where it has no site.
 
     Tensors on the same `Sites` object are added row by row. Otherwise the result lies on the union of their sites, in
     lexicographic order, and finding that waits for the GPU once.
@@ -64,7 +71,7 @@ def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
 
 
 def sample(x: SparseTensor, points: Tensor, mode: str = "linear") -> Tensor:
-    """The features at points between the sites, with a gradient for the features only.
+    """The features at points between the sites, with gradients for the features and the points.
 
     Args:
         x: Cell `i` covers `[i, i + 1)`, and its features lie at `i + 0.5`.
@@ -81,26 +88,78 @@ def sample(x: SparseTensor, points: Tensor, mode: str = "linear") -> Tensor:
         raise ValueError(f"mode must be linear or nearest, not {mode!r}")
     if not points.is_floating_point():
         raise TypeError(f"points must be floating, not {points.dtype}")
-    columns = x.coords.shape[1]
+    columns = 1 + len(x.spatial_shape)
     if points.shape[-1:] != (columns,):
         raise ValueError(
             f"points must be [..., {columns}], the sample's index and then a position, not {list(points.shape)}"
         )
     require_size("points", rows=points.numel() // columns)
-    flat = points.detach().reshape(-1, columns).to(torch.promote_types(points.dtype, torch.float32))
+    flat = points.reshape(-1, columns).to(torch.promote_types(points.dtype, torch.float32))
     if mode == "nearest":
-        values = _read_cells(x, flat)
+        values = _read_cells(x, _from_origin(flat.detach(), x.sites._grid, floor=True))
+        if is_recorded(flat):  # An empty sum joins the points to the graph, with a gradient of zero.
+            values = values + flat[:, :0].sum(1, keepdim=True).to(values.dtype)
     else:
-        backend = for_device(x.coords.device)
-        corners = backend.find_corners(x.coords, x.spatial_shape, x.sites._batch_size, flat, x.features.dtype)
+        sites, flat = x.sites, _from_origin(flat, x.sites._grid)
+        corners = for_device(sites._device).find_corners(
+            sites._grid_coords, sites.spatial_shape, sites._batch_size, flat.detach(), x.features.dtype
+        )
         values = gather(corners, x.features)
+        if is_recorded(flat):
+            values = values + _motion(x, flat, values.detach()).to(values.dtype)
     return values.view(*points.shape[:-1], values.shape[1])
 
 
+def _from_origin(points: Tensor, grid: _grid.Grid, floor: bool = False) -> Tensor:
+    """Points that count from the grid's first cell, in float64 if that could round. `floor` keeps only their cells."""
+    if all(grid.anchored):
+        return points
+    samples, *positions = _widest(points.floor() if floor else points).unbind(1)
+    return torch.stack([samples, *(axis - first for axis, first in zip(positions, grid.origin, strict=True))], dim=1)
+
+
+def _widest(points: Tensor) -> Tensor:
+    return points if points.is_mps else points.double()
+
+
+def _motion(x: SparseTensor, points: Tensor, values: Tensor) -> Tensor:
+    """Zeros, with the derivatives that linear sampling has through its weights, to any order. `values` is its result.
+
+    It finds the corners anew, because one without weight still has a slope. On a centre that is the slope above it.
+    """
+    points, dimensions = _widest(points), points.shape[1] - 1
+    centred = points[:, None, 1:].where(points[:, None, 1:].isfinite(), -2) - 0.5  # Nothing lies around -2.
+    below = centred.detach().floor()
+    axes, corners = torch.arange(dimensions, device=points.device), torch.arange(2**dimensions, device=points.device)
+    is_upper = (corners[:, None] >> axes) % 2 == 1
+    cells = torch.cat([points.detach()[:, None, :1].expand(-1, 2**dimensions, 1), below + is_upper], dim=2)
+    table = _find_cells(x, cells.flatten(0, 1))
+
+    weights = (table.rows >= 0).view(-1, 2**dimensions).to(points.dtype)
+    for factor in torch.where(is_upper, centred - below, below + 1 - centred).unbind(2):
+        weights = weights * factor
+    totals = weights.sum(1, keepdim=True)
+    weights = (weights / totals.where(totals > 0, 1)).where(totals > 0, 0)
+
+    # The weights add up to one, so subtracting `values` changes no derivative, but spares them a cancellation.
+    dtype = torch.promote_types(values.dtype, torch.float32)
+    slopes = gather(table, x.features).unflatten(0, (-1, 2**dimensions)).to(dtype) - values[:, None]
+    return ((weights - weights.detach()).to(dtype)[:, :, None] * slopes.where(slopes.isfinite(), 0)).sum(1)
+
+
+def _find_cells(x: SparseTensor, points: Tensor, scale: Sequence[int] | None = None) -> RowTable:
+    """The `points` count from the first cell of the grid of `x`."""
+    sites, scale = x.sites, scale or (1,) * len(x.spatial_shape)
+    backend = for_device(sites._device)
+    return backend.find_rows(sites._grid_coords, sites.spatial_shape, sites._batch_size, points, scale)
+
+
 def _read_cells(x: SparseTensor, points: Tensor, scale: Sequence[int] | None = None) -> Tensor:
-    scale = scale or (1,) * len(x.spatial_shape)
-    rows = for_device(x.coords.device).find_rows(x.coords, x.spatial_shape, x.sites._batch_size, points, scale)
-    return gather(rows, x.features)
+    return gather(_find_cells(x, points, scale), x.features)
+
+
+def _read_sites(x: SparseTensor, sites: Sites, scale: Sequence[int] | None = None) -> Tensor:
+    return _read_cells(x, sites._shifted_coords(_grid.shift_onto(sites._grid, x.sites._grid, scale)), scale)
 
 
 def _blocks(scale: tuple[int, ...]) -> Geometry:
@@ -114,8 +173,6 @@ def _check_operands(tensors: Sequence[SparseTensor]) -> None:
     first = tensors[0]
     for x in tensors:
         require_sparse(x, "each operand")
-        if x.spatial_shape != first.spatial_shape:
-            raise ValueError(f"the operands' grids differ: {first.spatial_shape} and {x.spatial_shape}")
         if x.features.device != first.features.device:
             raise ValueError(f"the operands' devices differ: {first.features.device} and {x.features.device}")
 
@@ -125,8 +182,19 @@ def _align(tensors: Sequence[SparseTensor]) -> tuple[Sites, list[Tensor]]:
     first = tensors[0]
     if all(x.sites is first.sites for x in tensors):
         return first.sites, [x.features for x in tensors]
+    grid = _common_grid([x.sites._grid for x in tensors])
     known = [x.sites._batch_size for x in tensors if x.sites._batch_size is not None]
     batch_size = max(known) if len(known) == len(tensors) else None
-    everything = Sites(torch.cat([x.coords for x in tensors]), first.spatial_shape, batch_size, check=False)
-    union = everything._reached(_blocks((1,) * len(first.spatial_shape)))
-    return union, [_read_cells(x, union.coords) for x in tensors]
+    coords = torch.cat([x.sites._shifted_coords(_grid.shift_onto(x.sites._grid, grid)) for x in tensors])
+    if is_tracing():
+        coords = traced.own_sites(coords, grid.shape, batch_size, False)
+    union = Sites._on(grid, coords, batch_size)._reached(_blocks((1,) * len(grid.shape)))
+    return union, [_read_sites(x, union) for x in tensors]
+
+
+def _common_grid(grids: Sequence[_grid.Grid]) -> _grid.Grid:
+    is_open = any(grid.is_open for grid in grids)
+    for grid in grids:
+        if len(grid.shape) != len(grids[0].shape) or (not is_open and grid.shape != grids[0].shape):
+            raise ValueError(f"the operands' grids differ: {grids[0].shape} and {grid.shape}")
+    return _grid.hull(grids) if is_open else grids[0]

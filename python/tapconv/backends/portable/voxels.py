@@ -26,7 +26,7 @@ def voxelize(
     positions = values[:, :3]
     if bounds is None and len(positions):
         lower = positions.min(axis=0).tolist()
-        corners = np.array([lower, positions.max(axis=0)])
+        corners = np.array([lower, positions.max(axis=0)], dtype=host.numpy().dtype)
         *_, grid = _core.voxelize(torch.from_numpy(corners), voxel_size, None)  # The grid, held to the limits.
 
     # A position that is kept may lie a sliver outside the grid, and then belongs to the nearest voxel.
