@@ -58,3 +58,15 @@ def watched(coords: Tensor) -> Tensor:
     """For operators: the kernels' `coords`, unless a copy of them has been changed."""
     require_unchanged(_by_memory.get(coords.untyped_storage(), ()))
     return coords
+
+
+def watch_fake(coords: Tensor, copy: Tensor) -> Tensor:
+    """A graph would drop a change that the traced code itself makes, so a tracer's fake tensors are watched too."""
+    if not copy.is_inference():
+        vars(coords).setdefault("_tapconv_copies", []).append(Copy(copy, copy._version, None))
+    return copy
+
+
+def require_unchanged_fakes(tensors: Sequence[Tensor]) -> None:
+    for coords in tensors:
+        require_unchanged(vars(coords).get("_tapconv_copies", ()))

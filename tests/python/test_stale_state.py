@@ -13,6 +13,7 @@ from tapconv import SparseTensor
 from tapconv import functional as F
 
 needs_gpu = pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU and a build with CUDA")
+needs_tracing = pytest.mark.skipif(torch.__version__ < "2.11", reason="older tracers cannot follow the sparse layers")
 
 OPERATIONS = {
     "submanifold": lambda x: F.submanifold_conv(x, x.features.new_ones(8, 3, 3, 3, 8)).features,
@@ -53,7 +54,7 @@ def test_a_change_through_numpy_is_refused():
         OPERATIONS["submanifold"](x)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.11", reason="older tracers cannot follow the sparse layers")
+@needs_tracing
 @pytest.mark.parametrize("name", ["submanifold", "global", "dense"])
 def test_a_compiled_graph_refuses_changed_coords(name, device):
     torch.compiler.reset()
@@ -62,6 +63,18 @@ def test_a_compiled_graph_refuses_changed_coords(name, device):
     x.coords[0, 1] ^= 1
     with pytest.raises(RuntimeError, match="changed in place"):
         compiled(x)
+
+
+@needs_tracing
+@pytest.mark.parametrize("operation", OPERATIONS.values(), ids=OPERATIONS)
+def test_a_change_within_compiled_code_is_refused(operation, device):
+    def flip(x):
+        x.coords[:, 1] = 15 - x.coords[:, 1]
+        return operation(x)
+
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="changed in place"):
+        torch.compile(flip, backend="eager")(tensor(device))
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tapconv._coords import shifted, watched
+from tapconv._coords import require_unchanged_fakes, shifted, watch_fake, watched
 from tapconv._operators.define import operator
 from tapconv._operators.maps import coords_for, sites_at
 from tapconv._sites import Sites
@@ -33,7 +33,8 @@ def shifted_coords(coords: Tensor, shift: Sequence[int]) -> Tensor:
 
 @shifted_coords.register_fake
 def _(coords: Tensor, shift: Sequence[int]) -> Tensor:
-    return coords.new_empty(coords.shape)
+    require_unchanged_fakes([coords])
+    return watch_fake(coords, coords.new_empty(coords.shape))
 
 
 @operator()
@@ -53,6 +54,7 @@ def reached_sites(
 
 @reached_sites.register_fake
 def _(coords: Tensor, *_: Any) -> Tensor:
+    require_unchanged_fakes([coords])
     return coords.new_empty(_unknown_rows(), coords.shape[1])
 
 
@@ -64,6 +66,7 @@ def prune_sites(coords: Tensor, grid: Sequence[int], keep: Tensor) -> tuple[Tens
 
 @prune_sites.register_fake
 def _(coords: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    require_unchanged_fakes([coords])
     rows = _unknown_rows()
     return coords.new_empty(rows, coords.shape[1]), coords.new_empty(rows, 1)
 
@@ -87,6 +90,7 @@ def find_rows(
 
 @find_rows.register_fake
 def _(coords: Tensor, grid: Sequence[int], batch_size: int | None, points: Tensor, *_: Any) -> Tensor:
+    require_unchanged_fakes([coords])
     return coords.new_empty(points.shape[0], 1)
 
 
@@ -103,6 +107,7 @@ def find_corners(
 def _(
     coords: Tensor, grid: Sequence[int], batch_size: int | None, points: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
+    require_unchanged_fakes([coords])
     rows = coords.new_empty(points.shape[0], 2 ** len(grid))
     return rows, torch.empty_like(rows, dtype=torch.promote_types(dtype, torch.float32))
 
@@ -114,6 +119,7 @@ def encode_sites(curve: str, coords: Tensor, grid: Sequence[int], batch_size: in
 
 @encode_sites.register_fake
 def _(curve: str, coords: Tensor, *_: Any) -> Tensor:
+    require_unchanged_fakes([coords])
     return coords.new_empty(coords.shape[0], dtype=torch.int64)
 
 

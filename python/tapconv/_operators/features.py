@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from tapconv._coords import watched
+from tapconv._coords import require_unchanged_fakes, watched
 from tapconv._direct_autograd import backend_of, empty_trace
 from tapconv._operators.define import operator
 from tapconv._operators.maps import links_from
@@ -30,6 +30,7 @@ def sparse_conv(
 
 @sparse_conv.register_fake
 def _(features: Tensor, weight: Tensor, bias: Tensor | None, coords: Sequence[Tensor], *_: Any) -> Tensor:
+    require_unchanged_fakes(coords)
     return features.new_empty(coords[-1].shape[0], weight.shape[0])
 
 
@@ -108,6 +109,7 @@ def reduce(
 
 @reduce.register_fake
 def _(features: Tensor, tensors: Any, recipe: Any, reduction: str, rows: int) -> tuple[Tensor, Tensor]:
+    require_unchanged_fakes(tensors)
     trace = empty_trace(Reduction[reduction], features, rows)
     return features.new_empty(rows, features.shape[1]), _or_empty(trace, features)
 
@@ -147,6 +149,7 @@ def to_dense(coords: Tensor, features: Tensor, shape: Sequence[int]) -> Tensor:
 
 @to_dense.register_fake
 def _(coords: Tensor, features: Tensor, shape: Sequence[int]) -> Tensor:
+    require_unchanged_fakes([coords])
     return features.new_empty(shape)
 
 

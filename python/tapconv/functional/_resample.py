@@ -143,7 +143,7 @@ def _motion(x: SparseTensor, points: Tensor, values: Tensor) -> Tensor:
 
     # The weights add up to one, so subtracting `values` changes no derivative, but spares them a cancellation.
     dtype = torch.promote_types(values.dtype, torch.float32)
-    slopes = gather(table, x.features).unflatten(0, (-1, 2**dimensions)).to(dtype) - values[:, None]
+    slopes: Tensor = gather(table, x.features).unflatten(0, (-1, 2**dimensions)).to(dtype) - values[:, None]
     return ((weights - weights.detach()).to(dtype)[:, :, None] * slopes.where(slopes.isfinite(), 0)).sum(1)
 
 
