@@ -13,10 +13,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import report
-from benchmarks.cases import SUITES, Workloads
-from benchmarks.libraries import DEFAULT_PEERS, PEERS
+from benchmarks.peers import DEFAULT_PEERS, PEERS
+from benchmarks.reports import summary
 from benchmarks.run import Run, Settings
+from benchmarks.suites.cases import SUITES, Workloads
 from tapconv._measure import DEFAULT_PRECISIONS, PRECISIONS, choose_device
 from tapconv.backends import native
 
@@ -66,7 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     run = Run(workloads, settings)
     with PRECISIONS[settings.dtype].switches(), native.force(kernel=options.kernel, splits=options.splits):
         run.measure(cases)
-    print(f"\n{report.markdown(run.results)}\nSaved in {settings.output}")
+    print(f"\n{summary.markdown(run.results)}\nSaved in {settings.output}")
     return 0 if run.passed() else 1
 
 

@@ -14,16 +14,26 @@ from typing import Any
 
 import torch
 
-from benchmarks import report
-from benchmarks.cases import Case, Workloads
-from benchmarks.costs import measure_costs
-from benchmarks.dense import DenseCase
-from benchmarks.libraries import PEERS, Library, PlainTorch, Tapconv
-from benchmarks.measure import Figures, Layer, infer, kernel_times, measure_layer, measure_network, measure_passes
-from benchmarks.model import Model
-from benchmarks.networks import Network
-from benchmarks.problems import Conv, Problem, Sites
-from benchmarks.race import Runner, conditions, race
+from benchmarks.peers import PEERS
+from benchmarks.peers.library import Library, Tapconv
+from benchmarks.peers.pytorch import PlainTorch
+from benchmarks.reports import summary
+from benchmarks.suites.cases import Case, Workloads
+from benchmarks.suites.costs import measure_costs
+from benchmarks.suites.dense import DenseCase
+from benchmarks.suites.measure import (
+    Figures,
+    Layer,
+    infer,
+    kernel_times,
+    measure_layer,
+    measure_network,
+    measure_passes,
+)
+from benchmarks.suites.model import Model
+from benchmarks.suites.networks import Network
+from benchmarks.suites.problems import Conv, Problem, Sites
+from benchmarks.suites.race import Runner, conditions, race
 from tapconv._measure import PRECISIONS, Precision, device_name
 
 Libraries = dict[str, type[Library]]
@@ -48,7 +58,7 @@ class Run:
         comparable = settings.device.type == "cuda" and settings.dtype == "fp16"
         self._recorded = (workloads.recorded() if comparable else None) or {"device": None}
         self._start = time.perf_counter()
-        self.results: report.Results = {"setup": self._setup(), "cases": {}, "notes": []}
+        self.results: summary.Results = {"setup": self._setup(), "cases": {}, "notes": []}
 
     def measure(self, cases: dict[str, Case | DenseCase]) -> None:
         libraries: Libraries = {}
@@ -106,7 +116,7 @@ class Run:
         measured = {}
         for library, trial in trials.items():
             figures = measured[library] = self._attempt(f"{library} on {name}", trial, self._precision)
-            if times := [f"{title} {figures[key]:.3f}" for key, title in report.TIMES.items() if key in figures]:
+            if times := [f"{title} {figures[key]:.3f}" for key, title in summary.TIMES.items() if key in figures]:
                 self._say(f"  {library}: {', '.join(times)} ms")
         recorded = self._recorded.get(case.suite, {}).get(name, {})
         return facts | {"measured": measured, "recorded": {peer: recorded[peer] for peer in PEERS if peer in recorded}}
@@ -132,7 +142,7 @@ class Run:
             }
             for library, times in race(runners).items():
                 measured[library] |= times
-                self._say(f"  {library}: {', '.join(f'{report.TIMES[key]} {us:.1f}' for key, us in times.items())} us")
+                self._say(f"  {library}: {', '.join(f'{summary.TIMES[key]} {us:.1f}' for key, us in times.items())} us")
 
         times = self._recorded.get(case.suite, {}).get(name, {})
         if case.suite == "tiled":
@@ -213,17 +223,17 @@ class Run:
 
     def _save(self) -> None:
         self.results["speedups"] = {
-            suite: {source: report.comparison(cases, source) for source in report.SOURCES}
-            for suite, cases in report.by_suite(self.results).items()
+            suite: {source: summary.comparison(cases, source) for source in summary.SOURCES}
+            for suite, cases in summary.by_suite(self.results).items()
         }
         (self._settings.output / "results.json").write_text(json.dumps(self.results, indent=1))
-        (self._settings.output / "results.md").write_text(report.markdown(self.results))
+        (self._settings.output / "results.md").write_text(summary.markdown(self.results))
 
     def _plot(self) -> None:
         if importlib.util.find_spec("matplotlib") is None:
             self._say("No plot was drawn, because matplotlib is not installed.")
             return
-        importlib.import_module("benchmarks.plot").plot(self.results, self._settings.output / "speedups.png")
+        importlib.import_module("benchmarks.reports.plot").plot(self.results, self._settings.output / "speedups.png")
 
     def _note(self, message: str) -> None:
         self.results["notes"].append(message)

@@ -5,11 +5,15 @@ import weakref
 import pytest
 import torch
 
-from benchmarks import cases, costs, libraries, networks, problems, report
 from benchmarks.__main__ import main
-from benchmarks.deployed import deployed
-from benchmarks.measure import infer
-from benchmarks.model import Model
+from benchmarks.peers import PEERS
+from benchmarks.peers.library import Tapconv
+from benchmarks.peers.pytorch import PlainTorch
+from benchmarks.reports import summary
+from benchmarks.suites import cases, costs, networks, problems
+from benchmarks.suites.deployed import deployed
+from benchmarks.suites.measure import infer
+from benchmarks.suites.model import Model
 from problems import make_sites
 from tapconv import functional
 
@@ -36,12 +40,12 @@ def coordinates(geometry, batch):
 """
 
 
-class Broken(libraries.PlainTorch):
+class Broken(PlainTorch):
     def tensor(self, features, sites):
         raise RuntimeError("no kernel image")
 
 
-class Reversed(libraries.PlainTorch):
+class Reversed(PlainTorch):
     """Creates its sites in another order, as spconv does."""
 
     def layer(self, *arguments):
@@ -49,7 +53,7 @@ class Reversed(libraries.PlainTorch):
         return lambda x, onto: (y := step(x, onto))._replace(features=y.features.flip(0), coords=y.coords.flip(0))
 
 
-class Absent(libraries.PlainTorch):
+class Absent(PlainTorch):
     module = "a_library_that_is_not_installed"
 
 
@@ -119,11 +123,11 @@ def test_a_wrong_dense_result_fails_the_run(run_benchmark, monkeypatch):
     monkeypatch.setattr(functional, "conv1d", lambda *arguments: torch.conv1d(*arguments).flip(0))
     status, results = run_benchmark("--peers", "none", "--suites", "dense", cases=["line"])
     assert status == 1
-    assert "WRONG" in report.markdown(results)
+    assert "WRONG" in summary.markdown(results)
 
 
 def test_a_peer_may_create_sites_in_any_order(run_benchmark, monkeypatch):
-    monkeypatch.setitem(libraries.PEERS, "reversed", Reversed)
+    monkeypatch.setitem(PEERS, "reversed", Reversed)
     _, results = run_benchmark(
         "--suites", "strided", "--peers", "reversed", "--passes", "all", "--dtype", "fp32", cases=["down"]
     )
@@ -143,9 +147,7 @@ def test_a_peer_may_create_sites_in_any_order(run_benchmark, monkeypatch):
 def test_networks_agree_with_plain_pytorch(network, convolutions, device):
     coords, _ = make_sites(60)
     sites = problems.Sites((coords * torch.tensor([1, 9, 5, 1]).int()).to(device), (41, 32, 32), 2)
-    models = [
-        Model(network, library, sites, torch.float64) for library in (libraries.Tapconv(), libraries.PlainTorch())
-    ]
+    models = [Model(network, library, sites, torch.float64) for library in (Tapconv(), PlainTorch())]
     ours, theirs = map(infer, models)
     assert models[0].convolutions == convolutions
     assert torch.equal(ours.coords, theirs.coords)
@@ -158,8 +160,8 @@ def test_networks_agree_with_plain_pytorch(network, convolutions, device):
 
 
 def test_failing_peers_are_reported_and_the_run_goes_on(run_benchmark, monkeypatch):
-    monkeypatch.setitem(libraries.PEERS, "broken", Broken)
-    monkeypatch.setitem(libraries.PEERS, "absent", Absent)
+    monkeypatch.setitem(PEERS, "broken", Broken)
+    monkeypatch.setitem(PEERS, "absent", Absent)
     status, results = run_benchmark("--peers", "broken", "absent", "pytorch")
     assert status == 0
     assert [note.split()[0] for note in results["notes"] if "error of" not in note] == ["absent", "broken"]
@@ -169,18 +171,18 @@ def test_failing_peers_are_reported_and_the_run_goes_on(run_benchmark, monkeypat
 def test_a_peer_that_runs_out_of_memory_leaves_none_held(run_benchmark, monkeypatch):
     held = []
 
-    class Greedy(libraries.PlainTorch):
+    class Greedy(PlainTorch):
         def tensor(self, features, sites):
             self.cycle, self.workspace = self, features.clone()
             held.append(weakref.ref(self.workspace))
             raise torch.OutOfMemoryError("out of memory")
 
-    class Next(libraries.PlainTorch):
+    class Next(PlainTorch):
         def __init__(self):
             assert held[0]() is None
 
-    monkeypatch.setitem(libraries.PEERS, "greedy", Greedy)
-    monkeypatch.setitem(libraries.PEERS, "next", Next)
+    monkeypatch.setitem(PEERS, "greedy", Greedy)
+    monkeypatch.setitem(PEERS, "next", Next)
     gc.disable()
     try:
         status, results = run_benchmark("--peers", "greedy", "next", "--dtype", "fp32")
@@ -205,22 +207,22 @@ def test_the_training_map_is_compared_with_the_recorded_one():
         "measured": {"tapconv": {"map_ms": 1, "training_map_ms": 2}},
         "recorded": {"flexgemm": {"map_ms": 4, "training_map_ms": 6}, "spconv_triton": {}},
     }
-    columns = report.comparison({"a": case}, "recorded")
+    columns = summary.comparison({"a": case}, "recorded")
     assert (columns["map"]["a"], columns["training map"]["a"]) == (4, 3)
 
 
 @pytest.mark.parametrize(("suite", "case"), [("submanifold", "room-16"), ("networks", "lidar-encoder")])
 def test_a_wrong_result_fails_the_run(suite, case, run_benchmark, monkeypatch):
-    tensor = libraries.Tapconv.tensor
-    monkeypatch.setattr(libraries.Tapconv, "tensor", lambda self, rows, sites: tensor(self, rows.roll(1, 0), sites))
+    tensor = Tapconv.tensor
+    monkeypatch.setattr(Tapconv, "tensor", lambda self, rows, sites: tensor(self, rows.roll(1, 0), sites))
     status, results = run_benchmark("--peers", "none", "--suites", suite, cases=[case])
     assert status == 1
-    assert "WRONG" in report.markdown(results)
+    assert "WRONG" in summary.markdown(results)
 
 
 def test_fused_inference_is_compared_with_the_peers_plain_inference():
     cases = {"a": {"measured": {"tapconv": {"inference_ms": 3, "fused_ms": 2}, "spconv": {"inference_ms": 6}}}}
-    columns = report.comparison(cases, "measured")
+    columns = summary.comparison(cases, "measured")
     assert (columns["inference"]["a"], columns["fused inference"]["a"]) == (2, 3)
 
 
@@ -230,5 +232,5 @@ def test_speedups_take_the_faster_peer_of_each_case_and_keep_recorded_times_apar
         return {"measured": measured, "recorded": {"flexgemm": {"step_ms": 0.5}}}
 
     results = {"a": case(2, 3), "b": case(9, 8)}
-    assert report.comparison(results, "measured") == {"step": {"a": 2, "b": 8, "geometric mean": pytest.approx(4)}}
-    assert report.comparison(results, "recorded")["step"]["geometric mean"] == pytest.approx(0.5)
+    assert summary.comparison(results, "measured") == {"step": {"a": 2, "b": 8, "geometric mean": pytest.approx(4)}}
+    assert summary.comparison(results, "recorded")["step"]["geometric mean"] == pytest.approx(0.5)

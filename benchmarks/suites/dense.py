@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.problems import Normals
+from benchmarks.suites.problems import Normals
 from tapconv import functional
 from tapconv._measure import Work, worst_error, worst_errors
 

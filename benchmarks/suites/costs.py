@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from benchmarks.libraries import Tapconv
-from benchmarks.measure import Layer
-from benchmarks.problems import Conv, Problem, Sites
+from benchmarks.peers.library import Tapconv
+from benchmarks.suites.measure import Layer
+from benchmarks.suites.problems import Conv, Problem, Sites
 from tapconv import nn
 from tapconv._measure import batch_ms, wall_ms
 

@@ -24,10 +24,10 @@ import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.deployed import deployed
-from benchmarks.libraries import Library, Tapconv
-from benchmarks.model import Model
-from benchmarks.problems import Problem, in_order
+from benchmarks.peers.library import Library, Tapconv
+from benchmarks.suites.deployed import deployed
+from benchmarks.suites.model import Model
+from benchmarks.suites.problems import Problem, in_order
 from tapconv._measure import Work, batch_ms, wall_ms, worst_errors
 
 PROFILED_CALLS = 10

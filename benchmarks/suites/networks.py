@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from benchmarks.problems import Conv
+from benchmarks.suites.problems import Conv
 
 
 class Linear(NamedTuple):

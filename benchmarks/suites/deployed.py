@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import Module
 
 import tapconv
-from benchmarks.model import Model, subdivided
-from benchmarks.networks import Activation, Layer, Linear, Network, Norm, Residual, Skip, Subdivide
-from benchmarks.problems import Conv, Sites
+from benchmarks.suites.model import Model, subdivided
+from benchmarks.suites.networks import Activation, Layer, Linear, Network, Norm, Residual, Skip, Subdivide
+from benchmarks.suites.problems import Conv, Sites
 from tapconv import SparseTensor, functional, nn
 
 _ACTIVATIONS = {"relu": torch.nn.ReLU, "silu": torch.nn.SiLU}

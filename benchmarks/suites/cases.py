@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks import networks
-from benchmarks.dense import DenseCase, DenseLayer, TileSizes
-from benchmarks.problems import Conv, Sites
+from benchmarks.suites import networks
+from benchmarks.suites.dense import DenseCase, DenseLayer, TileSizes
+from benchmarks.suites.problems import Conv, Sites
 
 SUITES = ("submanifold", "strided", "depthwise", "networks", "dense", "tiled", "scaling")
 CPU_GEOMETRIES = ("lidar", "room", "object256")

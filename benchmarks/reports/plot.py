@@ -5,7 +5,7 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.report import TIMES, Cases, Results, by_suite, comparison, rival, unit
+from benchmarks.reports.summary import TIMES, Cases, Results, by_suite, comparison, rival, unit
 
 DRAWN = {"forward", "input gradient", "weight gradient", "inference", "step", "default layout", "gradients", "eager"}
 

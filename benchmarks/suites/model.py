@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.libraries import Library, Step
-from benchmarks.networks import Activation, Layer, Linear, Network, Norm, Residual, Skip, Subdivide
-from benchmarks.problems import Conv, Normals, Sites
+from benchmarks.peers.library import Library, Step
+from benchmarks.suites.networks import Activation, Layer, Linear, Network, Norm, Residual, Skip, Subdivide
+from benchmarks.suites.problems import Conv, Normals, Sites
 
 
 class Model:

@@ -1,0 +1,87 @@
+"""One adapter per library, so that all are timed by the same code."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor
+
+import tapconv
+from benchmarks.suites.problems import ONES, Conv, Problem, Sites
+from tapconv import functional
+from tapconv._measure import Work
+
+# From a library's sparse tensor to another. An inverse layer writes onto the sites of the second argument.
+Step = Callable[[Any, Any], Any]
+
+
+class Library(abc.ABC):
+    """Its sparse tensors may be of any type that has `features`."""
+
+    module: ClassVar[str]  # what must be importable
+
+    @abc.abstractmethod
+    def tensor(self, features: Tensor, sites: Sites) -> Any:
+        """A sparse tensor that has no maps yet."""
+
+    @abc.abstractmethod
+    def layer(self, conv: Conv, weight: Tensor, bias: Tensor | None, level: int) -> Step:
+        """Layers whose finer sites are the same have the same `level`, for libraries that need a key to share maps."""
+
+    def coords(self, x: Any) -> Any:
+        return x.coords
+
+    def with_features(self, x: Any, features: Tensor) -> Any:
+        return x.with_features(features)
+
+    def with_map(self, conv: Conv, x: Any, y: Any) -> Any:
+        """An input on which the layer that made `y` from `x` finds its map again, or None if there is none."""
+        return x
+
+    def map_builder(self, problem: Problem, training: bool) -> Work | None:
+        """The work from coordinates to all that forward needs, and backward too if `training`, if it is separable."""
+        return None
+
+
+class Tapconv(Library):
+    module = "tapconv"
+
+    def tensor(self, features: Tensor, sites: Sites) -> tapconv.SparseTensor:
+        return tapconv.SparseTensor(features, *sites)
+
+    def layer(self, conv: Conv, weight: Tensor, bias: Tensor | None, level: int) -> Step:
+        stride, padding, groups = conv.stride, conv.padding, conv.groups
+        if stride is None:
+            return lambda x, _: functional.submanifold_conv(x, weight, bias, groups=groups)
+        if conv.inverse:
+            return lambda x, onto: functional.sparse_conv_transpose(x, weight, bias, stride, padding, 1, groups, onto)
+        return lambda x, _: functional.sparse_conv(x, weight, bias, stride, padding, groups=groups)
+
+    def map_builder(self, problem: Problem, training: bool) -> Work:
+        conv, geometry = problem.conv, problem.conv.geometry
+
+        def build() -> object:
+            sites = self.tensor(problem.features, problem.sites).sites
+            if conv.stride is None:  # The one map serves every pass.
+                return sites._submanifold_map(conv.kernel, ONES)
+            return sites._conv_map(sites._reached(geometry), geometry, reversible=training, channelwise=False)
+
+        return build
+
+
+class Bare(NamedTuple):
+    """The sparse tensor of libraries that have none."""
+
+    features: Tensor
+    coords: Tensor
+    grid: tuple[int, ...]
+    batch_size: int
+    maps: dict[object, Any]
+
+    def with_features(self, features: Tensor) -> "Bare":
+        return Bare(features, *self[1:])
+
+
+class BareLibrary(Library):
+    def tensor(self, features: Tensor, sites: Sites) -> Bare:
+        return Bare(features, *sites, {})

@@ -1,0 +1,1 @@
+"""Results as tables and charts: of one run, and for the manual."""

@@ -1,0 +1,1 @@
+"""The cases of each suite, and how they are measured."""
