@@ -13,12 +13,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchmarks.internals import DEFAULT_PRECISIONS, PRECISIONS, choose_device, force
 from benchmarks.peers import DEFAULT_PEERS, PEERS
 from benchmarks.reports import summary
 from benchmarks.run import Run, Settings
 from benchmarks.suites.cases import SUITES, Workloads
-from tapconv._measure import DEFAULT_PRECISIONS, PRECISIONS, choose_device
-from tapconv.backends import native
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -64,7 +63,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     settings.output.mkdir(parents=True, exist_ok=True)
     run = Run(workloads, settings)
-    with PRECISIONS[settings.dtype].switches(), native.force(kernel=options.kernel, splits=options.splits):
+    with PRECISIONS[settings.dtype].switches(), force(kernel=options.kernel, splits=options.splits):
         run.measure(cases)
     print(f"\n{summary.markdown(run.results)}\nSaved in {settings.output}")
     return 0 if run.passed() else 1

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from benchmarks.internals import PRECISIONS, Precision, device_name
 from benchmarks.peers import PEERS
 from benchmarks.peers.library import Library, Tapconv
 from benchmarks.peers.pytorch import PlainTorch
@@ -34,7 +35,6 @@ from benchmarks.suites.model import Model
 from benchmarks.suites.networks import Network
 from benchmarks.suites.problems import Conv, Problem, Sites
 from benchmarks.suites.race import Runner, conditions, race
-from tapconv._measure import PRECISIONS, Precision, device_name
 
 Libraries = dict[str, type[Library]]
 Trials = dict[str, Callable[[], Figures]]  # By library.

@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchmarks.internals import Work, reference
 from benchmarks.peers.library import Bare, BareLibrary, Step
 from benchmarks.suites.problems import ONES, Conv, Problem
-from tapconv import _reference
-from tapconv._measure import Work
 
 
 class FlexGemm(BareLibrary):
@@ -42,7 +41,7 @@ class FlexGemm(BareLibrary):
                 x.features, x.coords, self._shape(x), weight, bias, cache, coords, conv.stride, conv.padding
             )
             x.maps[geometry] = cache, coords
-            return Bare(output, coords, _reference.output_grid(x.grid, geometry), x.batch_size, {})
+            return Bare(output, coords, reference.output_grid(x.grid, geometry), x.batch_size, {})
 
         return submanifold if conv.stride is None else strided
 

@@ -7,9 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor
 
 import tapconv
-from benchmarks.suites.problems import ONES, Conv, Problem, Sites
+from benchmarks.internals import Work, build_map
+from benchmarks.suites.problems import Conv, Problem, Sites
 from tapconv import functional
-from tapconv._measure import Work
 
 # From a library's sparse tensor to another. An inverse layer writes onto the sites of the second argument.
 Step = Callable[[Any, Any], Any]
@@ -58,15 +58,8 @@ class Tapconv(Library):
         return lambda x, _: functional.sparse_conv(x, weight, bias, stride, padding, groups=groups)
 
     def map_builder(self, problem: Problem, training: bool) -> Work:
-        conv, geometry = problem.conv, problem.conv.geometry
-
-        def build() -> object:
-            sites = self.tensor(problem.features, problem.sites).sites
-            if conv.stride is None:  # The one map serves every pass.
-                return sites._submanifold_map(conv.kernel, ONES)
-            return sites._conv_map(sites._reached(geometry), geometry, reversible=training, channelwise=False)
-
-        return build
+        geometry, submanifold = problem.conv.geometry, problem.conv.stride is None
+        return lambda: build_map(self.tensor(problem.features, problem.sites).sites, geometry, submanifold, training)
 
 
 class Bare(NamedTuple):

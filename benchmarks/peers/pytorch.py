@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
+from benchmarks.internals import Work, reference
 from benchmarks.peers.library import Bare, BareLibrary, Step
 from benchmarks.suites.problems import Conv, Problem
-from tapconv import _reference
-from tapconv._measure import Work
 
 
 class PlainTorch(BareLibrary):
@@ -28,11 +27,11 @@ class PlainTorch(BareLibrary):
         return lambda: self._map(problem.conv, self.tensor(problem.features, problem.sites), None)
 
     @staticmethod
-    def _map(conv: Conv, x: Bare, onto: Bare | None) -> tuple[Bare, _reference.Map]:
+    def _map(conv: Conv, x: Bare, onto: Bare | None) -> tuple[Bare, reference.Map]:
         """A tensor on the output sites, and the map to them."""
-        input = _reference.Sites(x.coords, x.grid)
+        input = reference.Sites(x.coords, x.grid)
         if conv.inverse and onto is not None:
-            return onto, conv.reference_map(input, _reference.Sites(onto.coords, onto.grid))
+            return onto, conv.reference_map(input, reference.Sites(onto.coords, onto.grid))
         if conv.geometry not in x.maps:
             output = conv.reference_sites(input)
             x.maps[conv.geometry] = output, conv.reference_map(input, output)

@@ -9,7 +9,7 @@ import itertools
 import statistics
 from typing import Any
 
-from tapconv._table import format_table
+from benchmarks.internals import format_table
 
 Results = dict[str, Any]
 Cases = dict[str, dict[str, Any]]

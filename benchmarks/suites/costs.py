@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
+from benchmarks.internals import batch_ms, wall_ms
 from benchmarks.peers.library import Tapconv
 from benchmarks.suites.measure import Layer
 from benchmarks.suites.problems import Conv, Problem, Sites
 from tapconv import nn
-from tapconv._measure import batch_ms, wall_ms
 
 GRID = (32, 32, 32)
 # Rows, input channels and output channels, chosen to reach narrow, wide, unaligned and split kernels.

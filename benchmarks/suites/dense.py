@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from benchmarks.internals import Work, worst_error, worst_errors
 from benchmarks.suites.problems import Normals
 from tapconv import functional
-from tapconv._measure import Work, worst_error, worst_errors
 
 Tiles = list[list[Tensor]]
 REFERENCE_CHANNELS = 32  # At a time, because PyTorch's float64 convolution unfolds its whole input.

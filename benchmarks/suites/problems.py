@@ -7,9 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tapconv import _reference
-from tapconv._measure import reference_results
-from tapconv.backends.native import Geometry
+from benchmarks.internals import Geometry, reference, reference_results
 
 ONES = (1, 1, 1)
 
@@ -34,13 +32,13 @@ class Conv(NamedTuple):
     def geometry(self) -> Geometry:
         return Geometry(self.kernel, self.stride or ONES, self.padding, ONES, self.inverse)
 
-    def reference_sites(self, input: _reference.Sites) -> _reference.Sites:
-        return input if self.stride is None else _reference.reached_sites(input, self.geometry)
+    def reference_sites(self, input: reference.Sites) -> reference.Sites:
+        return input if self.stride is None else reference.reached_sites(input, self.geometry)
 
-    def reference_map(self, input: _reference.Sites, output: _reference.Sites) -> _reference.Map:
+    def reference_map(self, input: reference.Sites, output: reference.Sites) -> reference.Map:
         if self.stride is None:
-            return _reference.submanifold_map(input, self.kernel, ONES)
-        return _reference.conv_map(input, output, self.geometry)
+            return reference.submanifold_map(input, self.kernel, ONES)
+        return reference.conv_map(input, output, self.geometry)
 
 
 class Normals:
@@ -61,7 +59,7 @@ class Normals:
 class Problem:
     def __init__(self, conv: Conv, sites: Sites, dtype: torch.dtype) -> None:
         self.conv, self.sites, self.device = conv, sites, sites.coords.device
-        self._input = _reference.Sites(sites.coords, sites.grid)
+        self._input = reference.Sites(sites.coords, sites.grid)
         self.output = conv.reference_sites(self._input)
         normal = Normals(self.device, dtype)
         self.weight = torch.nn.Parameter(normal.weight(conv.c_out, *conv.kernel, conv.c_in // conv.groups))
@@ -74,7 +72,7 @@ class Problem:
         return (self.features, self.weight, self.bias)
 
     @functools.cached_property
-    def map(self) -> _reference.Map:
+    def map(self) -> reference.Map:
         return self.conv.reference_map(self._input, self.output)
 
     @property

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from tapconv._measure import Precision, Work, batch_ms
+from benchmarks.internals import Precision, Work, batch_ms
 
 ROUNDS = 5
 MOST_CALLS_PER_GRAPH = 20

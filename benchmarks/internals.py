@@ -1,0 +1,50 @@
+"""All that the benchmark takes from beyond tapconv's public interface.
+
+That is the float64 reference, the timers and tolerances that it shares with `tapconv run`, and two things that users
+cannot do: force a kernel, and build a map without running a layer.
+"""
+
+import tapconv
+from tapconv import _reference as reference
+from tapconv._measure import (
+    DEFAULT_PRECISIONS,
+    PRECISIONS,
+    Precision,
+    Work,
+    batch_ms,
+    choose_device,
+    device_name,
+    reference_results,
+    wall_ms,
+    worst_error,
+    worst_errors,
+)
+from tapconv._table import format_table
+from tapconv.backends.interface import Geometry
+from tapconv.backends.native import force
+
+__all__ = [
+    "DEFAULT_PRECISIONS",
+    "PRECISIONS",
+    "Geometry",
+    "Precision",
+    "Work",
+    "batch_ms",
+    "build_map",
+    "choose_device",
+    "device_name",
+    "force",
+    "format_table",
+    "reference",
+    "reference_results",
+    "wall_ms",
+    "worst_error",
+    "worst_errors",
+]
+
+
+def build_map(sites: tapconv.Sites, geometry: Geometry, submanifold: bool, training: bool) -> object:
+    """What a layer's first call on these sites does before its product, created sites included."""
+    if submanifold:  # The one map serves every pass.
+        return sites._submanifold_map(geometry.kernel, geometry.dilation)
+    return sites._conv_map(sites._reached(geometry), geometry, reversible=training, channelwise=False)
