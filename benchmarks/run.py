@@ -14,12 +14,14 @@ from typing import Any
 
 import torch
 
-from benchmarks.internals import PRECISIONS, Precision, device_name
+from benchmarks import provenance
+from benchmarks.geometry import SCANS
+from benchmarks.internals import PRECISIONS, Precision
 from benchmarks.peers import PEERS
 from benchmarks.peers.library import Library, Tapconv
 from benchmarks.peers.pytorch import PlainTorch
 from benchmarks.reports import summary
-from benchmarks.suites.cases import Case, Workloads
+from benchmarks.suites.cases import Case
 from benchmarks.suites.costs import measure_costs
 from benchmarks.suites.dense import DenseCase
 from benchmarks.suites.measure import (
@@ -47,16 +49,18 @@ class Settings:
     training: bool
     peers: Sequence[str]
     kernel: str
+    splits: int
+    voxels: Path | None  # The real scans, in place of generated geometry.
+    recorded: dict[str, Any] | None  # Peers' fp16 times from an earlier run on a GPU, by suite and case.
+    commit: str
     output: Path
 
 
 class Run:
-    def __init__(self, workloads: Workloads, settings: Settings) -> None:
-        self._workloads = workloads
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._precision = PRECISIONS[settings.dtype]
-        comparable = settings.device.type == "cuda" and settings.dtype == "fp16"
-        self._recorded = (workloads.recorded() if comparable else None) or {"device": None}
+        self._recorded = settings.recorded or {"device": None}
         self._start = time.perf_counter()
         self.results: summary.Results = {"setup": self._setup(), "cases": {}, "notes": []}
 
@@ -84,12 +88,15 @@ class Run:
         return all(case["measured"]["tapconv"]["correct"] for case in self.results["cases"].values())
 
     def _setup(self) -> dict[str, Any]:
+        settings = self._settings
         return {
-            "device": device_name(self._settings.device),
-            "dtype": self._settings.dtype,
-            "kernel": self._settings.kernel,
-            "threads": torch.get_num_threads(),
-            "torch": torch.__version__,
+            **provenance.machine(settings.device),
+            "versions": provenance.versions(["tapconv", "triton", *(PEERS[name].package() for name in settings.peers)]),
+            "commit": settings.commit,
+            "geometry": "real scans" if settings.voxels else "generated geometry",
+            "dtype": settings.dtype,
+            "kernel": settings.kernel,
+            "splits": settings.splits,
             "recorded_device": self._recorded["device"],
         }
 
@@ -104,7 +111,7 @@ class Run:
         return libraries
 
     def _measure_case(self, name: str, case: Case, libraries: Libraries) -> dict[str, Any]:
-        sites = self._workloads.sites(case, self._settings.device)
+        sites = case.sites(self._settings.voxels, self._settings.device)
         facts = {"suite": case.suite, "geometry": case.geometry, "batch": case.batch, "rows": len(sites.coords)}
         if not isinstance(case.model, Conv):
             trials = self._network_trials(case.model, sites, libraries)
@@ -119,6 +126,8 @@ class Run:
             if times := [f"{title} {figures[key]:.3f}" for key, title in summary.TIMES.items() if key in figures]:
                 self._say(f"  {library}: {', '.join(times)} ms")
         recorded = self._recorded.get(case.suite, {}).get(name, {})
+        if recorded and not self._settings.voxels and case.geometry in SCANS:
+            self._note(f"{name} ran on generated geometry, which its recorded times may not have.")
         return facts | {"measured": measured, "recorded": {peer: recorded[peer] for peer in PEERS if peer in recorded}}
 
     def _race(self, name: str, case: DenseCase) -> dict[str, Any]:
@@ -149,8 +158,8 @@ class Run:
             recorded = {peer: {"eager_us": times[f"{peer}_us"]} for peer in problem.peers if times}
         else:
             recorded = {"pytorch": {figure: us for figure, us in times.items() if us is not None}}
-        facts = {"suite": case.suite, "size": case.size, "dtype": str(precision.dtype), **case.model._asdict()}
-        return facts | {"measured": measured, "recorded": recorded}
+        facts = {"suite": case.suite, "size": case.size, **case.model._asdict()}
+        return facts | {"dtype": str(precision.dtype), "measured": measured, "recorded": recorded}
 
     def _profile(self, case: DenseCase, figures: Figures) -> None:
         """Adds the microseconds that each pass spends in each kernel."""

@@ -1,5 +1,7 @@
 """The libraries that tapconv is timed beside."""
 
+import importlib.util
+
 from benchmarks.peers.flexgemm import FlexGemm
 from benchmarks.peers.library import Library
 from benchmarks.peers.pytorch import PlainTorch
@@ -11,4 +13,9 @@ PEERS: dict[str, type[Library]] = {
     "spconv_triton": SpconvTriton,
     "pytorch": PlainTorch,
 }
-DEFAULT_PEERS = {"cuda": ["flexgemm", "spconv", "spconv_triton"], "cpu": ["pytorch"]}
+
+
+def default_peers(device_type: str) -> list[str]:
+    """The GPU libraries that are installed. Without any, and on the CPU, plain PyTorch."""
+    libraries = ("flexgemm", "spconv", "spconv_triton") if device_type == "cuda" else ()
+    return [name for name in libraries if importlib.util.find_spec(PEERS[name].package())] or ["pytorch"]

@@ -20,6 +20,10 @@ class Library(abc.ABC):
 
     module: ClassVar[str]  # what must be importable
 
+    @classmethod
+    def package(cls) -> str:
+        return cls.module.partition(".")[0]
+
     @abc.abstractmethod
     def tensor(self, features: Tensor, sites: Sites) -> Any:
         """A sparse tensor that has no maps yet."""

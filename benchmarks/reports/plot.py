@@ -10,20 +10,27 @@ from benchmarks.reports.summary import TIMES, Cases, Results, by_suite, comparis
 DRAWN = {"forward", "input gradient", "weight gradient", "inference", "step", "default layout", "gradients", "eager"}
 
 
+Series = dict[str, dict[str, float]]  # By figure, then by case.
+
+
 def plot(results: Results, path: Path) -> None:
-    suites = by_suite(results)
-    heights = [1.5 + 0.4 * len(cases) for cases in suites.values()]
+    charts = {suite: _series(suite, cases) for suite, cases in by_suite(results).items()}
+    draw(f"tapconv on {results['setup']['device']}, {results['setup']['dtype']}", charts, path)
+
+
+def draw(title: str, charts: dict[str, tuple[Series, str]], path: Path, description: str | None = None) -> None:
+    """Each suite's chart is its series and their axis's label. The description goes into the file's metadata."""
+    heights = [1.5 + 0.4 * max(map(len, series.values()), default=0) for series, _ in charts.values()]
     figure = Figure(figsize=(8, 0.4 + sum(heights)), layout="constrained")
-    figure.suptitle(f"tapconv on {results['setup']['device']}, {results['setup']['dtype']}")
+    figure.suptitle(title)
     for axes, suite in zip(
-        figure.subplots(len(suites), squeeze=False, height_ratios=heights).flat, suites, strict=True
+        figure.subplots(len(charts), squeeze=False, height_ratios=heights).flat, charts, strict=True
     ):
-        _draw(axes, suite, suites[suite])
-    figure.savefig(path, dpi=130)
+        _draw(axes, suite, *charts[suite])
+    figure.savefig(path, dpi=130, metadata={"Description": description})
 
 
-def _draw(axes: Axes, suite: str, cases: Cases) -> None:
-    series, label = _series(suite, cases)
+def _draw(axes: Axes, suite: str, series: Series, label: str) -> None:
     names = list(dict.fromkeys(name for column in series.values() for name in column))
     for index, (title, column) in enumerate(series.items()):
         height = 0.8 / len(series)
@@ -41,7 +48,7 @@ def _draw(axes: Axes, suite: str, cases: Cases) -> None:
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, borderaxespad=0)
 
 
-def _series(suite: str, cases: Cases) -> tuple[dict[str, dict[str, float]], str]:
+def _series(suite: str, cases: Cases) -> tuple[Series, str]:
     """Speed-ups over this run's peers, else over recorded ones, else tapconv's own times."""
     for source, when in (("measured", "in the same run"), ("recorded", "as recorded earlier")):
         if series := {title: column for title, column in comparison(cases, source).items() if title in DRAWN}:

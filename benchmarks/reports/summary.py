@@ -1,8 +1,8 @@
 """Speed-ups, and the results as Markdown.
 
-`results["cases"][case]["measured"][library]` holds this run's figures, as `measure.py` and `dense.py` define them, or a
-"failure".
-`results["cases"][case]["recorded"][peer]` holds those of the workloads folder.
+`results["cases"][case]["measured"][library]` holds this run's figures, as `suites/measure.py` and `suites/dense.py`
+define them, or a "failure".
+`results["cases"][case]["recorded"][peer]` holds those of `--recorded`.
 """
 
 import itertools
@@ -102,7 +102,8 @@ def markdown(results: Results) -> str:
     setup = results["setup"]
     sections = [
         f"# tapconv: {setup['device']}, {setup['dtype']}",
-        f"PyTorch {setup['torch']}, {setup['threads']} threads, kernel: {setup['kernel'] or 'automatic'}.",
+        f"Commit {setup['commit']}, {setup['geometry']}, PyTorch {setup['torch']}, {setup['threads']} threads, "
+        f"kernel: {setup['kernel'] or 'automatic'}.",
     ]
     for suite, cases in by_suite(results).items():
         sections += [f"## {suite.capitalize()}", f"### Times in {unit(suite)}", _figures_table(cases)]

@@ -1,24 +1,17 @@
-"""The suites of cases that a workloads folder gives."""
+"""The cases of each suite on a device."""
 
-import json
-import runpy
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from benchmarks import geometry, workloads
 from benchmarks.suites import networks
-from benchmarks.suites.dense import DenseCase, DenseLayer, TileSizes
+from benchmarks.suites.dense import DenseCase, TileSizes
 from benchmarks.suites.problems import Conv, Sites
 
 SUITES = ("submanifold", "strided", "depthwise", "networks", "dense", "tiled", "scaling")
-CPU_GEOMETRIES = ("lidar", "room", "object256")
-CPU_WIDTHS = (16, 32, 64, 128)
-DEPTHWISE_GEOMETRIES = ("object256", "object512", "object1024")
-DEPTHWISE_WIDTHS = (64, 256)
-SCALING_BATCHES = {"cuda": (3, 31, 310), "cpu": (1, 10)}  # Of LiDAR scans, up to 20 million sites.
-DTYPE_NAMES = {"float16": "fp16", "bfloat16": "bf16"}
 LARGE_PRODUCT_FLOPS = 1e11
 CPU_SHRINKAGE = 4  # Of every side of a large product's tiles.
 
@@ -29,63 +22,40 @@ class Case(NamedTuple):
     batch: int
     model: Conv | networks.Network
 
+    def sites(self, voxels: Path | None, device: torch.device) -> Sites:
+        """From the real scans in `voxels`, or else generated."""
+        sample = geometry.load(self.geometry, voxels)
+        return Sites(torch.from_numpy(geometry.coordinates(sample, self.batch)).to(device), sample.grid, self.batch)
 
-class Workloads:
-    """A folder with a `workloads.py`, which docs/development.md describes, and optionally `baselines/h100.json`."""
 
-    def __init__(self, folder: Path) -> None:
-        self._definitions = runpy.run_path(str(folder / "workloads.py"))
-        self._baselines = folder / "baselines" / "h100.json"
-
-    def cases(self, suite: str, device: torch.device) -> Mapping[str, Case | DenseCase]:
-        if suite == "dense":
-            return {
-                name: _dense_case(size, entry)
-                for size in ("small", "large")
-                for name, entry in self._definitions[f"DENSE_{size.upper()}"].items()
-            }
-        if suite == "tiled":
-            return {name: _tiled_case(TileSizes(*entry), device) for name, entry in self._definitions["TILED"].items()}
-        if suite == "networks":
-            return {name: Case(suite, *entry) for name, entry in networks.NETWORKS.items()}
-        if suite == "depthwise":
-            return {
-                f"depthwise-{name}-{width}": Case(suite, name, 1, Conv(width, width, groups=width))
-                for name in DEPTHWISE_GEOMETRIES
-                for width in DEPTHWISE_WIDTHS
-            }
-        if suite == "scaling":
-            return {
-                f"scans-{batch}": Case(suite, "lidar", batch, Conv(32, 32)) for batch in SCALING_BATCHES[device.type]
-            }
-        if suite == "submanifold" and device.type == "cpu":
-            return {
-                f"{name}-{width}": Case(suite, name, 1, Conv(width, width))
-                for name in CPU_GEOMETRIES
-                for width in CPU_WIDTHS
-            }
-        fields = Conv._fields[: 5 if suite == "strided" else 3]
+def cases_of(suite: str, device_type: str) -> Mapping[str, Case | DenseCase]:
+    on_cpu = device_type == "cpu"
+    if suite == "dense":
+        sizes = {"small": workloads.DENSE_SMALL, "large": workloads.DENSE_LARGE}
         return {
-            name: Case(suite, entry.geometry, entry.batch, Conv(*(getattr(entry, field) for field in fields)))
-            for name, entry in self._definitions[suite.upper()].items()
+            name: DenseCase(suite, size, layer.dtype, layer)
+            for size, layers in sizes.items()
+            for name, layer in layers.items()
         }
+    if suite == "tiled":
+        return {name: _tiled_case(TileSizes(*entry), on_cpu) for name, entry in workloads.TILED.items()}
+    if suite == "networks":
+        entries = workloads.CPU_NETWORKS if on_cpu else workloads.NETWORKS
+        return {
+            name: Case(suite, sites, batch, getattr(networks, network)())
+            for name, (sites, batch, network) in entries.items()
+        }
+    layers = {
+        "submanifold": workloads.CPU_SUBMANIFOLD if on_cpu else workloads.SUBMANIFOLD,
+        "strided": workloads.STRIDED,
+        "depthwise": workloads.CPU_DEPTHWISE if on_cpu else workloads.DEPTHWISE,
+        "scaling": workloads.CPU_SCALING if on_cpu else workloads.SCALING,
+    }[suite]
+    return {name: Case(suite, layer.geometry, layer.batch, Conv(*layer[2:])) for name, layer in layers.items()}
 
-    def sites(self, case: Case, device: torch.device) -> Sites:
-        coords, grid = self._definitions["coordinates"](case.geometry, case.batch)
-        return Sites(torch.from_numpy(coords).to(device), tuple(grid), case.batch)
 
-    def recorded(self) -> dict[str, Any] | None:
-        """The peers' fp16 times from an earlier run, by suite and case, if the folder has them."""
-        return json.loads(self._baselines.read_text()) if self._baselines.exists() else None
-
-
-def _dense_case(size: str, entry: Any) -> DenseCase:
-    layer = DenseLayer(*(getattr(entry, field) for field in DenseLayer._fields))
-    return DenseCase("dense", size, DTYPE_NAMES[entry.dtype], layer)
-
-
-def _tiled_case(sizes: TileSizes, device: torch.device) -> DenseCase:
+def _tiled_case(sizes: TileSizes, on_cpu: bool) -> DenseCase:
     large = sizes.flops >= LARGE_PRODUCT_FLOPS
-    if large and device.type == "cpu":
+    if large and on_cpu:
         sizes = TileSizes(*([side // CPU_SHRINKAGE for side in sides] for sides in sizes))
     return DenseCase("tiled", "large" if large else "small", "bf16", sizes)

@@ -23,10 +23,12 @@ def measure_costs(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     torch.autograd.grad(one * 2, one, one)
 
     first = _layer(10007, 64, 64, device, dtype)
+    firsts = {"first_convolution_ms": batch_ms(first, device), "first_step_ms": _step_ms(first)}
+    new_shapes = [_new_shape(*shape, device, dtype) for shape in NEW_SHAPES]
     return {
-        "first_convolution_ms": batch_ms(first, device),
-        "first_step_ms": _step_ms(first),
-        "new_shapes": [_new_shape(*shape, device, dtype) for shape in NEW_SHAPES],
+        **firsts,
+        "new_shapes": new_shapes,
+        "new_shape_extra_ms": max(shape["first_ms"] - shape["second_ms"] for shape in new_shapes),
         "small_layer_us": _small_layer_us(device, dtype),
         "matmul_tflops": max(_matmul_tflops(side, device, dtype) for side in MATMUL_SIDES[device.type]),
     }

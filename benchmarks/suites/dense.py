@@ -18,21 +18,12 @@ from torch import Tensor
 
 from benchmarks.internals import Work, worst_error, worst_errors
 from benchmarks.suites.problems import Normals
+from benchmarks.workloads import Dense
 from tapconv import functional
 
 Tiles = list[list[Tensor]]
 REFERENCE_CHANNELS = 32  # At a time, because PyTorch's float64 convolution unfolds its whole input.
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
-
-
-class DenseLayer(NamedTuple):
-    input: tuple[int, ...]
-    c_out: int
-    kernel: int
-    stride: int
-    padding: int
-    dilation: int
-    groups: int
 
 
 class TileSizes(NamedTuple):
@@ -49,10 +40,10 @@ class DenseCase(NamedTuple):
     suite: str
     size: str  # "small" or "large"
     dtype: str  # The 16-bit one, as a key of `PRECISIONS`.
-    model: DenseLayer | TileSizes
+    model: Dense | TileSizes
 
     def problem(self, device: torch.device, dtype: torch.dtype, training: bool) -> "ConvProblem | TiledProblem":
-        if isinstance(self.model, DenseLayer):
+        if isinstance(self.model, Dense):
             return ConvProblem(self.model, Normals(device, dtype), training)
         return TiledProblem(self.model, Normals(device, dtype), self.size)
 
@@ -60,7 +51,7 @@ class DenseCase(NamedTuple):
 class ConvProblem:
     peers: tuple[str, ...] = ("pytorch",)
 
-    def __init__(self, layer: DenseLayer, normal: Normals, training: bool) -> None:
+    def __init__(self, layer: Dense, normal: Normals, training: bool) -> None:
         self._layer, self._normal, self._training = layer, normal, training
         kernel = (layer.kernel,) * (len(layer.input) - 2)
         weight = normal.weight(layer.c_out, layer.input[1] // layer.groups, *kernel)

@@ -105,11 +105,5 @@ def convolutions_of(network: Network) -> Network:
     return layers
 
 
-# The geometry of each network's finest grid, and the batch size.
-NETWORKS = {
-    "lidar-encoder": ("lidar_sweeps", 4, lidar_encoder()),
-    "lidar-encoder-single": ("lidar_sweeps", 1, lidar_encoder()),
-    "segmentation-unet": ("room", 4, segmentation_unet()),
-    "shape-decoder": ("object1024", 1, shape_decoder()),
-    "decoder-convolutions": ("object1024", 1, convolutions_of(shape_decoder())),
-}
+def decoder_convolutions() -> Network:
+    return convolutions_of(shape_decoder())

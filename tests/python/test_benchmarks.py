@@ -1,43 +1,36 @@
 import gc
 import json
+import re
 import weakref
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
+from benchmarks import geometry, peers, workloads
 from benchmarks.__main__ import main
+from benchmarks.geometry.voxels import Voxels
 from benchmarks.peers import PEERS
 from benchmarks.peers.library import Tapconv
 from benchmarks.peers.pytorch import PlainTorch
-from benchmarks.reports import summary
+from benchmarks.reports import runs, summary
 from benchmarks.suites import cases, costs, networks, problems
 from benchmarks.suites.deployed import deployed
 from benchmarks.suites.measure import infer
 from benchmarks.suites.model import Model
-from problems import make_sites
+from benchmarks.workloads import Dense, Sparse
+from problems import DEVICES, make_sites
 from tapconv import functional
 
-WORKLOADS = """
-from types import SimpleNamespace
-
-import numpy as np
-
-SUBMANIFOLD = {"room-16": SimpleNamespace(geometry="room", batch=2, c_in=16, c_out=24, kernel=(3, 3, 3))}
-STRIDED = {
-    "down": SimpleNamespace(
-        geometry="room", batch=2, c_in=8, c_out=16, kernel=(3, 3, 2), stride=(2, 2, 2), padding=(1, 1, 0)
-    )
+TABLES = {
+    "SUBMANIFOLD": {"room-16": Sparse("room", 2, 16, 24)},
+    "CPU_SUBMANIFOLD": {"room-16": Sparse("room", 2, 16, 24)},
+    "STRIDED": {"down": Sparse("room", 2, 8, 16, (3, 3, 2), (2, 2, 2), (1, 1, 0))},
+    "DENSE_SMALL": {"line": Dense((2, 40, 9), 8, 3, 2, 1, dtype="bf16")},
+    "DENSE_LARGE": {"image": Dense((2, 8, 9, 6), 8, 3, 2, 1, groups=2, dtype="bf16")},
+    "TILED": {"ragged": ([5, 7], [3], [4, 9])},
 }
-GEOMETRY = {"kernel": 3, "stride": 2, "padding": 1, "dilation": 1, "dtype": "bfloat16"}
-DENSE_SMALL = {"line": SimpleNamespace(input=(2, 40, 9), c_out=8, groups=1, **GEOMETRY)}
-DENSE_LARGE = {"image": SimpleNamespace(input=(2, 8, 9, 6), c_out=8, groups=2, **GEOMETRY)}
-TILED = {"ragged": ([5, 7], [3], [4, 9])}
-
-
-def coordinates(geometry, batch):
-    occupied = np.random.default_rng(0).random((batch, 6, 7, 8)) < 0.3
-    return np.ascontiguousarray(np.argwhere(occupied), dtype=np.int32), (41, 32, 32)
-"""
 
 
 class Broken(PlainTorch):
@@ -61,10 +54,13 @@ class Absent(PlainTorch):
 def run_benchmark(tmp_path, monkeypatch):
     monkeypatch.setattr(costs, "NEW_SHAPES", [(100, 5, 24)])
     monkeypatch.setattr(costs, "MATMUL_SIDES", {"cpu": [64], "cuda": [64]})
-    (tmp_path / "workloads.py").write_text(WORKLOADS)
+    for name, table in TABLES.items():
+        monkeypatch.setattr(workloads, name, table)
+    for name in geometry.SCANS:
+        Voxels(np.argwhere(np.random.default_rng(0).random((6, 7, 8)) < 0.3), (41, 32, 32)).write(tmp_path / name)
 
     def run(*options, cases=("room-16",)):
-        status = main([str(tmp_path), "--output", str(tmp_path), "--cases", *cases, *options])
+        status = main(["--voxels", str(tmp_path), "--output", str(tmp_path), "--cases", *cases, *options])
         return status, json.loads((tmp_path / "results.json").read_text())
 
     return run
@@ -86,6 +82,60 @@ def test_a_run_checks_times_and_saves_each_library(run_benchmark, tmp_path):
     assert speedup == pytest.approx(theirs["step_ms"] / ours["step_ms"])
     assert f"{speedup:.2f}x" in (tmp_path / "results.md").read_text()
     assert (tmp_path / "speedups.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_run_needs_no_files_and_says_what_it_ran_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(costs, "NEW_SHAPES", [(100, 5, 24)])
+    monkeypatch.setattr(costs, "MATMUL_SIDES", {"cpu": [64]})
+    monkeypatch.chdir(tmp_path)
+    assert main(["--device", "cpu", "--cases", "lidar-16", "--peers", "none", "--commit", "abc1234"]) == 0
+    (run,) = runs.load(tmp_path / "build/benchmark")
+    expected = {"commit": "abc1234", "geometry": "generated geometry", "torch": torch.__version__, "device_type": "cpu"}
+    assert run.setup.items() >= expected.items()
+    assert run.row("lidar-16").figure("rows") == len(geometry.load("lidar").positions)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--voxels", "."], r"lidar\.npz must be a NumPy archive"),
+        (["--recorded", "absent.json"], r"cannot read absent\.json"),
+        (["--recorded", "list.json"], 'with a "device"'),
+        (["--recorded", "times.json"], "in fp16 on a GPU"),
+        (["--cases", "abacus"], "no case matches"),
+    ],
+)
+def test_bad_options_are_refused_before_any_work(options, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("list.json").write_text("[]")
+    Path("times.json").write_text('{"device": "GPU"}')
+    with pytest.raises(SystemExit):
+        main(["--device", "cpu", *options])
+    assert re.search(message, capsys.readouterr().err)
+    assert not Path("build").exists()
+
+
+@pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU and a build with CUDA")
+def test_recorded_times_are_compared_but_not_published(run_benchmark, tmp_path):
+    (path := tmp_path / "times").write_text('{"device": "GPU", "submanifold": {"room-16": {"spconv": {"step_ms": 7}}}}')
+    _, results = run_benchmark("--peers", "none", "--recorded", str(path))
+    ours = results["cases"]["room-16"]["measured"]["tapconv"]["step_ms"]
+    assert results["speedups"]["submanifold"]["recorded"]["step"]["room-16"] == pytest.approx(7 / ours)
+    assert runs.load(tmp_path)[0].row("room-16").speedup("step_ms") is None
+
+
+def test_the_default_peers_are_those_installed(monkeypatch):
+    for name in "flexgemm", "spconv", "spconv_triton":
+        monkeypatch.setitem(PEERS, name, Absent)
+    assert peers.default_peers("cuda") == ["pytorch"]
+    monkeypatch.setitem(PEERS, "spconv", PlainTorch)
+    assert (peers.default_peers("cuda"), peers.default_peers("cpu")) == (["spconv"], ["pytorch"])
+
+
+def test_only_one_file_uses_private_modules():
+    private = re.compile(r"tapconv\.(_|backends)|from tapconv import .*\b(_|backends)|\.sites\._")
+    sources = Path(workloads.__file__).parent.rglob("*.py")
+    assert [path.name for path in sources if private.search(path.read_text(encoding="utf-8"))] == ["internals.py"]
 
 
 def test_several_suites_share_the_output_files(run_benchmark, tmp_path):
@@ -115,8 +165,8 @@ def test_dense_and_tiled_suites_race_pytorch(run_benchmark, tmp_path, device):
     assert ours["plan"]["kind"] == "grouped"
     assert ("kernels" in ours) == (device == "cuda")
     assert f"image {theirs['forward_us'] / ours['forward_us']:.2f}x" in (tmp_path / "results.md").read_text()
-    ours, *peers = (figures["eager_us"] for figures in results["cases"]["ragged"]["measured"].values())
-    assert results["speedups"]["tiled"]["measured"]["eager"]["ragged"] == pytest.approx(min(peers) / ours)
+    ours, *others = (figures["eager_us"] for figures in results["cases"]["ragged"]["measured"].values())
+    assert results["speedups"]["tiled"]["measured"]["eager"]["ragged"] == pytest.approx(min(others) / ours)
 
 
 def test_a_wrong_dense_result_fails_the_run(run_benchmark, monkeypatch):
