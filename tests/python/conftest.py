@@ -4,6 +4,7 @@ import torch
 pytest.register_assert_rewrite("problems")
 
 from problems import DEVICES  # noqa: E402
+from tapconv import read_points  # noqa: E402
 from tapconv.backends import native  # noqa: E402
 
 
@@ -24,6 +25,20 @@ def pytest_report_header():
 @pytest.fixture(params=DEVICES)
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Reads bytes as a scan file of the given name, and expects the given type."""
+
+    def write_and_read(name, data, dtype="float32", **options):
+        (tmp_path / name).write_bytes(data)
+        points = read_points(tmp_path / name, **options)
+        assert points.is_contiguous()
+        assert points.numpy().dtype == dtype
+        return points.numpy()
+
+    return write_and_read
 
 
 @pytest.fixture(autouse=True)

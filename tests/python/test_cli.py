@@ -49,6 +49,26 @@ def test_run_takes_invalid_points_and_attributes_in_its_stride(capsys, save, dty
     assert "3,000 points of 4 values, 5 without a position" in capsys.readouterr().out
 
 
+def test_run_finds_the_columns_of_a_bin_file_and_refuses_wrong_ones(capsys, tmp_path):
+    colours = np.random.default_rng(0).integers(0, 256, (3000, 3))
+    np.hstack([sphere(1) + 2, colours]).astype(np.float32).tofile(path := str(tmp_path / "room.bin"))
+    assert main(["run", path]) == 0
+    assert "3,000 points of 6 values" in capsys.readouterr().out
+    assert main(["run", path, "--columns", "4"]) == 1
+    output = capsys.readouterr()
+    assert "every 6 columns" in output.err
+    assert "passed" not in output.out
+
+
+@pytest.mark.parametrize("strays", [0, 1])
+def test_run_keeps_survey_points_apart(capsys, save, strays):
+    lattice = np.indices((30, 30, 1)).reshape(3, -1).T / 10 + [500_000, 5_400_000, 0]
+    points = np.vstack([lattice, np.zeros((strays, 3))])
+    times = 1.7e9 + np.arange(len(points)) / 1000
+    assert main(["run", save(np.column_stack([points, times])), "--voxel-size", "0.07"]) == 0
+    assert f": {900 + strays} sites" in capsys.readouterr().out
+
+
 def test_run_accepts_a_single_point(capsys, save):
     assert main(["run", save(np.ones((1, 3)))]) == 0
     assert "grid 1 x 1 x 1" in capsys.readouterr().out
@@ -66,6 +86,7 @@ def test_the_voxel_size_follows_the_scale_and_ignores_strays(radius):
     [
         (np.zeros((0, 3)), [], "holds no points"),
         (np.full((2, 3), np.nan), [], "no point has a finite position"),
+        (np.random.default_rng(0).integers(0, 2**32, (99, 3), np.uint32).view("f4"), [], "the file is damaged"),
         (sphere(1), ["--device", "tpu"], "must be cpu, cuda or cuda:N"),
         (sphere(1), ["--device", "cuda:99"], "cannot use cuda:99"),
         (sphere(1), ["--voxel-size", "1e-12"], "voxel"),

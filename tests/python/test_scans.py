@@ -4,102 +4,29 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 
+from scan_files import (
+    BILLIONS,
+    FACES,
+    FILES,
+    HEADED,
+    POINTS,
+    VERTICES,
+    las,
+    npy,
+    npz,
+    pcd_of,
+    ply,
+    ply_with_lists,
+    text,
+)
 from tapconv import read_points
 from tapconv.scans import ScanError
 
-POINTS = np.array([[1.5, -2.25, 3, 7], [np.nan, np.nan, np.nan, 0], [-4, 5.5, -6, 9], [0, 1, 2, 200]], np.float32)
-BILLIONS = 4_000_000_000
-FACES = "element face 1\nproperty list uchar int vertex_indices\n"
-VERTICES = "element vertex 2\nproperty float x\nproperty float y\nproperty float z\n"
-
-
-def ply(encoding, points=POINTS, count=None, faces=()):
-    pytest.importorskip("trimesh")
-    header = (
-        f"ply\nformat {encoding} 1.0\ncomment made by a test\nelement vertex {count or len(points)}\n"
-        "property uchar intensity\nproperty float x\nproperty double y\nproperty float32 z\n"
-        f"element face {len(faces)}\nproperty list uchar int vertex_indices\nend_header\n"
-    ).encode()
-    rows = [(int(intensity), x, y, z) for x, y, z, intensity in points]
-    if encoding == "ascii":
-        return header + text([*rows, *((len(face), *face) for face in faces)])
-    order = "<" if encoding == "binary_little_endian" else ">"
-    vertices = b"".join(struct.pack(f"{order}Bfdf", *row) for row in rows)
-    return header + vertices + b"".join(struct.pack(f"{order}B{len(face)}i", len(face), *face) for face in faces)
-
-
-def pcd(encoding, points=POINTS, count=None):
-    return pcd_of(encoding, dict(zip(["x", "y", "z", "intensity"], points.T, strict=True)), count)
-
-
-def pcd_of(encoding, fields, count=None):
-    pytest.importorskip("pypcd4")
-    arrays = [array.reshape(len(array), array.size // max(len(array), 1) or 1) for array in fields.values()]
-    count = count or len(arrays[0])
-    header = (
-        f"# .PCD v0.7\nVERSION 0.7\nFIELDS {' '.join(fields)}\nSIZE {' '.join(str(a.itemsize) for a in arrays)}\n"
-        f"TYPE {' '.join(a.dtype.kind.upper() for a in arrays)}\nCOUNT {' '.join(str(a.shape[1]) for a in arrays)}\n"
-        f"WIDTH {count}\nHEIGHT 1\nVIEWPOINT 0 0 0 1 0 0 0\nPOINTS {count}\nDATA {encoding}\n"
-    ).encode()
-    rows = list(zip(*arrays, strict=True))
-    if encoding == "ascii":
-        return header + text([value for part in row for value in part] for row in rows)
-    if encoding == "binary":
-        return header + b"".join(part.tobytes() for row in rows for part in row)
-    planes = b"".join(array.tobytes() for array in arrays)
-    literals = b"".join(bytes([len(planes[i : i + 32]) - 1]) + planes[i : i + 32] for i in range(0, len(planes), 32))
-    return header + struct.pack("<II", len(literals), len(planes)) + literals
-
-
-def las(positions, point_format=0, **attributes):
-    laspy = pytest.importorskip("laspy")
-    header = laspy.LasHeader(point_format=point_format)
-    header.scales, header.offsets = [0.001] * 3, np.floor(positions.min(axis=0))
-    cloud = laspy.LasData(header)
-    cloud.x, cloud.y, cloud.z = positions.T.astype(np.float64)
-    for name, values in attributes.items():
-        cloud[name] = values
-    file = io.BytesIO()
-    cloud.write(file)
-    return file.getvalue()
-
-
-def npy(array):
-    file = io.BytesIO()
-    np.save(file, array)
-    return file.getvalue()
-
-
-def text(rows):
-    return "".join(" ".join(map(str, row)) + "\n" for row in rows).encode()
-
-
-HEADED = {
-    "ascii.ply": lambda **options: ply("ascii", **options),
-    "little.ply": lambda **options: ply("binary_little_endian", **options),
-    "big.ply": lambda **options: ply("binary_big_endian", **options),
-    "ascii.pcd": lambda **options: pcd("ascii", **options),
-    "binary.pcd": lambda **options: pcd("binary", **options),
-    "compressed.pcd": lambda **options: pcd("binary_compressed", **options),
-}
-FILES = HEADED | {
-    "kitti.bin": lambda points=POINTS: points.tobytes(),
-    "float64.npy": lambda points=POINTS: npy(np.asfortranarray(points, ">f8")),
-}
-
-
-@pytest.fixture
-def read(tmp_path):
-    def write_and_read(name, data, **options):
-        (tmp_path / name).write_bytes(data)
-        points = read_points(tmp_path / name, **options)
-        assert points.dtype == torch.float32
-        assert points.is_contiguous()
-        return points.numpy()
-
-    return write_and_read
+PLY_ENCODINGS = ["ascii", "binary_little_endian", "binary_big_endian"]
+PCD_ENCODINGS = ["ascii", "binary", "binary_compressed"]
+CLOUD = np.random.default_rng(0).integers(-9000, 9000, (50, 4)) / 8
+UTM = np.array([[500_000 + i / 10, 5_400_000 + j / 10, 200] for i in range(10) for j in range(10)])
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -117,6 +44,8 @@ def test_formats_give_positions_then_attributes(read, name, spell, rows):
         pytest.param(lambda data: data.replace(b"\n", b" \n\n"), id="blank-lines"),
         pytest.param(lambda data: data.replace(b" ", b" \t"), id="tabs"),
         pytest.param(lambda data: b"\xef\xbb\xbf" + data, id="byte-order-mark"),
+        pytest.param(lambda data: data.replace(b"\n", b"\r"), id="cr"),
+        pytest.param(lambda data: data.decode().encode("utf-16"), id="utf-16"),
         pytest.param(bytes.rstrip, id="no-final-newline"),
     ],
 )
@@ -192,22 +121,12 @@ def test_a_bad_line_is_named(read, name, value, message):
         read(name, FILES[name]().replace(b"5.5", value))
 
 
-@pytest.mark.parametrize(
-    ("name", "module"), [("ascii.ply", "trimesh.exchange.ply"), ("ascii.pcd", "pypcd4"), ("a.las", "laspy")]
-)
+@pytest.mark.parametrize(("name", "module"), [("compressed.pcd", "lzf"), ("a.las", "laspy")])
 def test_a_missing_library_names_the_extra(read, monkeypatch, name, module):
     data = FILES[name]() if name in FILES else b"anything"
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=r"tapconv\[scans\]"):
         read(name, data)
-
-
-def test_nuscenes_files_have_five_columns_and_a_renamed_one_is_noticed(read):
-    points = np.random.default_rng(0).uniform([-50, -50, -2, 0, 0], [50, 50, 2, 255, 31], (400, 5)).astype(np.float32)
-    np.testing.assert_array_equal(read("sweep.PCD.BIN", points.tobytes()), points)
-    with pytest.raises(ScanError, match="give their number of columns"):
-        read("sweep.bin", points.tobytes())
-    np.testing.assert_array_equal(read("sweep.bin", points.tobytes(), columns=5), points)
 
 
 def test_numpy_records_are_read_by_name(read):
@@ -238,7 +157,6 @@ def test_pcd_colours_are_unpacked_arrays_spread_and_padding_dropped(read, encodi
 
 
 def test_an_old_pcd_header_takes_defaults(read):
-    pytest.importorskip("pypcd4")
     data = b"VERSION .5\nFIELDS x y z\nSIZE 4 4 4\nTYPE F F F\nWIDTH 1\nHEIGHT 2\nDATA ascii\n1 2 3\n4 5 6\n"
     np.testing.assert_array_equal(read("old.pcd", data), [[1, 2, 3], [4, 5, 6]])
 
@@ -254,23 +172,21 @@ def test_survey_coordinates_keep_their_millimetres_given_an_origin(read):
     local = np.array([[0, 0, 0], [10.001, 20.102, 3.003]])
     origin = (500_000, 5_400_000, 200)
     data = las(local + origin)
-    with pytest.warns(UserWarning, match="float32 moves points by up to 0.1 "):
-        np.testing.assert_allclose(read("tile.las", data)[:, :3], local + origin, rtol=1e-7)
+    np.testing.assert_allclose(read("tile.las", data, np.float64)[:, :3], local + origin, rtol=1e-15)
     np.testing.assert_allclose(read("tile.las", data, origin="corner")[:, :3], local, atol=1e-5)
     np.testing.assert_allclose(read("tile.las", data, origin=origin)[:, :3], local, atol=1e-5)
 
 
 @pytest.mark.parametrize(
-    ("library", "header"),
+    "header",
     [
-        ("pypcd4", "VERSION 0.7\nFIELDS x y z\nSIZE 4 4 4\nTYPE F F F\nPOINTS 2\nDATA ascii\n"),
-        ("trimesh", f"ply\nformat ascii 1.0\n{VERTICES}end_header\n"),
-        ("trimesh", f"ply\nformat ascii 1.0\n{FACES}{VERTICES}end_header\n3 0 1 1\n"),
+        "VERSION 0.7\nFIELDS x y z\nSIZE 4 4 4\nTYPE F F F\nPOINTS 2\nDATA ascii\n",
+        f"ply\nformat ascii 1.0\n{VERTICES}end_header\n",
+        f"ply\nformat ascii 1.0\n{FACES}{VERTICES}end_header\n3 0 1 1\n",
     ],
     ids=["pcd", "ply", "faces first"],
 )
-def test_text_keeps_its_digits_until_the_origin_is_subtracted(tmp_path, library, header):
-    pytest.importorskip(library)
+def test_text_keeps_its_digits_until_the_origin_is_subtracted(tmp_path, header):
     (tmp_path / "scan").write_text(header + "\n1 5000000.125 3\n \r\n1 5000000.375 4\n")
     assert read_points(tmp_path / "scan", origin="corner").tolist() == [[0, 0, 0], [0, 0.25, 1]]
 
@@ -279,3 +195,145 @@ def test_text_keeps_its_digits_until_the_origin_is_subtracted(tmp_path, library,
 def test_numpy_fields_may_have_any_name(tmp_path):
     np.save(tmp_path / "scan.npy", np.array([(1, 2, 3, 4)], [(name, "f4") for name in ("x", "y", "z", "强度")]))
     assert read_points(tmp_path / "scan.npy").tolist() == [[1, 2, 3, 4]]
+
+
+@pytest.mark.parametrize("encoding", PLY_ENCODINGS)
+@pytest.mark.parametrize("lengths", [(3, 2, 4, 3), (0, 5, 1, 0), (9, 1, 1, 1), (2, 2, 2, 2)])
+@pytest.mark.parametrize("after", ["", "element face 0\n"])
+def test_ply_vertices_may_have_lists(read, encoding, lengths, after):
+    np.testing.assert_array_equal(read("lists.ply", ply_with_lists(encoding, lengths, after)), POINTS)
+
+
+@pytest.mark.parametrize("name", HEADED)
+def test_points_beyond_the_headers_count_are_not_dropped(read, name):
+    with pytest.raises(ScanError, match="20 points"):
+        read(name, FILES[name](points=np.abs(CLOUD) % 256, count=20))
+
+
+@pytest.mark.parametrize("encoding", PLY_ENCODINGS)
+@pytest.mark.parametrize("count", [3, 5])
+def test_faces_and_vertices_are_not_mistaken_for_each_other(read, encoding, count):
+    with pytest.raises(ScanError, match="header"):
+        read("mesh.ply", ply(encoding, count=count, faces=[(0, 1, 2)] * 3))
+
+
+@pytest.mark.parametrize(("point_format", "compress"), [(0, False), (6, False), (0, True), (6, True)])
+@pytest.mark.parametrize("count", [20, 60, BILLIONS])
+def test_a_las_count_must_be_true(read, point_format, compress, count):
+    data = bytearray(las(CLOUD[:, :3], point_format, compress))
+    struct.pack_into("<I", data, 247 if point_format == 6 else 107, count)
+    with pytest.raises(ScanError, match=f"{count:,}" if count != 60 else "60|truncated"):
+        read("tile.las", data)
+
+
+def test_appended_numpy_arrays_are_not_dropped(read):
+    with pytest.raises(ScanError, match="bytes follow the 4 points"):
+        read("twice.npy", npy(POINTS) * 2)
+
+
+@pytest.mark.parametrize("encoding", ["binary", "binary_compressed"])
+def test_doubles_declared_as_floats_are_refused(read, encoding):
+    data = pcd_of(encoding, dict(zip("xyz", CLOUD.T, strict=False)))
+    with pytest.raises(ScanError, match="header"):
+        read("doubles.pcd", data.replace(b"SIZE 8 8 8", b"SIZE 4 4 4"))
+
+
+@pytest.mark.parametrize(
+    ("true", "stated", "message"), [(b"double", b"float", "types are wrong"), (b"_little", b"_big", "byte order")]
+)
+def test_a_ply_header_that_misstates_its_types_is_refused(read, true, stated, message):
+    with pytest.raises(ScanError, match=message):
+        read("wrong.ply", ply("binary_little_endian").replace(true, stated))
+
+
+def test_pcl_pads_its_files_with_zeros(read):
+    np.testing.assert_array_equal(read("padded.pcd", FILES["binary.pcd"]() + bytes(3900)), POINTS)
+
+
+@pytest.mark.parametrize("encoding", PCD_ENCODINGS)
+def test_pcd_headers_may_differ_in_case_and_use_any_name(read, encoding):
+    data = pcd_of(encoding, dict(zip(["X", "Y", "Z", "Amplitude_[dB]"], POINTS.T, strict=True)))
+    np.testing.assert_array_equal(read("loose.pcd", data.replace(b"F F F F", b"f f f f")), POINTS)
+
+
+@pytest.mark.parametrize("name", ["ascii.ply", "ascii.pcd"])
+@pytest.mark.parametrize("nan", [b"-nan(ind)", b"1.#QNAN", b"-1.#IND00", b"NaN"])
+def test_every_spelling_of_nan_is_read(read, name, nan):
+    np.testing.assert_array_equal(read(name, FILES[name]().replace(b"nan", nan)), POINTS)
+
+
+def test_text_is_not_wrapped_to_its_declared_type(read):
+    data = f"ply\nformat ascii 1.0\n{VERTICES}property uchar red\nend_header\n1 2 3 0.5\n4 5 6 300\n".encode()
+    assert read("colour.ply", data)[:, 3].tolist() == [0.5, 300]
+
+
+@pytest.mark.parametrize("encoding", PCD_ENCODINGS)
+@pytest.mark.parametrize("attribute", [np.full(4, 1.7e9 + 0.001), np.full(4, 2**24 + 1, np.uint32), np.full(4, 1e300)])
+def test_an_attribute_that_float32_cannot_hold_gives_float64(read, encoding, attribute):
+    data = pcd_of(encoding, dict(zip("xyzt", [*POINTS.T[:3], attribute], strict=True)))
+    np.testing.assert_array_equal(read("wide.pcd", data, np.float64), np.column_stack([POINTS[:, :3], attribute]))
+
+
+@pytest.mark.parametrize("origin", [None, "corner"])
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [("a.npy", npy), ("a.xyz", text), ("a.pcd", lambda a: pcd_of("binary", dict(zip("xyz", a.T, strict=True))))],
+)
+def test_a_stray_at_zero_does_not_blur_a_survey(read, name, write, origin):
+    points = np.vstack([UTM, [0, 0, 0]])
+    np.testing.assert_array_equal(read(name, write(points), np.float64, origin=origin), points)
+
+
+@pytest.mark.parametrize("style", ["%.3f", "%g", "%.7g", "%.9g", "%.6f", "%.12f", "%.18e"])
+def test_float32_printed_in_any_style_stays_float32(read, style):
+    points = np.random.default_rng(0).normal(0, 30, (2000, 3)).astype(np.float32)
+    printed = np.char.mod(style, points.astype(np.float64))
+    np.testing.assert_array_equal(read("scan.xyz", text(printed)), printed.astype(np.float64).astype(np.float32))
+
+
+@pytest.mark.parametrize("number", ["100.000001", "0.123456789012", "500000.1", "16777217", "1e-60"])
+def test_digits_that_float32_would_lose_give_float64(read, number):
+    assert read("scan.xyz", f"1 2 {number}\n".encode(), np.float64).tolist() == [[1, 2, float(number)]]
+
+
+@pytest.mark.parametrize("point_format", [0, 3, 7])
+@pytest.mark.parametrize("compress", [False, True])
+def test_las_and_laz_leave_withheld_points_out(read, point_format, compress):
+    withheld = np.arange(50) % 3 == 0
+    points = read("tile.laz", las(CLOUD[:, :3] + 0.001, point_format, compress, withheld=withheld))
+    np.testing.assert_array_equal(points[:, :3], (CLOUD[~withheld, :3] + 0.001).astype(np.float32))
+
+
+@pytest.mark.parametrize("point_format", [0, 6])
+def test_laz_of_several_chunks(read, point_format):
+    positions = np.tile(CLOUD[:, :3], (1100, 1))
+    np.testing.assert_array_equal(read("tile.laz", las(positions, point_format, True))[:, :3], positions)
+
+
+@pytest.mark.parametrize(
+    "arrays",
+    [
+        {"arr_0": POINTS},
+        {"intensity": POINTS[:, 3], "points": POINTS[:, :3], "pose": np.eye(3), "note": np.array({"a": 1})},
+        dict(zip("izyx", POINTS.T[::-1], strict=True)),
+    ],
+)
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_npz_archives(read, arrays, save):
+    np.testing.assert_array_equal(read("scan.npz", npz(save, **arrays)), POINTS)
+
+
+def test_an_npz_archive_must_say_which_array_holds_the_positions(read):
+    with pytest.raises(ScanError, match=r"named points, or x, y and z, but found a \[4, 4\], b \[4, 4\]"):
+        read("scan.npz", npz(a=POINTS, b=POINTS))
+
+
+@pytest.mark.parametrize("cut", [2, 3, 4, 5])
+@pytest.mark.parametrize("name", ["scan.xyz", "scan.csv", "scan.ply"])
+def test_a_cut_inside_the_last_number_is_noticed_among_fixed_decimals(read, name, cut):
+    data = text(np.char.mod("%.3f", CLOUD[:, :3]), "," if name == "scan.csv" else " ")
+    if name == "scan.ply":
+        data = f"ply\nformat ascii 1.0\n{VERTICES.replace('2', '50')}end_header\n".encode() + data
+    np.testing.assert_array_equal(read(name, data[:-1]), CLOUD[:, :3])
+    with pytest.raises(ScanError, match="truncated"):
+        read(name, data[:-cut])

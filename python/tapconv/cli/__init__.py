@@ -36,11 +36,13 @@ def _make_parser() -> argparse.ArgumentParser:
 
     summary = "voxelise a scan, run a small U-Net forward and backward, and check three layers against float64"
     add = commands.add_parser("run", help=summary, description=summary).add_argument
-    add("scan", nargs="?", type=Path, help=".bin, .pcd.bin, .npy, .ply, .pcd or .las (default: a generated sweep)")
+    add(
+        "scan", nargs="?", type=Path, help="a .bin, NumPy, PLY, PCD, LAS, LAZ or text file (default: a generated sweep)"
+    )
     add("--voxel-size", type=_length, metavar="SIZE", help="in the scan's unit (default: suited to its density)")
     add("--device", help="cpu, cuda or cuda:N (default: the best one)")
     add("--dtype", choices=PRECISIONS, help="default: fp16 on a GPU, fp32 on the CPU")
-    add("--columns", type=int, metavar="N", help="float32 values per point of a .bin file (default: 4; .pcd.bin: 5)")
+    add("--columns", type=int, metavar="N", help="values per point of a .bin file (default: as its contents show)")
 
     summary = "run a Python program and its workers with tapconv in place of the libraries that they import"
     usage = "%(prog)s [--only NAME]... (SCRIPT | -m MODULE) [ARGUMENT]..."

@@ -15,6 +15,7 @@ from tapconv.cli.unet import UNet
 from tapconv.cli.voxel_size import choose_voxel_size, count_pairs
 from tapconv.nn import SparseConvTranspose3d, SubmanifoldConv3d
 from tapconv.scans import read_points
+from tapconv.scans.records import plausible
 
 WIDTHS = (16, 32, 64)
 BATCHES = 3
@@ -74,6 +75,8 @@ def _load(scan: Path | None, voxel_size: float | None, columns: int | None, devi
     invalid = int((~points[:, :3].isfinite().all(dim=1)).sum())
     if invalid == len(points):
         raise ValueError(f"{scan}: no point has a finite position")
+    if not plausible(points[:, :3].numpy()):
+        raise ValueError(f"{scan}: the positions are beyond 1e12 or within 1e-12 of each other: the file is damaged")
     _say(
         "Scan",
         f"{scan or 'a generated LiDAR sweep'}: {len(points):,} points of {points.shape[1]} values"
@@ -82,7 +85,7 @@ def _load(scan: Path | None, voxel_size: float | None, columns: int | None, devi
 
     points = points.to(device)
     voxel_size = voxel_size or choose_voxel_size(points)
-    x, _ = tapconv.voxelize(points, voxel_size)
+    x, _ = tapconv.voxelize(points, voxel_size, dtype=points.dtype)
     sites, grid = len(x.coords), " x ".join(map(str, x.spatial_shape))
     _say("Voxels", f"size {voxel_size:g}, grid {grid}: {sites:,} sites with {count_pairs(x) / sites:.1f} of 27 taps")
     return x

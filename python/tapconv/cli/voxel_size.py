@@ -26,7 +26,10 @@ def choose_voxel_size(points: torch.Tensor) -> float:
     chosen = next(sizes)
     most_neighbours = 3.0  # those of a line
     for size in itertools.islice(sizes, MOST_REFINEMENTS):
-        x, _ = tapconv.voxelize(points, size)
+        try:
+            x, _ = tapconv.voxelize(points, size)
+        except ValueError:  # Far strays can stretch a fine grid beyond its limits.
+            break
         neighbours = count_pairs(x) / len(x.coords)
         most_neighbours = max(most_neighbours, neighbours)
         # Wires and thin strips have few neighbours at any size, so they are refined until they lose half.

@@ -1,56 +1,74 @@
-"""Plain arrays of points: headerless `.bin` files and NumPy's `.npy`."""
+"""NumPy's `.npy` and `.npz` files."""
 
 import io
 import math
+import zipfile
+from typing import Literal
 
 import numpy as np
 
-from tapconv.scans.records import Fields, ScanError, check_count, decoding
+from tapconv.scans.records import Field, ScanError, check_count, check_end, decoding, unnamed_fields
 
-KITTI_COLUMNS = 4  # x y z reflectance
-NUSCENES_COLUMNS = 5  # x y z intensity ring
-
-
-def read_bin(data: bytes, columns: int | None, nuscenes: bool) -> Fields:
-    if columns is not None and columns < 3:
-        raise ValueError(f"columns must be 3 or more, not {columns}")
-    width = columns or (NUSCENES_COLUMNS if nuscenes else KITTI_COLUMNS)
-    advice = f"if its points are not {width} float32 values each, give their number of columns"
-    if len(data) % (4 * width):
-        raise ScanError(f"truncated: {len(data):,} bytes are not a whole number of points; {advice}")
-    table = np.frombuffer(data, "<f4").reshape(-1, width)
-
-    # With no header to go by, only the values can reveal a wrong guess: other types turn into astronomical floats,
-    # and another width rotates coordinates into the intensity column, which no sensor makes negative.
-    with np.errstate(invalid="ignore"):
-        implausible = (np.isfinite(table[:, :3]) & (np.abs(table[:, :3]) > 1e12)).any(axis=1)
-        if columns is None and np.mean(implausible | (table[:, 3] < 0)) > 0.1:
-            raise ScanError(f"the values do not look like x, y, z and intensity; {advice}")
-    return _fields_of(table)
+_POSITIONS = ("points", "xyz", "positions", "pos", "coords", "coord", "vertices")
+_DEFLATE_BEST_RATIO = 1032
 
 
-def read_npy(data: bytes) -> Fields:
+def read_npy(data: bytes) -> list[Field]:
+    return _fields_of(_load(data))
+
+
+def read_npz(data: bytes) -> list[Field]:
+    arrays = {}
+    with decoding("NumPy .npz"), zipfile.ZipFile(io.BytesIO(data)) as archive:
+        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+        if (size := sum(member.file_size for member in members)) > _DEFLATE_BEST_RATIO * len(data):
+            raise ScanError(f"the archive promises {size:,} bytes, which its {len(data):,} cannot hold")
+        for member in members:
+            array = _load(archive.read(member))
+            if array.ndim in (1, 2) and (array.dtype.names or array.dtype.kind in "fiub"):
+                arrays[member.filename.removesuffix(".npy")] = array
+
+    tables = [name for name, array in arrays.items() if array.dtype.names or (array.ndim == 2 and array.shape[1] >= 3)]
+    named = [name for name in tables if name.lower() in _POSITIONS]
+    if axes := [array for name, array in arrays.items() if name in ("x", "X") and name not in tables]:
+        fields, count = [], len(axes[0])
+        check_count(count, count)
+    elif len(named or tables) == 1:
+        fields = _fields_of(arrays.pop((named or tables)[0]))
+        count = len(fields[0].values)
+    else:
+        found = ", ".join(f"{name} {list(array.shape)}" for name, array in arrays.items()) or "no NumPy tables"
+        raise ScanError(f"expected one array [N, 3 or more] named points, or x, y and z, but found {found[:200]}")
+    return fields + [Field(name, a) for name, a in arrays.items() if len(a) == count and not a.dtype.names]
+
+
+def _load(data: bytes) -> np.ndarray:
+    """A view of the file's array. Pickled objects are not loaded: an empty array stands for them."""
     with decoding("NumPy"):
         file = io.BytesIO(data)
         major, _ = np.lib.format.read_magic(file)
         read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-        try:
-            shape, _, dtype = read_header(file)
-        except ValueError as error:
-            if str(error).startswith("EOF"):
-                raise ScanError("truncated: the file ends inside its header") from error
-            raise
-        if not (len(shape) == 1 if dtype.names else len(shape) == 2 and shape[1] >= 3 and dtype.kind in "fiu"):
-            raise ScanError(f"expected numbers of shape [N, 3 or more], but found {dtype} {list(shape)}")
-        check_count(shape[0], (len(data) - file.tell()) // (math.prod(shape[1:]) * dtype.itemsize))
-        array = np.load(io.BytesIO(data), allow_pickle=False)
+        shape, fortran_order, dtype = read_header(file)
+        if dtype.hasobject:
+            return np.empty(0, object)
+        size = math.prod(shape) * dtype.itemsize
+        if size > len(data) - file.tell() and shape:
+            check_count(shape[0], (len(data) - file.tell()) // (size // shape[0]))
+        check_end(data[file.tell() + size :], shape[0] if shape else 1)
+        order: Literal["F", "C"] = "F" if fortran_order else "C"
+        return np.frombuffer(data, dtype, math.prod(shape), file.tell()).reshape(shape, order=order)
 
-    if array.dtype.names:
-        return {name: array[name] for name in array.dtype.names if array.dtype[name].kind in "fiub"}
-    if 3 <= len(array) <= 8 and array.shape[1] > 64:
+
+def _fields_of(array: np.ndarray) -> list[Field]:
+    dtype, shape = array.dtype, array.shape
+    if not (len(shape) == 1 if dtype.names else len(shape) == 2 and shape[1] >= 3 and dtype.kind in "fiu"):
+        raise ScanError(f"expected numbers of shape [N, 3 or more], but found {dtype} {list(shape)}")
+    check_count(len(array), len(array))
+    if dtype.names:
+        fields = [Field(name, array[name]) for name in dtype.names if array[name].dtype.kind in "fiub"]
+        if fields := [field for field in fields if field.values.ndim <= 2]:
+            return fields
+        raise ScanError("the records have no numeric fields")
+    if 3 <= shape[0] <= 9 and shape[1] > 16:
         raise ScanError(f"the shape {list(shape)} looks transposed: each point must be a row")
-    return _fields_of(array)
-
-
-def _fields_of(table: np.ndarray) -> Fields:
-    return dict(zip([*"xyz", *map(str, range(3, table.shape[1]))], table.T, strict=True))
+    return unnamed_fields(array)

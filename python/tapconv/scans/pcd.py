@@ -1,81 +1,123 @@
-"""The Point Cloud Library's PCD files, ASCII, binary and compressed, decoded by pypcd4."""
+"""The Point Cloud Library's PCD files: ASCII, binary and compressed."""
 
-import io
+import itertools
 import struct
+from typing import NamedTuple
 
 import numpy as np
 
 from tapconv.scans.records import (
-    Fields,
+    Field,
     ScanError,
-    binary_records,
+    check_byte_order,
     check_count,
+    check_end,
     decoding,
+    parse_count,
     require,
     split_header,
-    text_records,
 )
+from tapconv.scans.text import as_utf8, nonblank_lines, parse_points
 
+_TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
 _LZF_BEST_RATIO = 88  # three bytes can stand for 264
-_COLOUR_SHIFTS = {
-    "rgb": {"red": 16, "green": 8, "blue": 0},
-    "rgba": {"red": 16, "green": 8, "blue": 0, "alpha": 24},
-}
+_COLOUR_SHIFTS = {"rgb": (16, 8, 0), "rgba": (16, 8, 0, 24)}
 
 
-def read(data: bytes) -> Fields:
-    with decoding("PCD"):
-        lines, body = split_header(data, "DATA")
-        header = _complete({key: values for key, *values in lines})
-        encoding, points = header["DATA"][0], int(header["POINTS"][0])
-        counts = [int(count) for count in header["COUNT"]]
-        record_size = sum(int(size) * count for size, count in zip(header["SIZE"], counts, strict=True))
-        if encoding == "ascii":
-            body = text_records(body, points, sum(counts))
-            for index, name in enumerate(header["FIELDS"]):
-                if name in ("x", "y", "z"):  # Text often has more digits than its declared type.
-                    header["TYPE"][index], header["SIZE"][index] = "F", "8"
-        elif encoding == "binary":
-            body = binary_records(body, points, record_size)
-        elif encoding == "binary_compressed":
-            _check_compressed(body, points, record_size)
-        else:
-            raise ScanError(f"DATA must be ascii, binary or binary_compressed, not {encoding}")
+class _Declared(NamedTuple):
+    name: str
+    dtype: np.dtype[np.generic]
+    items: int
 
-        pypcd4 = require("pypcd4", "PCD")
-        text = "".join(f"{key} {' '.join(values)}\n" for key, values in header.items())
-        records = np.atleast_1d(pypcd4.PointCloud.from_fileobj(io.BytesIO(text.encode() + body)).pc_data)
+    @property
+    def size(self) -> int:
+        return self.dtype.itemsize * self.items
 
-    columns = (records[name] for name in records.dtype.names or ())
-    fields: Fields = {}
-    for name, count in zip(header["FIELDS"], counts, strict=True):
-        parts = [next(columns) for _ in range(count)]
-        if encoding == "binary_compressed":
-            # PCL keeps one point's values of a field together, where pypcd4 expects a plane for each.
-            parts = list(np.concatenate(parts).reshape(points, count).T)
-        if name in _COLOUR_SHIFTS and count == 1 and parts[0].itemsize == 4:
-            bits = np.ascontiguousarray(parts[0]).view(np.uint32)  # Often declared a float, but always four bytes.
-            fields |= {colour: (bits >> shift) & 255 for colour, shift in _COLOUR_SHIFTS[name].items()}
-        elif name != "_":  # padding
-            fields |= {name if count == 1 else f"{name}[{index}]": part for index, part in enumerate(parts)}
+
+def read(data: bytes) -> list[Field]:
+    lines, body = split_header(as_utf8(data), "DATA")
+    header = {key.upper(): values for key, *values in lines}
+    layout, points = _parse_layout(header), _parse_points(header)
+    encoding = "".join(header.get("DATA", [])[:1]).lower()
+    if encoding == "ascii":
+        counts = [declared.items for declared in layout]
+        table = parse_points(nonblank_lines(body), points, sum(counts))
+        parts = np.split(table, np.cumsum(counts)[:-1], axis=1)
+    elif encoding in ("binary", "binary_compressed"):
+        split = _split_records if encoding == "binary" else _split_planes
+        blocks = split(body, points, [declared.size for declared in layout])
+        parts = [np.ascontiguousarray(block).view(d.dtype) for block, d in zip(blocks, layout, strict=True)]
+    else:
+        raise ScanError(f"DATA must be ascii, binary or binary_compressed, not {encoding[:40]!r}")
+
+    fields = []
+    for declared, part in zip(layout, parts, strict=True):
+        if declared.name.lower() in _COLOUR_SHIFTS and declared.items == 1 and declared.size == 4:
+            fields.append(_unpack_colours(declared, part))
+        elif declared.name != "_":  # padding
+            fields.append(Field(declared.name, part, "decimal" if encoding == "ascii" else 0.0))
+    if encoding != "ascii":
+        check_byte_order(fields)
     return fields
 
 
-def _complete(header: dict[str, list[str]]) -> dict[str, list[str]]:
-    """The entries that pypcd4 needs, with the defaults that older versions of the format leave out."""
-    if missing := [key for key in ("FIELDS", "SIZE", "TYPE") if key not in header]:
+def _parse_layout(header: dict[str, list[str]]) -> list[_Declared]:
+    if missing := [key for key in ("FIELDS", "SIZE", "TYPE") if not header.get(key)]:
         raise ScanError(f"the header has no {missing[0]} line")
-    points = header.get("POINTS") or [str(int(header["WIDTH"][0]) * int(header.get("HEIGHT", ["1"])[0]))]
-    layout = {key: header.get(key, ["1"] * len(header["FIELDS"])) for key in ("FIELDS", "SIZE", "TYPE", "COUNT")}
-    if len({len(values) for values in layout.values()}) > 1:
+    lines = [header["FIELDS"], header["TYPE"], header["SIZE"], header.get("COUNT", ["1"] * len(header["FIELDS"]))]
+    if len(set(map(len, lines))) > 1:
         raise ScanError("the header's FIELDS, SIZE, TYPE and COUNT lines differ in length")
-    return layout | {"WIDTH": points, "POINTS": points, "DATA": [header["DATA"][0].lower()]}
+    layout = []
+    for name, kind, size, count in zip(*lines, strict=True):
+        if kind.lower() + size not in _TYPES:
+            raise ScanError(f"the field {name[:40]!r} has TYPE {kind[:9]!r} and SIZE {size[:9]!r}, which is no number")
+        if items := parse_count(count, "COUNT"):
+            layout.append(_Declared(name, np.dtype(f"<{kind.lower()}{size}"), items))
+    if not layout:
+        raise ScanError("the COUNT of every field is 0")
+    return layout
 
 
-def _check_compressed(body: bytes, points: int, record_size: int) -> None:
+def _parse_points(header: dict[str, list[str]]) -> int:
+    """Older versions of the format leave POINTS out."""
+    if "POINTS" in header:
+        return parse_count(" ".join(header["POINTS"]), "POINTS")
+    if "WIDTH" not in header:
+        raise ScanError("the header has no POINTS line")
+    width, height = (parse_count(" ".join(header.get(key, ["1"])), key) for key in ("WIDTH", "HEIGHT"))
+    return width * height
+
+
+def _split_records(body: bytes, points: int, sizes: list[int]) -> list[np.ndarray]:
+    """Each field's bytes, as uint8 `[points, size]`."""
+    check_end(body[points * sum(sizes) :], points)
+    check_count(points, min(points, len(body) // sum(sizes)))
+    records = np.frombuffer(body, np.uint8, points * sum(sizes)).reshape(points, -1)
+    return np.split(records, np.cumsum(sizes)[:-1], axis=1)
+
+
+def _split_planes(body: bytes, points: int, sizes: list[int]) -> list[np.ndarray]:
+    """The same from a compressed body, which holds one field after another."""
     packed, unpacked = struct.unpack("<II", body[:8].ljust(8, b"\0"))
     if points > 0 and len(body) < 8 + packed:
         raise ScanError(f"truncated: the compressed points take {8 + packed:,} bytes, but only {len(body):,} are there")
-    check_count(points, min(unpacked, packed * _LZF_BEST_RATIO) // record_size)
-    if unpacked != points * record_size:
-        raise ScanError(f"the points unpack to {unpacked:,} bytes, but the header describes {points * record_size:,}")
+    check_count(points, min(unpacked, packed * _LZF_BEST_RATIO) // sum(sizes))
+    if unpacked != points * sum(sizes):
+        raise ScanError(f"the points unpack to {unpacked:,} bytes, but the header describes {points * sum(sizes):,}")
+    lzf = require("lzf", "compressed PCD")
+    with decoding("compressed PCD"):
+        planes = np.frombuffer(lzf.decompress(body[8 : 8 + packed], unpacked), np.uint8, unpacked)
+    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
+    return [planes[start * points : end * points].reshape(points, -1) for start, end in bounds]
+
+
+def _unpack_colours(declared: _Declared, packed: np.ndarray) -> Field:
+    """A packed colour is often declared a float, but it is always four bytes."""
+    if declared.dtype.kind == "f":
+        bits = packed.astype("<f4", copy=False).view("<u4")
+    elif ((packed % 1 == 0) & (packed >= -(2.0**31)) & (packed < 2.0**32)).all():
+        bits = packed.astype(np.int64)
+    else:
+        raise ScanError(f"{declared.name} is declared a packed 32-bit integer, but holds other numbers")
+    shifts = np.array(_COLOUR_SHIFTS[declared.name.lower()], np.uint8)
+    return Field(declared.name, ((bits >> shifts) & 255).astype(np.uint8))

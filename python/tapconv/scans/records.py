@@ -1,7 +1,7 @@
-"""What the readers share: errors, optional libraries, and holding a file to its header's claims.
+"""What the readers share: fields, errors, optional libraries, and holding a file to its header's claims.
 
-The decoding libraries trust headers. Given a short file they return fewer points, allocate what is claimed, or fail
-obscurely, so every reader checks the length first.
+Every reader compares what a header claims with the file's length before it allocates. A file that is longer than its
+header says is as wrong as one that is shorter: the count or the types are not the true ones.
 """
 
 import contextlib
@@ -9,14 +9,28 @@ import importlib
 import re
 from collections.abc import Iterator
 from types import ModuleType
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-Fields = dict[str, np.ndarray]  # one value per point under each name, in the file's order
+_LARGEST_PAGE = 65536
+
+
+class Field(NamedTuple):
+    """One property of all the points."""
+
+    name: str
+    values: np.ndarray  # [N] or [N, count]
+    step: float | Literal["decimal"] = 0.0  # what the file rounds to: nothing, a scale, or each number's last digit
 
 
 class ScanError(ValueError):
     """A scan file that cannot be read, with the reason."""
+
+
+def unnamed_fields(table: np.ndarray, step: float | Literal["decimal"] = 0.0) -> list[Field]:
+    """The columns of `[N, 3 + attributes]`."""
+    return [*(Field(axis, table[:, i], step) for i, axis in enumerate("xyz")), Field("attributes", table[:, 3:], step)]
 
 
 def require(module: str, format_name: str) -> ModuleType:
@@ -29,51 +43,56 @@ def require(module: str, format_name: str) -> ModuleType:
 
 @contextlib.contextmanager
 def decoding(format_name: str) -> Iterator[None]:
-    """Turns whatever a library raises on a malformed file into a `ScanError` of one line."""
+    """Turns whatever a library raises on a malformed file into a `ScanError`, with the library's error as its cause."""
     try:
         yield
-    except (ScanError, MemoryError, ImportError):
+    except (ScanError, MemoryError, ImportError, KeyboardInterrupt, SystemExit):
         raise
-    except Exception as error:
-        reason = " ".join(f"{type(error).__name__}: {error}".split())
-        raise ScanError(f"not a valid {format_name} file ({reason})") from error
+    except BaseException as error:  # A panic in a Rust library is no `Exception`.
+        raise ScanError(f"not a valid {format_name} file: it is damaged, truncated or of another format") from error
 
 
 def split_header(data: bytes, last_keyword: str) -> tuple[list[list[str]], bytes]:
     """The words of each header line, up to the one that starts with `last_keyword`, and the bytes that follow."""
-    end = re.search(rb"^[ \t]*%b\b.*\n" % last_keyword.encode(), data, re.MULTILINE)
+    end = re.search(rb"(?<![^\r\n])[ \t]*%b\b[^\r\n]*(\r*\n|\r)" % last_keyword.encode(), data, re.IGNORECASE)
     if end is None:
         raise ScanError(f"the header has no complete {last_keyword} line: the file is truncated or of another format")
-    lines = data[: end.end()].removeprefix(b"\xef\xbb\xbf").splitlines()
-    return [line.decode(errors="replace").split() for line in lines if line.strip()], data[end.end() :]
+    lines = (line.decode(errors="replace").split() for line in data[: end.end()].splitlines())
+    return [words for words in lines if words], data[end.end() :]
+
+
+def parse_count(word: str, meaning: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,20}", word):
+        raise ScanError(f"{meaning} must be a whole number, not {word[:40]!r}")
+    return int(word)
 
 
 def check_count(claimed: int, present: int) -> None:
-    if claimed <= 0:
-        raise ScanError("the file holds no points")
     if present < claimed:
         raise ScanError(f"truncated: the header promises {claimed:,} points, but the file holds {max(present, 0):,}")
+    if present > claimed:
+        raise ScanError(f"the header promises {claimed:,} points, but the file holds {present:,}: correct the header")
+    if claimed == 0:
+        raise ScanError("the file holds no points")
 
 
-def binary_records(body: bytes, count: int, size: int) -> bytes:
-    """The first `count` records of `size` bytes."""
-    check_count(count, len(body) // size)
-    return body[: count * size]
+def check_end(rest: bytes, claimed: int) -> None:
+    """Allows only a line end, or the zeros with which PCL fills a page, after the last record."""
+    if len(rest) > _LARGEST_PAGE or rest.rstrip(b"\0") not in (b"", b"\n", b"\r\n"):
+        raise ScanError(
+            f"{len(rest):,} bytes follow the {claimed:,} points that the header describes: its count or its types are "
+            "wrong"
+        )
 
 
-def text_records(body: bytes, count: int, width: int) -> bytes:
-    """The first `count` lines of `width` values, with single spaces and no blank lines."""
-    lines = [line for line in body.splitlines() if line.strip()]
-    cut_short = bool(lines) and len(lines) <= count and len(lines[-1].split()) < width
-    check_count(count, len(lines) - cut_short)
-    records = []
-    for number, line in enumerate(lines[:count], 1):
-        values = line.split()
-        try:
-            found = len([float(value) for value in values])
-        except ValueError:
-            raise ScanError(f"point {number:,} is not all numbers: {line[:80].decode(errors='replace')!r}") from None
-        if found != width:
-            raise ScanError(f"point {number:,} has {found} values, but the header lists {width}")
-        records.append(b" ".join(values))
-    return b"\n".join(records) + b"\n"
+def plausible(positions: np.ndarray) -> bool:
+    """Whether `[N, 3]` can be lengths. Bytes that are read as the wrong type give astronomical and vanishing values."""
+    sample = np.abs(positions[:: len(positions) // 4096 + 1].astype(np.float64)).max(axis=1)
+    sizes = sample[np.isfinite(sample) & (sample > 0) & (sample != np.finfo(np.float32).max)]
+    return bool(np.count_nonzero((sizes < 1e-12) | (sizes > 1e12)) <= 0.05 * len(sizes))
+
+
+def check_byte_order(fields: list[Field]) -> None:
+    axes = [field.values for field in fields if field.name.lower() in ("x", "y", "z")]
+    if axes and not plausible(np.column_stack(axes)) and plausible(np.column_stack([a.byteswap() for a in axes])):
+        raise ScanError("the positions make sense only in the other byte order: the header is wrong")
