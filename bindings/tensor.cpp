@@ -36,6 +36,13 @@ void require_tensor(nb::handle object, const char* name) {
   }
 }
 
+/// Whether this is autograd's ZeroTensor, which has no memory: its address is only its offset. Asking takes time, so
+/// only tensors at addresses that are low enough for an offset are asked.
+bool is_zero_tensor(nb::handle tensor, const void* data) {
+  constexpr std::uint64_t kOffsetLimit = std::uint64_t{1} << 40;
+  return reinterpret_cast<std::uintptr_t>(data) < kOffsetLimit && nb::cast<bool>(tensor.attr("_is_zerotensor")());
+}
+
 /// The fast way. It gives up on anything unusual, and leaves the explanation to `view_by_attributes`.
 std::optional<StridedView> view_by_dlpack(nb::handle object) {
   const dlpack::ExchangeApi* exchange = pytorch().exchange;
@@ -48,7 +55,7 @@ std::optional<StridedView> view_by_dlpack(nb::handle object) {
   const auto* dtype = std::ranges::find(kDTypes, tensor.dtype, &KnownDType::theirs);
   const bool on_gpu = tensor.device.type == dlpack::Device::kCuda;
   if (dtype == kDTypes.end() || (!on_gpu && tensor.device.type != dlpack::Device::kCpu)) return {};
-  if (tensor.data == nullptr || tensor.rank > Shape::kMaxRank) return {};
+  if (tensor.data == nullptr || tensor.rank > Shape::kMaxRank || is_zero_tensor(object, tensor.begin())) return {};
   return StridedView{{tensor.begin(), dtype->ours, on_gpu ? Device::cuda(tensor.device.index) : Device::cpu(),
                       Shape(std::span<const std::int64_t>(tensor.shape, tensor.rank))},
                      Shape(std::span<const std::int64_t>(tensor.strides, tensor.rank))};
@@ -56,6 +63,20 @@ std::optional<StridedView> view_by_dlpack(nb::handle object) {
 
 void* data_of(nb::handle tensor) {
   return reinterpret_cast<void*>(nb::cast<std::uintptr_t>(tensor.attr("data_ptr")()));
+}
+
+/// Memory for a ZeroTensor: zeros with its strides, which live as long as it does.
+void* zeros_for(nb::handle tensor) {
+  constexpr const char* kAttribute = "_tapconv_zeros";
+  if (!nb::hasattr(tensor, kAttribute)) {
+    const nb::object zeros =
+        pytorch().module.attr("empty_strided")(tensor.attr("shape"), tensor.attr("stride")(),
+                                               "dtype"_a = tensor.attr("dtype"), "device"_a = tensor.attr("device"));
+    zeros.attr("untyped_storage")().attr("fill_")(0);
+    // PyTorch releases the GIL meanwhile, and zeros that another thread has attached may already be in use.
+    tensor.attr("__dict__").attr("setdefault")(kAttribute, zeros);
+  }
+  return data_of(tensor.attr(kAttribute));
 }
 
 StridedView view_by_attributes(nb::handle tensor, const std::string& name) {
@@ -77,7 +98,9 @@ StridedView view_by_attributes(nb::handle tensor, const std::string& name) {
   }
 
   const auto extents = nb::cast<std::vector<std::int64_t>>(tensor.attr("shape"));
-  const View view{data_of(tensor), dtype->ours, device, Shape(extents)};
+  void* data = data_of(tensor);
+  if (is_zero_tensor(tensor, data)) data = zeros_for(tensor);
+  const View view{data, dtype->ours, device, Shape(extents)};
   if (view.data == nullptr && view.shape.volume() != 0) throw std::invalid_argument(name + " has no memory");
   return {view, Shape(nb::cast<std::vector<std::int64_t>>(tensor.attr("stride")()))};
 }
