@@ -28,6 +28,8 @@ __all__ = [
     "voxelize",
 ]
 
+SparseTensor._add = staticmethod(functional.add)  # For `+`. `functional` imports the class, and not the reverse.
+
 if TYPE_CHECKING:
     from tapconv.scans import read_points
 else:

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import itertools
+import uuid
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -10,8 +11,8 @@ import torch
 from torch.nn import Module, Parameter
 
 from tapconv import nn
-from tapconv.compat._checkpoints import convert_weight
-from tapconv.nn._containers import Absorbed
+from tapconv._layouts import convert_weight
+from tapconv.nn._containers import Absorbed, Postponed
 
 _Model = TypeVar("_Model", bound=Module)
 # Layers are known by their `forward`, so a subclass that computes something else is left alone.
@@ -24,7 +25,8 @@ def fuse(model: _Model) -> _Model:
     A batch norm must be the convolution's neighbour in a sequential container: tapconv's, PyTorch's or an adapter's.
     tapconv's own convolutions also take over the addition of an `nn.Residual` whose body they end, and a ReLU that
     follows in an `nn.Sequential`. What is taken over becomes an `Identity`. The copy is in eval mode, and gives the
-    results of `model.eval()` up to rounding.
+    results of `model.eval()` up to rounding. A model that calls only some of the layers that were merged raises
+    `RuntimeError`.
     """
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
@@ -50,8 +52,9 @@ def _inside_out(model: Module) -> list[Module]:
 def _fold_norms(container: Module, layouts: dict[_Forward | None, str], norms: set[_Forward]) -> None:
     for (conv_name, conv), (norm_name, norm) in itertools.pairwise(list(container._modules.items())):
         if _forward_of(conv) in layouts and _forward_of(norm) in norms and _can_fold(conv, norm):
-            container.add_module(conv_name, _folded(conv, norm, layouts[_forward_of(conv)]))
-            container.add_module(norm_name, Absorbed())
+            folded = _folded(conv, norm, layouts[_forward_of(conv)])
+            container.add_module(conv_name, folded)
+            container.add_module(norm_name, _absorbed_by(folded))
 
 
 def _absorb_relus(container: Module) -> None:
@@ -63,18 +66,30 @@ def _absorb_relus(container: Module) -> None:
             conv = _twin(layer.get_submodule(".".join(path)))
             conv._relu = True
             container.add_module(name, _replaced(layer, path, conv))
-            container.add_module(relu_name, Absorbed())
+            container.add_module(relu_name, _absorbed_by(conv))
 
 
 def _absorb_addition(block: Any) -> None:
     if "adding" not in block._modules and (path := _path_to_last_conv(block.body, into_sums=False)) is not None:
         conv = block.body.get_submodule(".".join(path))
         if not conv._relu:  # The epilogue's ReLU comes after its addition.
-            block.body, block.adding = _replaced(block.body, path, Absorbed()), conv
+            block._mark = uuid.uuid4().hex
+            block.body = _replaced(block.body, path, Postponed((*conv._marks, block._mark)))
+            block.adding = _twin(conv)
+            block.adding._marks = ()
+
+
+def _absorbed_by(conv: Any) -> Absorbed:
+    """What replaces the next layer that `conv` takes over. The result of `conv` must now pass it."""
+    place = Absorbed()
+    place.mark = uuid.uuid4().hex
+    conv._marks = (*conv._marks, place.mark)
+    return place
 
 
 def _working_layers(container: Module) -> list[tuple[str, Any]]:
-    return [item for item in container._modules.items() if _forward_of(item[1]) is not torch.nn.Identity.forward]
+    idle = torch.nn.Identity.forward, Absorbed.forward
+    return [item for item in container._modules.items() if _forward_of(item[1]) not in idle]
 
 
 def _path_to_last_conv(layer: Any, into_sums: bool) -> list[str] | None:

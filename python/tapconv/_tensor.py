@@ -2,24 +2,28 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from tapconv import _direct_autograd
 from tapconv._arguments import require_size, require_tensor
+from tapconv._holder import FeatureHolder
 from tapconv._sites import Sites
+from tapconv._unfinished import Unfinished, refuse_part
 from tapconv.backends.choice import for_device
 
 
-class SparseTensor:
+class SparseTensor(FeatureHolder):
     """Features at the occupied cells of a batch of grids.
 
     Args:
         features: `[N, C]`, one row per site.
         coords: Integers `[N, 1 + D]` on the same device: the sample's index, then the position. D is 1 to 4.
             Rows may come in any order and may repeat a site. They are copied.
-        spatial_shape: The grid's D extents.
+        spatial_shape: The grid's D extents. By default the grid is open: positions may be negative, and no layer
+            loses a site at its edges. Finding the box that holds the sites waits for the GPU once.
         batch_size: The number of samples. By default, one more than the largest sample index.
         check: Whether to refuse sites outside the grid, which waits for the GPU once. Without the check, such sites
             give unspecified values but do no other harm.
@@ -27,11 +31,14 @@ class SparseTensor:
 
     __slots__ = ("__weakref__", "_features", "_sites")
 
+    _sites: Sites
+    _add: ClassVar["staticmethod[[SparseTensor, SparseTensor], SparseTensor]"]
+
     def __init__(
         self,
         features: Tensor,
         coords: Tensor,
-        spatial_shape: Sequence[int],
+        spatial_shape: Sequence[int] | None = None,
         batch_size: int | None = None,
         check: bool = True,
     ) -> None:
@@ -45,6 +52,18 @@ class SparseTensor:
         result._sites = sites
         result._features = features
         return result
+
+    def _restore(self, features: Any, sites: Any) -> None:
+        if isinstance(features, Tensor) and isinstance(sites, Sites) and not features.is_meta:
+            sites = sites._to(features.device)
+            _checked(features, sites)
+        self._features, self._sites = features, sites
+
+    def __setstate__(self, state: tuple[dict[str, Any] | None, dict[str, Any]]) -> None:
+        """What pickle does by default, which the first versions of PyTorch's weights-only loader cannot."""
+        attributes, slots = state
+        for name, value in ((attributes or {}) | slots).items():
+            setattr(self, name, value)
 
     @staticmethod
     def from_dense(dense: Tensor) -> "SparseTensor":
@@ -73,7 +92,7 @@ class SparseTensor:
 
     @property
     def coords(self) -> Tensor:
-        """int32 `[N, 1 + D]`. Do not change it in place: maps depend on it."""
+        """int32 `[N, 1 + D]`. Operations refuse the tensor once this is changed in place."""
         return self._sites.coords
 
     @property
@@ -81,8 +100,48 @@ class SparseTensor:
         return self._sites.spatial_shape
 
     @property
+    def origin(self) -> tuple[int, ...]:
+        """The position of the first cell of `dense()`. It is zero unless the grid is open."""
+        return self._sites.origin
+
+    @property
     def batch_size(self) -> int:
         return self._sites.batch_size
+
+    @property
+    def device(self) -> torch.device:
+        return self._features.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._features.dtype
+
+    @property
+    def shape(self) -> torch.Size:
+        """That of the features, `[N, C]`."""
+        return self._features.shape
+
+    def __len__(self) -> int:
+        return self._features.shape[0]
+
+    def __bool__(self) -> bool:
+        """True even without rows, so that `if skip:` asks whether there is a tensor."""
+        return True
+
+    def __add__(self, other: "SparseTensor | int") -> "SparseTensor":
+        """`functional.add`. The integer 0 is allowed too, because `sum` starts from it."""
+        if isinstance(other, SparseTensor):
+            return SparseTensor._add(self, other)
+        if type(other) is int and other == 0:
+            return self
+        if isinstance(other, Unfinished):
+            refuse_part()
+        raise TypeError(
+            f"cannot add {type(other).__name__} to a SparseTensor, whose absent sites are zero: "
+            "to add to its rows, use x.with_features(x.features + other)"
+        )
+
+    __radd__ = __add__
 
     def with_features(self, features: Tensor) -> "SparseTensor":
         """Other features, of any width, on the same sites and so with the same maps."""
@@ -91,7 +150,27 @@ class SparseTensor:
     def to(self, *args: Any, **kwargs: Any) -> "SparseTensor":
         """Applies `Tensor.to` to the features. The sites follow them to another device."""
         features = self._features.to(*args, **kwargs)
-        return SparseTensor._on(self._sites._to(features.device), features)
+        return SparseTensor._on(self._sites._to(features.device, kwargs.get("non_blocking", False)), features)
+
+    def cuda(self, device: torch.device | str | int | None = None, non_blocking: bool = False) -> "SparseTensor":
+        features = self._features.cuda(device, non_blocking)
+        return SparseTensor._on(self._sites._to(features.device, non_blocking), features)
+
+    def cpu(self) -> "SparseTensor":
+        return self.to("cpu")
+
+    def half(self) -> "SparseTensor":
+        return self.to(torch.float16)
+
+    def float(self) -> "SparseTensor":
+        return self.to(torch.float32)
+
+    def detach(self) -> "SparseTensor":
+        return SparseTensor._on(self._sites, self._features.detach())
+
+    def pin_memory(self) -> "SparseTensor":
+        """The features and the coordinates in pinned memory. `DataLoader` calls this."""
+        return SparseTensor._on(self._sites._pinned(), self._features.pin_memory())
 
     def dense(self) -> Tensor:
         """`[batch_size, C, *spatial_shape]`, with zeros at absent sites. Of duplicate sites, the lowest row shows."""
@@ -109,6 +188,8 @@ class SparseTensor:
 
 def require_sparse(value: object, name: str = "x") -> None:
     if not isinstance(value, SparseTensor):
+        if isinstance(value, Unfinished):
+            refuse_part()
         raise TypeError(f"{name} must be a tapconv.SparseTensor, not {type(value).__name__}")
 
 
@@ -132,6 +213,6 @@ def _checked(features: Tensor, sites: Sites) -> Tensor:
     if len(shape) != 2 or shape[0] != sites._coords.shape[0]:
         raise ValueError(f"features must be [{len(sites)}, channels], one row per site, not {list(shape)}")
     if features.device != sites._device:
-        raise ValueError(f"features are on {features.device}, but coords are on {sites.coords.device}")
+        raise ValueError(f"features are on {features.device}, but coords are on {sites._device}")
     require_size("features", channels=shape[1])
     return features

@@ -63,3 +63,71 @@ def test_dense_layers_are_left_alone_and_faults_are_named():
         convert_checkpoint({}, network, "spconv")
     with pytest.raises(ValueError, match="layout must be one of"):
         convert_checkpoint(state, network, "torchsparse")
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize(
+    ("library", "layout", "arguments"),
+    [
+        (spconv, "spconv", (3, 5, 1)),
+        (mx_driving, "mx_driving", (3, 3, 3)),  # Every extent is 3, so the order of the axes does not show.
+        (mx_driving, "mx_driving", (3, 5, 3)),
+    ],
+)
+def test_another_librarys_weights_are_refused_until_converted(library, layout, arguments, strict):
+    operands = *make_input("cpu"), BATCH
+    peer, native = with_integers(library.SubMConv3d(*arguments), "cpu"), nn.SubmanifoldConv3d(*arguments)
+    before = native.weight.clone()
+    for state in peer.state_dict(), peer.state_dict(keep_vars=True), native.state_dict() | peer.state_dict():
+        with pytest.raises(RuntimeError, match=f"convert_checkpoint.*'{layout}'"):
+            native.load_state_dict(state, strict)
+    assert torch.equal(native.weight, before)
+    native.load_state_dict(convert_checkpoint(peer.state_dict(), native, layout))
+    assert_equal(native(tapconv.SparseTensor(*operands)).features, peer(library.SparseConvTensor(*operands)).features)
+
+
+@pytest.mark.parametrize("keep_vars", [False, True])
+@pytest.mark.parametrize("library", [spconv, mx_driving])
+def test_our_weights_are_refused_by_an_adapter(library, keep_vars):
+    with pytest.raises(RuntimeError, match="convert_checkpoint"):
+        theirs(library).load_state_dict(ours().state_dict(keep_vars=keep_vars), strict=False)
+
+
+def through_safetensors(state):
+    files = pytest.importorskip("safetensors.torch")
+    return files.load(files.save(state))
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize(
+    "route",
+    [
+        lambda network: network.state_dict(),
+        lambda network: network.state_dict(keep_vars=True),
+        lambda network: through_safetensors(network.state_dict()),
+        lambda network: {key[2:]: (value + value) / 2 for key, value in nn.Sequential(network).state_dict().items()},
+        lambda network: convert_checkpoint(network.state_dict(), network, "tapconv"),
+        lambda network: convert_checkpoint(dict(network.named_parameters()), network, "tapconv"),
+    ],
+    ids=["plain", "keep_vars", "safetensors", "renamed and averaged", "converted", "parameters"],
+)
+def test_our_own_weights_load_by_any_route(route, assign):
+    saved, loaded = ours(), ours()
+    loaded.load_state_dict(route(saved), assign=assign)
+    torch.testing.assert_close(dict(loaded.named_parameters()), dict(saved.named_parameters()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda: nn.SubmanifoldConv3d(4, 8, 3),
+        lambda: nn.SubmanifoldConv3d(4, 1, 1),
+        lambda: nn.SubmanifoldConv3d(4, 4, 1, groups=2),
+        lambda: nn.SparseConv3d(4, 8, 1, stride=2),
+    ],
+)
+def test_a_weight_that_no_other_layout_resembles_keeps_its_shape(layer):
+    saved, loaded = layer(), layer()
+    assert saved.state_dict()["weight"].shape == saved.weight.shape
+    loaded.load_state_dict({"weight": saved.weight.detach(), "bias": saved.bias.detach()})
+    assert torch.equal(loaded.weight, saved.weight)

@@ -240,7 +240,7 @@ def test_a_hook_on_a_fused_model_still_runs(device):
 
 def test_a_fused_model_can_be_fused_again(device):
     fused = tapconv.fuse(trained(UNet(), device))
-    assert_fuses(trained(nn.Sequential(fused.stem[0].adding, nn.BatchNorm(8)), device), fused(sparse_input(device)), 1)
+    assert_fuses(trained(nn.Sequential(fused.stem, nn.BatchNorm(8)), device), sparse_input(device), norms_left=1)
     assert_fuses(fused, sparse_input(device), norms_left=0)
 
 
@@ -326,3 +326,79 @@ def test_containers_refuse_bad_arguments(device):
     x = sparse_input(device)
     with pytest.raises(ValueError, match="sites are for the first layer, but this Sequential is empty"):
         nn.Sequential()(x, sites=x)
+
+
+class Calling(torch.nn.Module):
+    """A model that uses its layers in a way of its own."""
+
+    def __init__(self, layers, call):
+        super().__init__()
+        self.layers, self.call = layers, call
+
+    def forward(self, x):
+        return self.call(self.layers, x)
+
+
+def one_by_one(layers, x):
+    for layer in layers:
+        x = x.with_features(layer(x.features)) if isinstance(layer, torch.nn.ReLU) else layer(x)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("layers", "call"),
+    [
+        (lambda: normalized(subm()), lambda layers, x: layers[:2](x)),
+        (lambda: normalized(subm()), lambda layers, x: layers[0](x)),
+        (lambda: normalized(subm()), lambda layers, x: layers[1:](x)),
+        (lambda: normalized(subm()), lambda layers, x: layers[::2](x)),
+        (lambda: normalized(subm()), lambda layers, x: layers[1](x)),
+        (lambda: normalized(subm()), lambda layers, x: layers(layers[0](x))),
+        (lambda: normalized(subm()), lambda layers, x: x + layers[0](x)),
+        (lambda: normalized(subm()), lambda layers, x: x.with_features(layers[2](x.features))),
+        (lambda: normalized(subm()), lambda layers, x: nn.Sequential(layers[0], torch.nn.Tanh())(x)),
+        (lambda: torch.nn.Sequential(subm(), nn.BatchNorm(4)), lambda layers, x: layers[:1](x)),
+        (lambda: nn.Sequential(nn.Sequential(subm()), torch.nn.ReLU()), lambda layers, x: layers[0](x)),
+        (lambda: nn.Sequential(*normalized(subm()), *normalized(subm())), lambda layers, x: layers[4:](layers[0](x))),
+        (lambda: block(4, 4), lambda layers, x: layers[0](x)),
+        (lambda: block(4, 4), lambda layers, x: layers[0].body(x)),
+        (lambda: nn.Residual(subm()), lambda layers, x: layers.body(x)),
+    ],
+)
+def test_a_part_of_what_was_merged_is_refused(layers, call, device):
+    model, x = trained(Calling(layers(), call), device), sparse_input(device)
+    assert model(x).features.shape == x.shape
+    with pytest.raises(RuntimeError, match="only some of those layers were called"):
+        tapconv.fuse(model)(x).features  # noqa: B018
+
+
+@pytest.mark.parametrize("library", [spconv, mx_driving], ids=["spconv", "mx_driving"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda layers, x: layers[0](x),
+        lambda layers, x: layers(layers[0](x)),
+        lambda layers, x: x.replace_feature(layers[1](x.features)),
+    ],
+)
+def test_a_part_of_an_adapters_container_is_refused(library, call, device):
+    layers = library.SparseSequential(library.SubMConv3d(4, 4, 3), torch.nn.BatchNorm1d(4))
+    model, x = trained(Calling(layers, call), device), sparse_input(device, library.SparseConvTensor)
+    assert model(x).features.shape == x.features.shape
+    with pytest.raises(RuntimeError, match="only some of those layers were called"):
+        tapconv.fuse(model)(x).features  # noqa: B018
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        one_by_one,
+        lambda layers, x: layers[:3](x),
+        lambda layers, x: layers[3:](x),
+        lambda layers, x: layers[2:](layers[:2](x)),
+        lambda layers, x: layers[3][0].body[0](x),
+    ],
+)
+def test_parts_that_hold_all_that_was_merged_give_the_models_result(call, device):
+    model = Calling(nn.Sequential(*normalized(subm()), block(4, 4)), call)
+    assert_fuses(trained(model, device), sparse_input(device), norms_left=0)

@@ -1,24 +1,12 @@
-"""Converting the weights of sparse convolutions between the layouts of different libraries."""
+"""Converting checkpoints between the layouts of different libraries."""
 
 import copy
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
 
-# The order of a weight's axes: o is the output channel, k the kernel's axes and i the input channel.
-_AXES = {
-    "tapconv": "oki",
-    "flex_gemm": "oki",
-    "spconv": "oki",
-    "spconv2.1_native": "koi",
-    "spconv1": "kio",
-    "mx_driving": "kio",
-}
-# These read a pointwise layer's memory as [C_in, C_out], whatever its shape says.
-_REINTERPRETING = ("spconv", "spconv2.1_native")
+from tapconv._layouts import LAYOUTS, convert_weight, is_flat, look_alikes, stored, weight_shape
 
 
 def convert_checkpoint(
@@ -34,8 +22,8 @@ def convert_checkpoint(
         target: One of the same.
     """
     for layout in source, target:
-        if layout not in _AXES:
-            raise ValueError(f"the layout must be one of {', '.join(_AXES)}, not {layout!r}")
+        if layout not in LAYOUTS:
+            raise ValueError(f"the layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
     # A copy of a dictionary keeps the attribute in which PyTorch records each module's version.
     result = copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)
     for name, layer in model.named_modules(remove_duplicate=False):
@@ -43,37 +31,22 @@ def convert_checkpoint(
             key = f"{name}.weight" if name else "weight"
             if key not in result:
                 raise KeyError(f"the model has a sparse convolution whose {key} is not in the checkpoint")
-            result[key] = convert_weight(result[key], layer, source, target, key)
+            weight = result[key]
+            if source == "tapconv" and is_flat(weight, layer):
+                weight = weight.reshape(weight_shape(layer, source))
+            weight = convert_weight(weight, layer, source, target, key)
+            result[key] = stored(weight, layer) if target == "tapconv" else weight
     return result
 
 
-def convert_weight(weight: Tensor, layer: Any, source: str, target: str, key: str) -> Tensor:
-    kernel = _as_sequence(layer.kernel_size)
-    outputs, inputs = layer.out_channels, layer.in_channels // getattr(layer, "groups", 1)
-    extents = {"o": [outputs], "k": kernel, "i": [inputs]}
-
-    def shape(layout: str) -> list[int]:
-        return [extent for axis in _AXES[layout] for extent in extents[axis]]
-
-    def memory_order(layout: str) -> str:
-        return "kio" if layout in _REINTERPRETING and _is_pointwise(layer) else _AXES[layout]
-
-    if list(weight.shape) != shape(source):
-        raise ValueError(f"{key} is {list(weight.shape)}, but {source} would store that layer as {shape(source)}")
-    before, after = memory_order(source), memory_order(target)
-    weight = weight.reshape([math.prod(extents[axis]) for axis in before])
-    return weight.permute([before.index(axis) for axis in after]).contiguous().view(shape(target))
+def refuse_native_weight(layer: Any, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """A hook on loading an adapter's convolution. It names the way out, which PyTorch's size mismatch does not."""
+    weight = state_dict.get(key := prefix + "weight")
+    if is_flat(weight, layer) or (hasattr(weight, "_tapconv_layout") and look_alikes(layer)):
+        errors = rest[-1]
+        errors.append(f"{key} was saved by tapconv.nn: convert it with tapconv.compat.convert_checkpoint")
 
 
 def _is_sparse_conv(layer: torch.nn.Module) -> bool:
     described = all(hasattr(layer, name) for name in ("weight", "kernel_size", "in_channels", "out_channels"))
     return described and not isinstance(layer, torch.nn.modules.conv._ConvNd)
-
-
-def _is_pointwise(layer: Any) -> bool:
-    stride = 1 if getattr(layer, "subm", False) else getattr(layer, "stride", 1)
-    return math.prod([*_as_sequence(layer.kernel_size), *_as_sequence(stride)]) == 1
-
-
-def _as_sequence(value: int | Sequence[int]) -> Sequence[int]:
-    return (value,) if isinstance(value, int) else value

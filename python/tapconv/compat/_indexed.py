@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 from tapconv import SparseTensor, functional
+from tapconv._holder import FeatureHolder
+from tapconv._tracing import is_tracing
+from tapconv.compat._eager import eager
 from tapconv.compat._tables import blank_at, blank_of, neighbor_rows, pair_lists, tap_offsets
 
 _Self = TypeVar("_Self", bound="IndexedTensor")
@@ -24,10 +27,26 @@ class Placement(NamedTuple):
     def of(x: SparseTensor) -> "Placement":
         if torch.is_inference_mode_enabled():  # Its tensors do not count their changes.
             with torch.inference_mode(False):
-                indices = x.coords.clone()
+                indices = x.sites._grid_coords.clone()
         else:
-            indices = x.coords.clone()
+            indices = x.sites._grid_coords.clone()
         return Placement(indices, indices._version, blank_of(x))
+
+    def holds(self, x: "IndexedTensor") -> bool:
+        """Whether these are still the sites of `x`."""
+        indices, blank = x.indices, self.blank
+        return (
+            self.indices is indices
+            and not indices.is_inference()  # A copy that was made in inference mode has no version.
+            and self.version == indices._version
+            and blank.spatial_shape == tuple(x.spatial_shape)
+            and blank.batch_size == x.batch_size
+            # Changes through NumPy or `data` are not counted. On a GPU, looking for them would make every layer wait.
+            and (not indices.is_cpu or is_tracing() or torch.equal(indices, blank.sites._grid_coords))
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Placement, (self.indices, -1, self.blank)  # A copy of the indices counts its versions anew.
 
 
 class IndiceData(NamedTuple):
@@ -64,7 +83,7 @@ class IndiceData(NamedTuple):
         """int32 `[2, taps, input rows]`: each tap's input rows and their output rows, then -1. Built on each read."""
         source = self.input.blank
         origins, searched = (source, self.reached) if self.transposed else (self.reached, source)
-        scaled = origins.coords * origins.coords.new_tensor([1, *self.stride])
+        scaled = origins.sites._grid_coords * origins.sites._grid_coords.new_tensor([1, *self.stride])
         table = neighbor_rows(searched, scaled, tap_offsets(self.ksize, self.dilation, self.padding))
         if self.is_subm:
             table[:, table.shape[1] // 2] = torch.arange(len(table), device=table.device)
@@ -91,10 +110,20 @@ class IndiceDict(dict[Hashable, IndiceData]):
     placement: Placement | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return IndiceDict, (dict(self),)  # A copy of the indices would count its versions anew.
+        return IndiceDict, (dict(self),)
 
 
-class IndexedTensor:
+torch.serialization.add_safe_globals([IndiceData, IndiceDict, Placement])
+
+
+class _Attributes:
+    """All that an `IndexedTensor` has besides its features, in a form that PyTorch does not walk into."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+
+
+class IndexedTensor(FeatureHolder):
     def __init__(
         self,
         features: Tensor,
@@ -117,6 +146,28 @@ class IndexedTensor:
             )
 
     @property
+    def _sites(self) -> _Attributes:
+        return _Attributes({name: value for name, value in self.__dict__.items() if name != "_features"})
+
+    @_sites.setter
+    def _sites(self, sites: _Attributes) -> None:
+        self.__dict__.update(sites.values)
+
+    def _restore(self, features: Any, sites: Any) -> None:
+        self._features = features
+        if isinstance(sites, _Attributes):
+            self._sites = sites
+            self.spatial_shape = list(self.spatial_shape)
+            if isinstance(features, Tensor) and features.device != self.indices.device:
+                self.indices, self.indice_dict = self.indices.to(features.device), IndiceDict()
+
+    def pin_memory(self: _Self) -> _Self:
+        """For `DataLoader`."""
+        result = self.replace_feature(self._features.pin_memory())
+        result.indices = self.indices.pin_memory()
+        return result
+
+    @property
     def spatial_size(self) -> int:
         return math.prod(self.spatial_shape)
 
@@ -125,7 +176,8 @@ class IndexedTensor:
 
     def replace_feature(self: _Self, feature: Tensor) -> _Self:
         result = object.__new__(type(self))
-        result.__dict__ = self.__dict__ | {"_features": feature, "spatial_shape": list(self.spatial_shape)}
+        result.__dict__.update(self.__dict__)
+        result._features, result.spatial_shape = feature, list(self.spatial_shape)
         return result
 
     def dense(self, channels_first: bool = True) -> Tensor:
@@ -135,6 +187,7 @@ class IndexedTensor:
     def __repr__(self) -> str:
         return f"SparseConvTensor[shape={self._features.shape}]"
 
+    @eager
     def _native(self) -> SparseTensor:
         return self._placement().blank.with_features(self._features)
 
@@ -142,13 +195,7 @@ class IndexedTensor:
         """The sites of the present `indices`. New ones are checked, which waits for the GPU once."""
         indices = self.indices
         known: Placement | None = getattr(self.indice_dict, "placement", None)
-        if (
-            known is not None
-            and known.indices is indices
-            and known.version == indices._version
-            and known.blank.spatial_shape == tuple(self.spatial_shape)
-            and known.blank.batch_size == self.batch_size
-        ):
+        if known is not None and known.holds(self):
             return known
         check = not (indices.is_cuda and torch.cuda.is_current_stream_capturing())
         blank = blank_at(indices, self.spatial_shape, self.batch_size, check)
@@ -178,14 +225,14 @@ def submanifold_conv(
     x: _Self, features: Tensor, weight: Tensor, bias: Tensor | None, dilation: list[int], key: Hashable
 ) -> _Self:
     kernel = list(weight.shape[1:-1])
-    if (data := x.find_indice_pair(key)) is None:
+    if (data := x.find_indice_pair(key)) is not None:
+        if not data.is_subm:
+            raise AssertionError(f"indice_key {key!r} belongs to a layer that is not submanifold")
+        data.require_fit(x, key, ksize=kernel, dilation=dilation)
+    if data is None or not data.output.holds(x):  # spconv would use the key's map, even on other indices.
         placement = x._placement()
         padding = [k // 2 * d for k, d in zip(kernel, dilation, strict=True)]
         data = IndiceData(placement, placement, placement.blank, kernel, [1] * len(kernel), padding, dilation, True)
-    elif not data.is_subm:
-        raise AssertionError(f"indice_key {key!r} belongs to a layer that is not submanifold")
-    else:
-        data.require_fit(x, key, ksize=kernel, dilation=dilation)
     y = functional.submanifold_conv(data.reached.with_features(features), weight, bias, tuple(dilation))
     return x._created(y.features, data, key)
 
@@ -239,7 +286,7 @@ def strided_conv(
 
 def _cropped(y: SparseTensor, corner: list[int], spatial_shape: list[int]) -> tuple[SparseTensor, Placement]:
     """The rows of `y` in a box, and their place in it."""
-    start = y.coords.new_tensor([0, *corner])
-    positions = (y.coords - start)[:, 1:]
+    start = y.sites._grid_coords.new_tensor([0, *corner])
+    positions = (y.sites._grid_coords - start)[:, 1:]
     kept = functional.prune(y, ((positions >= 0) & (positions < positions.new_tensor(spatial_shape))).all(dim=1))
-    return kept, Placement.of(blank_at(kept.coords - start, spatial_shape, y.batch_size, check=False))
+    return kept, Placement.of(blank_at(kept.sites._grid_coords - start, spatial_shape, y.batch_size, check=False))

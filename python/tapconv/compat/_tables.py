@@ -1,4 +1,5 @@
 """Maps as explicit tables, which some libraries expose and tapconv does not. All is built from its public operations.
+The adapters give every grid, so the `_grid_coords` that they read are `coords` without the copy.
 
 A *blank* is a `SparseTensor` without channels. It carries sites and their maps, and `with_features` fills it.
 """
@@ -19,7 +20,7 @@ def blank_at(coords: Tensor, spatial_shape: Sequence[int], batch_size: int | Non
 
 
 def blank_of(x: SparseTensor) -> SparseTensor:
-    return x.with_features(x.coords[:, :0])
+    return x.with_features(x.sites._grid_coords[:, :0])
 
 
 def output_shape(

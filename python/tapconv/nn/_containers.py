@@ -8,14 +8,32 @@ from torch.nn import Module
 from tapconv import functional
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor, require_sparse
+from tapconv._unfinished import Unfinished, passed
+from tapconv.nn._hooks import FeatureHooks
 
 
-class SparseModule(Module):
+class SparseModule(FeatureHooks):
     """The base of layers that take a `SparseTensor`, by which `Sequential` knows them."""
 
 
 class Absorbed(torch.nn.Identity, SparseModule):
     """Keeps the place of a layer whose work `fuse` has given to another. tapconv's containers save its call."""
+
+    mark: str | None = None  # See `Unfinished`. A fused model that was pickled may have none.
+
+    def forward(self, input: Any) -> Any:
+        return input if self.mark is None else passed(input, self.mark)
+
+
+class Postponed(torch.nn.Identity, SparseModule):
+    """Keeps the place of the convolution that `fuse` has moved from the end of a body to its `Residual`."""
+
+    def __init__(self, marks: tuple[str, ...]) -> None:
+        super().__init__()
+        self.marks = marks
+
+    def forward(self, input: Any) -> Any:
+        return Unfinished(input, self.marks)
 
 
 class Sequential(torch.nn.Sequential, SparseModule):
@@ -43,6 +61,8 @@ class Residual(SparseModule):
     Both are called as layers of a `Sequential` are, the shortcut first. The sum is that of `functional.add`.
     """
 
+    _mark: str | None = None  # `fuse` sets it. See `Unfinished`.
+
     def __init__(self, body: Module, shortcut: Module | None = None) -> None:
         super().__init__()
         if not isinstance(body, Module):
@@ -58,13 +78,15 @@ class Residual(SparseModule):
         skipped = x if (shortcut := layers.get("shortcut")) is None else _call(shortcut, x)
         y = _call(layers["body"], x)
         # `fuse` moves the body's last convolution here, to do the addition too.
-        last = layers.get("adding")
-        return functional.add(y, skipped) if last is None else last(y, _residual=skipped)
+        if (last := layers.get("adding")) is None:
+            return functional.add(y, skipped)
+        result: SparseTensor = last(y if self._mark is None else passed(y, self._mark), _residual=skipped)
+        return result
 
 
 def _call(layer: Any, x: Any) -> Any:
     if type(layer) is Absorbed and not (layer._forward_hooks or layer._forward_pre_hooks):
-        return x
+        return layer.forward(x)
     if isinstance(layer, SparseModule) or not isinstance(x, SparseTensor) or _is_sparse(layer):
         return layer(x)
     return x.with_features(layer(x._features))

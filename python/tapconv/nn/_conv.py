@@ -7,8 +7,10 @@ from typing import Any, ClassVar
 import torch
 
 from tapconv._arguments import per_axis
+from tapconv._layouts import LAYOUTS, is_flat, look_alikes, stored, weight_shape
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor
+from tapconv._unfinished import Unfinished
 from tapconv.functional._conv import convolve
 from tapconv.nn._containers import SparseModule
 
@@ -17,7 +19,9 @@ _DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "algorithm":
 
 class _Conv(SparseModule):
     _dimensions: ClassVar[int]
-    _relu = False  # `fuse` sets it.
+    # `fuse` sets these two. See `Unfinished` for the marks.
+    _relu = False
+    _marks: tuple[str, ...] = ()
     bias: torch.nn.Parameter | None
 
     def __init__(
@@ -72,6 +76,30 @@ class _Conv(SparseModule):
             return parameters["weight"], parameters["bias"]
         return self.weight, self.bias
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if (weight := destination.get(key := prefix + "weight")) is None:  # Pruning and the like rename it.
+            return
+        if keep_vars:  # The caller wants the parameter itself, so an attribute stands in for the flat shape.
+            weight._tapconv_layout = True
+        elif list(weight.shape) == weight_shape(self, "tapconv"):  # A shard of it may have any shape.
+            destination[key] = stored(weight, self)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        weight, errors = state_dict.get(key := prefix + "weight"), rest[-1]
+        if is_flat(weight, self):
+            state_dict[key] = state_dict[key].reshape(weight_shape(self, "tapconv"))
+        elif isinstance(weight, torch.Tensor) and not hasattr(weight, "_tapconv_layout"):
+            sources = [layout for layout in LAYOUTS if weight_shape(self, layout) == list(weight.shape)]
+            if sources and ("tapconv" not in sources or look_alikes(self)):
+                errors.append(
+                    f"{key} is {list(weight.shape)}, which does not show that it is in tapconv's layout. Say where it "
+                    "came from: load tapconv.compat.convert_checkpoint(state_dict, model, source), where source is "
+                    f"one of {', '.join(map(repr, sources))}"
+                )
+                return
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
     def extra_repr(self) -> str:
         parts = [f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"]
         for name, default in _DEFAULTS.items():
@@ -93,9 +121,10 @@ class _SubmanifoldConv(_Conv):
 
     def forward(self, x: SparseTensor, *, _residual: SparseTensor | None = None) -> SparseTensor:
         weight, bias = self._operands()
-        return convolve(
+        y = convolve(
             x, weight, bias, 1, 0, self.dilation, self.groups, None, self.algorithm, None, _residual, self._relu
         )
+        return Unfinished(y, self._marks) if self._marks else y  # type: ignore[return-value]
 
 
 class _SparseConv(_Conv):
@@ -123,7 +152,8 @@ class _SparseConv(_Conv):
         """The output lies on `sites` if they are given, and else on every site that `x` reaches."""
         options = self.stride, self.padding, self.dilation, self.groups, sites, self.algorithm, self._transposed
         weight, bias = self._operands()
-        return convolve(x, weight, bias, *options, _residual, self._relu)
+        y = convolve(x, weight, bias, *options, _residual, self._relu)
+        return Unfinished(y, self._marks) if self._marks else y  # type: ignore[return-value]
 
 
 class _SparseConvTranspose(_SparseConv):

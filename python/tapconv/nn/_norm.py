@@ -62,7 +62,7 @@ class GroupNorm(torch.nn.GroupNorm, SparseModule):
         features = x.features
         if features.shape[1] != self.num_channels:
             raise ValueError(f"the features must have {self.num_channels} channels, not {features.shape[1]}")
-        samples = x.coords[:, :1].contiguous()
+        samples = x.sites._sample_indices().unsqueeze(1)
 
         def group_mean(values: Tensor) -> Tensor:
             # Not `index_add` and `index_select`: one sums with atomics on a GPU, and so does the other's gradient.

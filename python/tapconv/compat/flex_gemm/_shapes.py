@@ -1,5 +1,6 @@
 """From FlexGEMM's `coords` and `shape` to sites."""
 
+import weakref
 from collections.abc import Sequence
 
 import torch
@@ -7,6 +8,25 @@ from torch import Tensor
 
 from tapconv import SparseTensor
 from tapconv.compat._tables import blank_at
+
+
+class Watched:
+    """The tensors that a cache was made from, to notice that they have been changed in place."""
+
+    def __init__(self, *tensors: Tensor | None) -> None:
+        counted = (tensor for tensor in tensors if tensor is not None and not tensor.is_inference())
+        self._versions = [(weakref.ref(tensor), tensor._version) for tensor in counted]
+
+    def changed(self, *tensors: Tensor | None) -> bool:
+        """Whether any of these is such a tensor. A cache stands for other tensors whatever they hold."""
+        return any(
+            tensor is not None and known() is tensor and tensor._version != version
+            for known, version in self._versions
+            for tensor in tensors
+        )
+
+    def __reduce__(self) -> tuple[type["Watched"], tuple[()]]:
+        return Watched, ()
 
 
 def blank_3d(coords: Tensor, shape: Sequence[int]) -> SparseTensor:

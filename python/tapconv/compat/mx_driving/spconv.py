@@ -8,9 +8,13 @@ import torch
 from torch import Tensor
 
 from tapconv._arguments import per_axis
+from tapconv._unfinished import Unfinished, refuse_part
+from tapconv.compat._checkpoints import refuse_native_weight
+from tapconv.compat._eager import eager
 from tapconv.compat._indexed import IndexedTensor, inverse_conv, strided_conv, submanifold_conv
 from tapconv.compat._sequential import Sequential
 from tapconv.compat._tables import output_shape
+from tapconv.nn._hooks import FeatureHooks
 
 __all__ = [
     "SparseConv3d",
@@ -37,7 +41,7 @@ class SparseConvTensor(IndexedTensor):
         return len(self.indices) / self.spatial_size / self.batch_size
 
 
-class SparseModule(torch.nn.Module):
+class SparseModule(FeatureHooks):
     """The base of layers that `SparseSequential` gives the whole tensor."""
 
 
@@ -52,6 +56,7 @@ class SparseConvolution(SparseModule):
     """
 
     bias: torch.nn.Parameter | None
+    _marks: tuple[str, ...] = ()  # `fuse` sets them. See `Unfinished`.
 
     def __init__(
         self,
@@ -93,6 +98,7 @@ class SparseConvolution(SparseModule):
         self.weight = torch.nn.Parameter(torch.empty(*self.kernel_size, in_channels, out_channels))
         self.register_parameter("bias", torch.nn.Parameter(torch.empty(out_channels)) if bias else None)
         self.reset_parameters()
+        self._register_load_state_dict_pre_hook(refuse_native_weight, with_module=True)
 
     def reset_parameters(self) -> None:
         fan_in = self.weight.numel() // self.out_channels
@@ -102,9 +108,16 @@ class SparseConvolution(SparseModule):
             if parameter is not None:
                 torch.nn.init.uniform_(parameter, -1 / math.sqrt(fan), 1 / math.sqrt(fan))
 
+    @eager
     def forward(self, input_: SparseConvTensor) -> SparseConvTensor:
         if not isinstance(input_, SparseConvTensor):
+            if isinstance(input_, Unfinished):
+                refuse_part()
             raise TypeError(f"input must be a SparseConvTensor, not {type(input_).__name__}")
+        output = self._convolve(input_)
+        return Unfinished(output, self._marks) if self._marks else output  # type: ignore[return-value]
+
+    def _convolve(self, input_: SparseConvTensor) -> SparseConvTensor:
         features, weight = input_.features, self.weight.movedim(-1, 0)
         bias: Tensor | None = self.bias
         if weight.dtype is not features.dtype and not torch.is_autocast_enabled(features.device.type):

@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 
 from tapconv._arguments import per_axis
-from tapconv.compat._checkpoints import convert_weight
+from tapconv._layouts import convert_weight
+from tapconv._unfinished import Unfinished, refuse_part
+from tapconv.compat._checkpoints import refuse_native_weight
+from tapconv.compat._eager import eager
 from tapconv.compat._indexed import inverse_conv, strided_conv, submanifold_conv
 from tapconv.compat.spconv import constants
 from tapconv.compat.spconv.core import ConvAlgo
@@ -42,6 +45,7 @@ class SparseConvolution(Windowed):
     """`weight` is `[out_channels, *kernel_size, in_channels]`. Options that tune spconv's kernels have no effect."""
 
     bias: torch.nn.Parameter | None
+    _marks: tuple[str, ...] = ()  # `fuse` sets them. See `Unfinished`.
 
     def __init__(
         self,
@@ -90,6 +94,7 @@ class SparseConvolution(Windowed):
         self.weight = torch.nn.Parameter(weight)
         self.register_parameter("bias", torch.nn.Parameter(weight.new_empty(out_channels)) if bias else None)
         self.reset_parameters()
+        self._register_load_state_dict_pre_hook(refuse_native_weight, with_module=True)
         self._register_load_state_dict_pre_hook(_convert_saved_layout, with_module=True)
 
     def reset_parameters(self) -> None:
@@ -104,8 +109,11 @@ class SparseConvolution(Windowed):
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}, bias={self.bias is not None}"
 
+    @eager
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         if not isinstance(input, SparseConvTensor):
+            if isinstance(input, Unfinished):
+                refuse_part()
             raise TypeError(f"input must be a SparseConvTensor, not {type(input).__name__}")
         features, weight, bias = input._features, self.weight, self.bias
         if features.shape[1:] != (self.in_channels,):
@@ -123,7 +131,11 @@ class SparseConvolution(Windowed):
             output = inverse_conv(input, features, weight, bias, self.indice_key)
         else:
             output = self._create_sites(input, features)
-        return output if add_input is None else output + add_input
+        if add_input is not None:
+            if self._marks:  # The sum would have come before the batch norm that was folded.
+                refuse_part()
+            output = output + add_input
+        return Unfinished(output, self._marks) if self._marks else output  # type: ignore[return-value]
 
     def _create_sites(self, input: SparseConvTensor, features: Tensor) -> SparseConvTensor:
         self._require_new_key(input)

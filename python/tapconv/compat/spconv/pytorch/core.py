@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable
 from typing import SupportsInt
 
+import torch
 from torch import Tensor
 
 from tapconv import SparseTensor
@@ -10,6 +11,8 @@ from tapconv.compat._indexed import IndexedTensor, IndiceData, IndiceDict
 from tapconv.compat.spconv.core import ConvAlgo
 
 __all__ = ["IndiceData", "SparseConvTensor"]
+
+torch.serialization.add_safe_globals([ConvAlgo])  # A tensor's `force_algo`.
 
 
 class SparseConvTensor(IndexedTensor):
@@ -45,7 +48,7 @@ class SparseConvTensor(IndexedTensor):
     def from_dense(cls, x: Tensor) -> "SparseConvTensor":
         """The cells of `[batch, *spatial_shape, C]` where any channel is not zero."""
         sparse = SparseTensor.from_dense(x.movedim(-1, 1))
-        return cls(sparse.features, sparse.coords, sparse.spatial_shape, sparse.batch_size)
+        return cls(sparse.features, sparse.sites._grid_coords.clone(), sparse.spatial_shape, sparse.batch_size)
 
     @property
     def features(self) -> Tensor:

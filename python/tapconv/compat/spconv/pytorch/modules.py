@@ -6,6 +6,7 @@ from torch import nn
 
 from tapconv.compat._sequential import Sequential
 from tapconv.compat.spconv.pytorch.core import SparseConvTensor
+from tapconv.nn._hooks import FeatureHooks
 
 __all__ = [
     "Identity",
@@ -21,7 +22,7 @@ __all__ = [
 ]
 
 
-class SparseModule(nn.Module):
+class SparseModule(FeatureHooks):
     """The base of layers that `SparseSequential` gives the whole tensor.
 
     mmdetection3d replaces `_load_from_state_dict` on this class, so no subclass may define its own.
@@ -33,7 +34,7 @@ class SparseModule(nn.Module):
         self._sparse_unique_name = ""
 
 
-class _OnFeatures(nn.Module):
+class _OnFeatures(FeatureHooks):
     """Makes the PyTorch layer after it, among a class's bases, take sparse tensors too."""
 
     def forward(self, input: Any) -> Any:
@@ -58,7 +59,7 @@ class SparseIdentity(_OnFeatures, nn.Identity):
     pass
 
 
-class Identity(nn.Identity):
+class Identity(nn.Identity, FeatureHooks):
     pass
 
 

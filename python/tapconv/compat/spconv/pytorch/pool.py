@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tapconv import SparseTensor, functional
+from tapconv.compat._eager import eager
 from tapconv.compat._indexed import IndiceData, Placement
 from tapconv.compat._tables import neighbor_rows, tap_offsets
 from tapconv.compat.spconv.core import ConvAlgo
@@ -42,6 +43,7 @@ class _Pool(Windowed):
         stride = kernel_size if stride is None else stride
         super().__init__(self.ndim, kernel_size, stride, padding, dilation, indice_key, algo, record_voxel_count, name)
 
+    @eager
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         self._require_new_key(input)
         source = input._placement()
@@ -92,7 +94,7 @@ class SparseMaxPool(_Pool):
 
     def _windows(self, x: SparseTensor, y: SparseTensor) -> Tensor:
         """`[M, V]`: each output's input rows, or one past the last."""
-        origins = y.coords * y.coords.new_tensor([1, *self.stride])
+        origins = y.sites._grid_coords * y.sites._grid_coords.new_tensor([1, *self.stride])
         rows = neighbor_rows(x, origins, tap_offsets(self.kernel_size, self.dilation, self.padding))
         return rows.long().masked_fill_(rows < 0, len(x.sites))
 

@@ -6,13 +6,16 @@ from torch import Tensor
 
 from tapconv import SparseTensor, functional
 from tapconv._arguments import per_axis
+from tapconv.compat._eager import eager
 from tapconv.compat._tables import blank_of, output_shape
-from tapconv.compat.flex_gemm._shapes import blank_3d, blank_in
+from tapconv.compat.flex_gemm._shapes import Watched, blank_3d, blank_in
 from tapconv.compat.flex_gemm.ops.spconv._options import native_algorithm, output_curve, uncast
 
 
 class SparseConv3dNeighborCache:
     """Holds the geometry and the sites at both ends, and with them the map."""
+
+    _watched = Watched()
 
     def __init__(self, input: SparseTensor, geometry: tuple[tuple[int, ...], ...], out_coords: Tensor | None) -> None:
         self._input = input
@@ -33,11 +36,14 @@ class SparseConv3dNeighborCache:
         if self._output is None:
             if curve is not None:
                 order = functional.encode_sites(y, curve).argsort()
-                y = SparseTensor(y.features[order], y.coords[order], y.spatial_shape, y.batch_size, check=False)
+                y = SparseTensor(
+                    y.features[order], y.sites._grid_coords[order], y.spatial_shape, y.batch_size, check=False
+                )
             self._output = blank_of(y)
         return y
 
 
+@eager
 def sparse_conv3d(
     feats: Tensor,
     coords: Tensor,
@@ -55,7 +61,7 @@ def sparse_conv3d(
 
     Without `out_coords`, the output has every site that an input reaches, in the order of `SERIALIZATION_MODE`.
     """
-    if neighbor_cache is None:
+    if neighbor_cache is None or neighbor_cache._watched.changed(coords, out_coords):
         if weight.ndim != 5:
             raise ValueError(f"weight must be [C_out, K0, K1, K2, C_in], not {list(weight.shape)}")
         geometry = (
@@ -65,5 +71,6 @@ def sparse_conv3d(
             per_axis(dilation, 3, "dilation"),
         )
         neighbor_cache = SparseConv3dNeighborCache(blank_3d(coords, shape), geometry, out_coords)
+        neighbor_cache._watched = Watched(coords, out_coords)
     y = neighbor_cache._convolve(feats, weight, bias, algorithm)
-    return y.features, y.coords.clone() if out_coords is None else out_coords, neighbor_cache
+    return y.features, y.sites._grid_coords.clone() if out_coords is None else out_coords, neighbor_cache

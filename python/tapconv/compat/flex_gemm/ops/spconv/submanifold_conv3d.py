@@ -9,13 +9,16 @@ from torch import Tensor
 
 from tapconv import Sites, SparseTensor, functional
 from tapconv._arguments import per_axis
+from tapconv.compat._eager import eager
 from tapconv.compat._tables import Pairs, neighbor_rows, tap_offsets
-from tapconv.compat.flex_gemm._shapes import blank_3d, blank_around, blank_in
+from tapconv.compat.flex_gemm._shapes import Watched, blank_3d, blank_around, blank_in
 from tapconv.compat.flex_gemm.ops.spconv._options import native_algorithm, uncast
 
 
 class SubMConv3dNeighborCache:
     """Holds the sites, and with them their map. It serves every algorithm, with or without gradients."""
+
+    _watched = Watched()
 
     def __init__(self, blank: SparseTensor, kernel_size: Sequence[int], dilation: int | Sequence[int]) -> None:
         self._blank = blank
@@ -28,7 +31,9 @@ class SubMConv3dNeighborCache:
     def neighbor_map(self) -> Tensor:
         """uint32 `[N, V]`: the row that each tap reads, or 0xffffffff. Built only if it is asked for."""
         padding = [k // 2 * d for k, d in zip(self._kernel, self._dilation, strict=True)]
-        rows = neighbor_rows(self._blank, self._blank.coords, tap_offsets(self._kernel, self._dilation, padding))
+        rows = neighbor_rows(
+            self._blank, self._blank.sites._grid_coords, tap_offsets(self._kernel, self._dilation, padding)
+        )
         rows[:, rows.shape[1] // 2] = torch.arange(len(rows), device=rows.device)
         return rows.view(torch.uint32)
 
@@ -49,10 +54,13 @@ class _OffsetCache:
     def __init__(self, coords: Tensor, offsets: Tensor) -> None:
         if offsets.ndim != 2 or not len(offsets):
             raise ValueError(f"offsets must be [V, D], not {list(offsets.shape)}")
+        self._watched = Watched(coords, offsets)
         self._blank = blank = blank_around(coords, offsets.shape[1])
-        table = neighbor_rows(blank, blank.coords, offsets)
+        table = neighbor_rows(blank, blank.sites._grid_coords, offsets)
         rows, taps = (table >= 0).nonzero().unbind(1)
-        self._neighbors = Sites(blank.coords[table[rows, taps]], blank.spatial_shape, blank.batch_size, check=False)
+        self._neighbors = Sites(
+            blank.sites._grid_coords[table[rows, taps]], blank.spatial_shape, blank.batch_size, check=False
+        )
         self._pairs = Pairs(rows, taps, *table.shape)
 
     def _convolve(self, feats: Tensor, weight: Tensor, bias: Tensor | None, algorithm: str | None) -> Tensor:
@@ -77,6 +85,7 @@ def sparse_submanifold_conv3d(
     return sparse_submanifold_conv(feats, coords, shape, weight, bias, neighbor_cache, dilation, algorithm)
 
 
+@eager
 def sparse_submanifold_conv(
     feats: Tensor,
     coords: Tensor,
@@ -88,16 +97,18 @@ def sparse_submanifold_conv(
     algorithm: str | None = None,
 ) -> tuple[Tensor, SubMConv3dNeighborCache]:
     """In as many dimensions as `weight` has. Without `shape` and one batch column, a new cache waits for the GPU."""
-    if neighbor_cache is None:
+    if neighbor_cache is None or neighbor_cache._watched.changed(coords):
         kernel = weight.shape[1:-1]
         if shape is not None and len(shape) - 2 == len(kernel) == coords.shape[-1] - 1:
             blank = blank_in(coords, shape[2:], shape[0])
         else:
             blank = blank_around(coords, len(kernel))
         neighbor_cache = SubMConv3dNeighborCache(blank, kernel, dilation)
+        neighbor_cache._watched = Watched(coords)
     return neighbor_cache._convolve(feats, weight, bias, algorithm), neighbor_cache
 
 
+@eager
 def sparse_submanifold_conv_any_offset(
     feats: Tensor,
     coords: Tensor,
@@ -110,7 +121,7 @@ def sparse_submanifold_conv_any_offset(
     """Tap `v` of `weight` `[C_out, V, C_in]` reads `offsets[v]` away from each site. A new cache waits for the GPU."""
     if weight.ndim != 3 or weight.shape[1] != len(offsets):
         raise ValueError(f"weight must be [C_out, {len(offsets)}, C_in], not {list(weight.shape)}")
-    if neighbor_cache is None:
+    if neighbor_cache is None or neighbor_cache._watched.changed(coords, offsets):
         neighbor_cache = _OffsetCache(coords, offsets)
     return neighbor_cache._convolve(feats, weight, bias, algorithm), neighbor_cache
 
@@ -138,7 +149,9 @@ class SubMConv3dFunction:
         dilation: Sequence[int],
         needs_grad: bool = False,
     ) -> SubMConv3dNeighborCache:
-        return SubMConv3dNeighborCache(blank_3d(coords, shape), kernel_size, dilation)
+        cache = SubMConv3dNeighborCache(blank_3d(coords, shape), kernel_size, dilation)
+        cache._watched = Watched(coords)
+        return cache
 
     @staticmethod
     def _sparse_submanifold_conv_forward(
