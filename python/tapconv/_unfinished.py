@@ -33,9 +33,9 @@ class Unfinished:
 
 def passed(x: Any, mark: str) -> Any:
     """`x` after the layer with this mark."""
-    if type(x) is not Unfinished or x.marks[0] != mark:
+    if type(x) is not Unfinished or (marks := x.marks)[0] != mark:
         refuse_part()
-    return x.value if len(x.marks) == 1 else Unfinished(x.value, x.marks[1:])
+    return x.value if len(marks) == 1 else Unfinished(x.value, marks[1:])
 
 
 def refuse_part() -> NoReturn:

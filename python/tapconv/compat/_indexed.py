@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, SupportsInt, TypeVar
 import torch
 from torch import Tensor
 
-from tapconv import SparseTensor, functional
+from tapconv import SparseTensor, _core, functional
 from tapconv._holder import FeatureHolder
 from tapconv._tracing import is_tracing
 from tapconv.compat._eager import eager
@@ -34,19 +34,25 @@ class Placement(NamedTuple):
 
     def holds(self, x: "IndexedTensor") -> bool:
         """Whether these are still the sites of `x`."""
-        indices, blank = x.indices, self.blank
+        indices, sites = x.indices, self.blank._sites
         return (
             self.indices is indices
             and not indices.is_inference()  # A copy that was made in inference mode has no version.
             and self.version == indices._version
-            and blank.spatial_shape == tuple(x.spatial_shape)
-            and blank.batch_size == x.batch_size
+            and sites.spatial_shape == tuple(x.spatial_shape)
+            and sites.batch_size == x.batch_size
             # Changes through NumPy or `data` are not counted. On a GPU, looking for them would make every layer wait.
-            and (not indices.is_cpu or is_tracing() or torch.equal(indices, blank.sites._grid_coords))
+            and (not indices.is_cpu or is_tracing() or _same(indices, sites._grid_coords))
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Placement, (self.indices, -1, self.blank)  # A copy of the indices counts its versions anew.
+
+
+def _same(indices: Tensor, coords: Tensor) -> bool:
+    if indices.dtype is torch.int32 and indices.is_contiguous():
+        return _core.same_bytes(indices, coords)  # `torch.equal` is slow beside a small layer.
+    return torch.equal(indices, coords)
 
 
 class IndiceData(NamedTuple):
@@ -176,7 +182,7 @@ class IndexedTensor(FeatureHolder):
 
     def replace_feature(self: _Self, feature: Tensor) -> _Self:
         result = object.__new__(type(self))
-        result.__dict__.update(self.__dict__)
+        result.__dict__.update(self.__dict__)  # Dynamo cannot trace a union with `__dict__`.
         result._features, result.spatial_shape = feature, list(self.spatial_shape)
         return result
 

@@ -86,7 +86,7 @@ class Residual(SparseModule):
 
 def _call(layer: Any, x: Any) -> Any:
     if type(layer) is Absorbed and not (layer._forward_hooks or layer._forward_pre_hooks):
-        return layer.forward(x)
+        return x if layer.mark is None else passed(x, layer.mark)
     if isinstance(layer, SparseModule) or not isinstance(x, SparseTensor) or _is_sparse(layer):
         return layer(x)
     return x.with_features(layer(x._features))
