@@ -30,8 +30,8 @@ using TileGrid = std::vector<std::vector<MatrixView>>;
 /// The rows and columns of the whole product. It checks the grids' sizes, for a caller who has yet to allocate `c`.
 Shape tiled_output_shape(const TileGrid& a, const TileGrid& b);
 
-/// The tiles of `c` may interleave, as the column blocks of one matrix do, but none may share an element with another
-/// tile. That is always detected between blocks of one row- or column-major matrix, and not always otherwise.
+/// The tiles of `c` may interleave, as the column blocks of one matrix do, but one that shares an element with any
+/// other tile is refused.
 void tiled_matmul(const Context& context, const TileGrid& a, const TileGrid& b, const TileGrid& c,
                   const KernelOptions& options = {});
 

@@ -28,29 +28,54 @@ std::string spell(const TileName& name) {
   return std::string(name.grid) + "[" + std::to_string(name.row) + "][" + std::to_string(name.column) + "]";
 }
 
-/// The memory of a tile that is not empty, in bytes: equally spaced lines, each a row or a column.
-struct Footprint {
-  TileName name;
-  bool written;
-  std::uintptr_t begin;
-  std::uint64_t lines, pitch;
-  std::uint64_t solid;  ///< How much of a line's start has no gaps.
-  std::uintptr_t end;
+/// Equally spaced places in memory. All tiles have one dtype and are aligned to it, so addresses count elements.
+struct Run {
+  std::int64_t first, count, step;
 
-  /// Whether the solid start of `later`, which begins no earlier, meets one of these lines. Between tiles with the
-  /// same pitch and without gaps in their lines, no other part can be the first to meet.
-  [[nodiscard]] bool meets(const Footprint& later) const {
-    const std::uint64_t line = (later.begin - begin) / pitch;
-    const std::uint64_t offset = (later.begin - begin) % pitch;
-    return (line < lines && offset < solid) || (line + 1 < lines && offset + later.solid > pitch);
+  [[nodiscard]] std::int64_t last() const { return first + (count - 1) * step; }
+  /// The index of the first place that is not below `address`.
+  [[nodiscard]] std::int64_t index_from(std::int64_t address) const {
+    return address <= first ? 0 : (address - first + step - 1) / step;
+  }
+
+  [[nodiscard]] bool meets(const Run& other) const {
+    // The remainders by the other's step repeat after this many places.
+    const std::int64_t period = other.step / std::gcd(step, other.step);
+    const std::int64_t begin = index_from(other.first);
+    const std::int64_t end = std::min({count, index_from(other.last() + 1), begin + period});
+    for (std::int64_t index = begin; index < end; ++index) {
+      if ((first + index * step - other.first) % other.step == 0) return true;
+    }
+    return false;
   }
 };
 
-struct Axis {
-  std::int64_t extent, stride;
+/// The memory of a tile that is not empty: lines, each a row or a column.
+struct Footprint {
+  TileName name;
+  bool written;
+  Run starts;  ///< Of the lines.
+  Run line;    ///< The first.
 
-  /// Lines run along the lower of a tile's two axes, which leaves them without gaps if either can.
-  [[nodiscard]] std::int64_t rank() const { return extent == 1 ? -1 : stride == 1 ? -2 : stride; }
+  [[nodiscard]] std::int64_t span() const { return line.last() - line.first; }
+  [[nodiscard]] std::int64_t last() const { return starts.last() + span(); }
+  [[nodiscard]] Run line_at(std::int64_t index) const {
+    return {line.first + index * starts.step, line.count, line.step};
+  }
+
+  /// Whether any element is shared with a tile that begins no earlier.
+  [[nodiscard]] bool meets(const Footprint& later) const {
+    // Among blocks of one matrix, every line of the later one lies as its first does.
+    const bool alike = starts.step == later.starts.step && span() < starts.step;
+    for (std::int64_t i = 0; i < (alike ? 1 : later.starts.count); ++i) {
+      const Run theirs = later.line_at(i);
+      const std::int64_t end = std::min(starts.count, starts.index_from(theirs.last() + 1));
+      for (std::int64_t j = starts.index_from(theirs.first - span()); j < end; ++j) {
+        if (line_at(j).meets(theirs)) return true;
+      }
+    }
+    return false;
+  }
 };
 
 bool overlaps_itself(const MatrixView& tile) {
@@ -62,21 +87,20 @@ bool overlaps_itself(const MatrixView& tile) {
 }
 
 Footprint footprint_of(const MatrixView& tile, const TileName& name, bool written) {
-  Axis outer{tile.rows, tile.row_stride}, inner{tile.columns, tile.column_stride};
-  if (outer.rank() < inner.rank()) std::swap(outer, inner);
-  const std::uint64_t size = size_of(tile.dtype);
-  const auto begin = reinterpret_cast<std::uintptr_t>(tile.data);
-  const std::uint64_t solid = size * (inner.stride == 1 ? inner.extent : 1);
-  const bool one_line = outer.extent == 1 || outer.stride == 0;
-  const std::uint64_t lines = one_line ? 1 : outer.extent;
-  const std::uint64_t pitch = one_line ? solid : size * outer.stride;
-  return {name, written, begin, lines, pitch, solid, begin + (lines - 1) * pitch + solid};
+  const auto first = static_cast<std::int64_t>(reinterpret_cast<std::uintptr_t>(tile.data) / size_of(tile.dtype));
+  const auto axis = [&](std::int64_t extent, std::int64_t stride) {
+    return extent == 1 || stride == 0 ? Run{first, 1, 1} : Run{first, extent, stride};
+  };
+  const Run down = axis(tile.rows, tile.row_stride);
+  const Run across = axis(tile.columns, tile.column_stride);
+  const bool by_rows = down.count == 1 || (across.count > 1 && across.step <= down.step);
+  return {name, written, by_rows ? down : across, by_rows ? across : down};
 }
 
 void check_apart(std::vector<Footprint>& footprints) {
-  std::ranges::sort(footprints, {}, &Footprint::begin);
+  std::ranges::sort(footprints, {}, [](const Footprint& footprint) { return footprint.line.first; });
   for (auto first = footprints.begin(); first != footprints.end(); ++first) {
-    for (auto later = first + 1; later != footprints.end() && later->begin < first->end; ++later) {
+    for (auto later = first + 1; later != footprints.end() && later->line.first <= first->last(); ++later) {
       if (!first->written && !later->written) continue;
       require(!first->meets(*later), first->name, " overlaps ", later->name, " in memory");
     }
