@@ -24,7 +24,9 @@ constexpr double kTail = 0.4;
 /// Adding up the splits: a launch, and then bytes at a rate for the whole chip.
 constexpr double kAddingLatency = 3500;
 constexpr double kAddingBytesPerCycle = 1750;
-/// The same within a cluster.
+/// A small tiled product is bound by the host, whose time for that launch and its memory therefore counts too.
+constexpr double kTiledAddingLatency = 14000;
+/// Adding up the splits within a cluster.
 constexpr double kClusterAddingLatency = 1500;
 /// A cluster lies within one group of multiprocessors, so large ones can use only this share of the chip.
 constexpr double kClusterReach = 0.875;
@@ -80,7 +82,7 @@ class Tiling {
     tiles_ = tiles_over(shape.heights, height, variant.job_height()) * variant.cluster *
              tiles_over(shape.widths, width, variant.width) * shape.groups;
     stages_ = (features ? fan_in : rows) * size_of(shape.math) / kLineBytes;
-    result_bytes_ = 4 * height * width * shape.groups;
+    result_bytes_ = 4 * (is_tiled() ? tiles_ * variant.height * variant.width : height * width * shape.groups);
   }
 
   /// The most splits that give each block's place on the chip this many jobs, and each job two stages.
@@ -88,6 +90,8 @@ class Tiling {
     const double splits = std::min(waves * chip_.multiprocessors * blocks_ / tiles_, stages_ / 2);
     return std::max(static_cast<int>(splits), 1);
   }
+
+  [[nodiscard]] int fewest_splits() const { return std::max(static_cast<int>(std::ceil(stages_ / kLongestSum)), 1); }
 
   /// How many tiles there are for each block's place on the chip.
   [[nodiscard]] double tile_waves() const { return tiles_ / (chip_.multiprocessors * blocks_); }
@@ -115,7 +119,8 @@ class Tiling {
     waves = skips() ? waves + kTail : std::ceil(waves);
     if (shape_.followed && jobs / resident >= kEvenWaves) waves = jobs / resident;
     if (clusters(splits)) return job * waves + kClusterAddingLatency;
-    const double adding = splits == 1 ? 0 : kAddingLatency + splits * result_bytes_ / kAddingBytesPerCycle;
+    const double latency = is_tiled() ? kTiledAddingLatency : kAddingLatency;
+    const double adding = splits == 1 ? 0 : latency + splits * result_bytes_ / kAddingBytesPerCycle;
     return job * waves + adding;
   }
 
@@ -132,6 +137,7 @@ class Tiling {
 
  private:
   [[nodiscard]] bool is_sparse() const { return shape_.addressing == Addressing::kSparse; }
+  [[nodiscard]] bool is_tiled() const { return shape_.addressing == Addressing::kTiled; }
   [[nodiscard]] bool skips() const {
     return is_sparse() && (shape_.product == Product::kWeights || shape_.rows > kMostFullRows);
   }
@@ -180,7 +186,8 @@ int regrouped_parts(const Tiling& tiling, const ProductShape& shape, const ConvO
       shape.taps <= 2 * kMostPartTaps || shape.taps > 32 ||
       shape.channels * size_of(shape.math) < kShortestRegroupedBytes)
     return 0;
-  const int fewest = (shape.taps - 1) / kMostPartTaps + 1;
+  const int fewest = std::max((shape.taps - 1) / kMostPartTaps + 1, tiling.fewest_splits());
+  if (fewest > shape.taps) return 0;
   if (options.splits > 0) return options.splits >= fewest && options.splits <= shape.taps ? options.splits : 0;
   return tiling.tile_waves() >= kLeastRegroupedWaves ? std::max(tiling.splits_for(kRegroupedWaves), fewest) : 0;
 }
@@ -215,13 +222,14 @@ Plan plan_product(const Chip& chip, const ProductShape& shape, const ConvOptions
     // These come first in the table, narrowest first, and beat the others wherever they fit.
     if (variant.pipeline == Pipeline::kResident) return {index, 1, true};
     const Tiling tiling(chip, variant, shape);
+    const int fewest = options.splits > 0 ? 1 : tiling.fewest_splits();
     int tried = 0;
     for (const double waves : {0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0, 32.0}) {
-      const int splits = allowed_splits(tiling.splits_for(waves), shape.product, options);
+      const int splits = std::max(allowed_splits(tiling.splits_for(waves), shape.product, options), fewest);
       if (std::exchange(tried, splits) != splits) consider(index, tiling, splits);
     }
     for (int splits = 2; splits <= kMostClusteredSplits; splits *= 2) {
-      if (tiling.clusters(splits) && allowed_splits(splits, shape.product, options) == splits)
+      if (splits >= fewest && tiling.clusters(splits) && allowed_splits(splits, shape.product, options) == splits)
         consider(index, tiling, splits);
     }
   }

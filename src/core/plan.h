@@ -45,6 +45,8 @@ struct Plan {
   bool regrouped = false;   ///< Whether each split of sparse features has its own taps, and its own order of the rows.
 };
 
+/// Tensor cores truncate as they add, which shrinks a sum by about 3.6e-7 for each stage. So no job sums more stages.
+inline constexpr int kLongestSum = 1024;
 inline constexpr int kMostClusteredSplits = 8;
 /// A regrouped table has at most 32 taps, and from one to this many in each split.
 inline constexpr int kMostPartTaps = 9;

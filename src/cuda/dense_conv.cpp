@@ -127,8 +127,8 @@ void multiply_for_grads(Queue& queue, const DenseCall& call, DenseArray input_gr
 
   DenseProblem features;
   DenseProblem weights;
-  Preparation preparation(call.method.dtype);
-  preparation.add_rows(features.source, output_of(call, call.output), shape.groups);
+  Preparation preparation(call.method.dtype, call.method.allow_tf32);
+  features.source_rounded = preparation.add_features(features.source, output_of(call, call.output), shape.groups);
   if (input_grad.data != nullptr) preparation.add_adjoint(features.dense, weight_of(call, call.weight), shape.groups);
   if (weight_grad.data != nullptr) preparation.add_rows(weights.source, input_of(call), shape.groups);
   preparation.run(queue);
@@ -153,9 +153,9 @@ void dense_conv(Queue& queue, const DenseCall& call) {
   }
   const DenseShape& shape = call.shape;
   DenseProblem problem;
-  Preparation preparation(call.method.dtype);
-  preparation.add_rows(problem.source, input_of(call), shape.groups);
-  preparation.add_rows(problem.dense, weight_of(call, call.weight));
+  Preparation preparation(call.method.dtype, call.method.allow_tf32);
+  problem.source_rounded = preparation.add_features(problem.source, input_of(call), shape.groups);
+  preparation.add_weights(problem.dense, weight_of(call, call.weight));
   if (call.bias != nullptr) {
     preparation.add_rows(problem.finish.bias, {{const_cast<void*>(call.bias), true}, 1, shape.output_channels, 1},
                          shape.groups);

@@ -99,7 +99,8 @@ void Queue::launch_blocks(const void* kernel, const Launch& launch, void** argum
   };
   const bool crowds = launch.shared_bytes == 0 && would_crowd(launch.blocks);
   const bool crowded = std::exchange(crowded_, crowds);
-  if (overlap_ && (launch.beside || (!crowds && !crowded)))
+  const bool settles = std::exchange(must_settle_, false);
+  if (overlap_ && !settles && (launch.beside || (!crowds && !crowded)))
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
   if (launch.cluster > 1)
     add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(launch.cluster), 1, 1};

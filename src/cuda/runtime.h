@@ -48,7 +48,7 @@ class Arena {
 struct Launch {
   int blocks, threads, shared_bytes = 0;
   int cluster = 1;  ///< Blocks that run together.
-  /// Whether it need not wait: it reads nothing from the last kernel that did, or from any since. The kernel must be
+  /// Whether it need not wait: it reads nothing that was written since the last `Queue::settle`. The kernel must be
   /// told too, or it waits all the same.
   bool beside = false;
 };
@@ -94,6 +94,9 @@ class Queue {
   /// The blocks of a kernel that starts early pile up on whichever multiprocessors are free. That costs more than the
   /// overlap gains if they are many and small, or if many small ones before them leave few free.
   [[nodiscard]] bool would_crowd(int small_blocks) const { return small_blocks > chip_.multiprocessors / 2; }
+  /// Keeps the next kernel from starting until all before it have ended, as on any stream. Kernels that run beside that
+  /// one never wait, and only this makes the earlier writes visible to them.
+  void settle() const { must_settle_ = true; }
   void launch_blocks(const void* kernel, const Launch& launch, void** arguments) const;
 
   void fill(void* data, int byte, std::size_t bytes) const;
@@ -155,6 +158,7 @@ class Queue {
   detail::Chip chip_;
   bool overlap_;
   mutable bool crowded_ = false;  // By the last launch.
+  mutable bool must_settle_ = false;
   DeviceGuard guard_;
   std::vector<Buffer> scratch_;
   Buffer mailbox_;

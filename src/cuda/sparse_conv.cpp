@@ -6,6 +6,7 @@
 #include "cuda/direct/depthwise.h"
 #include "cuda/direct/explicit.h"
 #include "cuda/direct/operands.h"
+#include "cuda/direct/repeat_sums.h"
 #include "cuda/direct/sums.h"
 #include "cuda/gemm/delivery.h"
 #include "cuda/maps/pairs.h"
@@ -81,8 +82,8 @@ class SparseProduct {
     problem_.beside = beside;
     multiply(queue_, plan_, math_, problem_);
   }
-  /// Returns whether it launched anything.
-  bool finish(bool beside = false) const { return delivery_.finish(beside); }
+  [[nodiscard]] bool has_parts() const { return delivery_.has_parts(); }
+  void finish(bool beside = false) const { delivery_.finish(beside); }
   void run() { start(), finish(); }
 
  private:
@@ -122,13 +123,14 @@ void explicit_input_grad(Queue& queue, const DeviceMap& map, const View& output_
   operands.dense = adjoint_weights(queue, weight, options.groups, false);
   SparseProduct(queue, planned, {itself, {}, as_matrix(queue, output_grad, options.groups)}, operands, terms, options)
       .run();
-  add_terms(queue, map.adjoint, terms.data, input_grad);
+  add_terms(queue, map.adjoint, terms, input_grad);
 }
 
 /// None of the gradients needs another, so each starts on whatever multiprocessors the one before it has left.
 void multiply_for_grads(Queue& queue, const DeviceMap& map, const View& input, const View& weight,
                         const View& output_grad, const ConvGrads& grads, const ConvOptions& options) {
-  const auto& [table, repeats, mirrored] = map.adjoint;
+  const Table& table = map.adjoint.table;
+  const bool mirrored = map.adjoint.mirrored;
   const DType dtype = output_grad.dtype;
   std::optional<Planned> input_plan;
   Matrix input_rows;
@@ -152,8 +154,10 @@ void multiply_for_grads(Queue& queue, const DeviceMap& map, const View& input, c
   const bool weights_first = input_plan && !input_plan->plan.persistent;
   std::optional<SparseProduct> of_input, of_weight;
   std::optional<RowSum> of_bias;
-  if (input_plan && grads.input)
+  if (input_plan && grads.input) {
+    const Repeats repeats = sum_repeats(queue, map.adjoint, output_rows, map.output_rows, dtype);
     of_input.emplace(queue, *input_plan, Gathered{table, repeats, output_rows}, for_input, *grads.input, options);
+  }
   if (grads.weight) {
     const Planned planned(queue, Product::kWeights, map.table, dtype, input.shape[1], *grads.weight, options,
                           {.followed = weights_first});
@@ -165,12 +169,17 @@ void multiply_for_grads(Queue& queue, const DeviceMap& map, const View& input, c
   std::array products{&of_input, &of_weight};
   if (weights_first) std::swap(products[0], products[1]);
   bool beside = false;
+  if (int{of_input.has_value()} + int{of_weight.has_value()} + int{of_bias.has_value()} > 1) queue.settle();
   for (auto* product : products) {
     if (*product) (*product)->start(std::exchange(beside, true));
   }
   if (of_bias) of_bias->start(beside);
   beside = false;
-  for (const auto* product : products) beside |= *product && (*product)->finish(beside);
+  const auto adds = [](const std::optional<SparseProduct>& product) { return product && product->has_parts(); };
+  if (int{adds(of_input)} + int{adds(of_weight)} + int{of_bias.has_value()} > 1) queue.settle();
+  for (const auto* product : products) {
+    if (adds(*product)) (*product)->finish(std::exchange(beside, true));
+  }
   if (of_bias && grads.bias) of_bias->finish(*grads.bias, beside);
 }
 
@@ -209,8 +218,10 @@ void conv_grads(Queue& queue, const DeviceMap& map, const View& input, const Vie
   if (map.output_rows == 0) clear(grads.bias);
 
   if (grads.input && is_depthwise(weight, options)) {
-    const auto& [table, repeats, mirrored] = map.adjoint;
-    depthwise(queue, {table, repeats, as_matrix(queue, output_grad)}, weight, mirrored, {}, take(grads.input));
+    const Adjoint& adjoint = map.adjoint;
+    const Matrix rows = as_matrix(queue, output_grad);
+    const Repeats repeats = sum_repeats(queue, adjoint, rows, map.output_rows, output_grad.dtype);
+    depthwise(queue, {adjoint.table, repeats, rows}, weight, adjoint.mirrored, {}, take(grads.input));
   }
   if (grads.weight && is_depthwise(*grads.weight, options)) {
     depthwise_weight_grad(queue, {map.table, {}, as_matrix(queue, input)}, output_grad, take(grads.weight));

@@ -4,7 +4,9 @@
 #include <numeric>
 #include <vector>
 
-#include "cuda/gemm/tiled/problem.h"
+#include "cuda/direct/elements.cuh"
+#include "cuda/direct/sums.h"
+#include "cuda/gemm/tiled/pieces.cuh"
 #include "cuda/ptx/launch.cuh"
 
 namespace tapconv::cuda {
@@ -43,6 +45,29 @@ const Piece* upload(Queue& queue, std::span<const uint4> directory) {
     queue.launch(write_page, Queue::kThreads, page, static_cast<int>(chunks), copy + first);
   }
   return reinterpret_cast<const Piece*>(copy);
+}
+
+/// Adds up a split product's parts in order, a thread to a result. Their tiles have this `height` and `width`.
+template <class Element>
+__global__ void add_tiled_parts(const __grid_constant__ TiledProblem problem, int height, int width) {
+  const std::int64_t columns = std::int64_t{problem.tiles_across} * width;
+  const std::int64_t rows = std::int64_t{problem.tiles_down} * height;
+  const std::int64_t place = thread_index() % (rows * columns);
+  const std::int64_t sample = thread_index() / (rows * columns);
+  ptx::follow_earlier_kernels();
+  const Stretch down(problem.row_cuts(), problem.heights, static_cast<int>(place / columns / height), height);
+  const Stretch across(problem.column_cuts(), problem.widths, static_cast<int>(place % columns / width), width);
+  const std::int64_t row = place / columns % height;
+  const std::int64_t column = place % width;
+  if (row >= down.extent || column >= across.extent) return;
+
+  const auto* part = static_cast<const SumOf<Element>*>(problem.parts) + sample * problem.splits.value * rows * columns;
+  SumOf<Element> sum = 0;
+#pragma unroll 16
+  for (int split = 0; split < problem.splits.value; ++split) sum += part[split * rows * columns + place];
+  const Piece piece = load(problem.c()[std::int64_t{down.cut} * problem.widths + across.cut]);
+  reinterpret_cast<Element*>(piece.data)[sample * problem.c_sample_pitch + (down.first + row) * piece.line_pitch +
+                                         (across.first + column) * piece.element_pitch] = sum;
 }
 
 /// Writes a problem's directory and boxes.
@@ -121,7 +146,7 @@ detail::Plan plan_tiled(const detail::Chip& chip, const TiledCall& call, int sam
                                    .groups = samples,
                                    .heights = call.heights,
                                    .widths = call.widths};
-  return plan_product(chip, shape, {.kernel = method.kernel, .splits = 1});
+  return plan_product(chip, shape, {.kernel = method.kernel, .splits = method.splits});
 }
 
 void tiled_matmul(Queue& queue, const TiledCall& call, const Samples& samples) {
@@ -147,11 +172,19 @@ void tiled_matmul(Queue& queue, const TiledCall& call, const Samples& samples) {
     builder.add_result(c[i], heights[i / widths.size()], widths[i % widths.size()]);
   problem.tiles_down = builder.add_cuts(heights, variant.job_height());
   problem.tiles_across = builder.add_cuts(widths, variant.width);
-  builder.add_cuts(depths, kLineBytes / size_of(method.dtype));
+  problem.stages = builder.add_cuts(depths, kLineBytes / size_of(method.dtype));
   builder.finish(queue);
 
-  problem.jobs = problem.tiles_down * problem.tiles_across * samples.count;
+  const int tiles = problem.tiles_down * problem.tiles_across * samples.count;
+  const std::int64_t results = std::int64_t{tiles} * variant.job_height() * variant.width;
+  problem.splits = Divisor(plan.splits);
+  problem.jobs = tiles * plan.splits;
+  if (plan.splits > 1) problem.parts = queue.scratch(plan.splits * results * size_of(sum_dtype(method.dtype)));
   launch(queue, plan, math_for(method.dtype, method.allow_tf32), problem.jobs, &problem);
+  if (plan.splits == 1) return;
+  with_element(method.dtype, [&]<class Element>(Element) {
+    queue.launch(add_tiled_parts<Element>, results, problem, variant.job_height(), variant.width);
+  });
 }
 
 }  // namespace tapconv::cuda

@@ -79,6 +79,19 @@ TEST(Plan, HonoursANameWhereItIsUsable) {
   });
 }
 
+double stages_of(const ProductShape& shape) {
+  const std::int64_t terms = shape.product == Product::kWeights ? shape.rows : shape.taps * shape.channels;
+  return static_cast<double>(terms) * size_of(shape.math) / kLineBytes;
+}
+
+TEST(Plan, SplitsEverySumThatIsLongEnoughToShrink) {
+  for_each_product([](const Chip& chip, const ProductShape& shape) {
+    for (const Algorithm algorithm : {Algorithm::kAuto, Algorithm::kImplicit, Algorithm::kMaskedSplitK}) {
+      EXPECT_LE(stages_of(shape) / plan_product(chip, shape, {.algorithm = algorithm}).splits, kLongestSum);
+    }
+  });
+}
+
 TEST(Plan, HonoursSplits) {
   for_each_product([](const Chip& chip, const ProductShape& shape) {
     for (const int splits : {1, 2, 7}) EXPECT_EQ(plan_product(chip, shape, {.splits = splits}).splits, splits);
@@ -91,7 +104,7 @@ TEST(Plan, SplitsAsTheAlgorithmSays) {
       EXPECT_GE(plan_product(chip, shape, {.algorithm = algorithm}).splits, 2);
     }
     // A weight gradient has too few tiles to go without splits under any algorithm.
-    if (shape.product == Product::kWeights) return;
+    if (shape.product == Product::kWeights || stages_of(shape) > kLongestSum) return;
     for (const Algorithm algorithm : {Algorithm::kImplicit, Algorithm::kMasked, Algorithm::kExplicit}) {
       EXPECT_EQ(plan_product(chip, shape, {.algorithm = algorithm}).splits, 1);
     }

@@ -158,11 +158,12 @@ def test_cuda_recovers_from_running_out_of_memory_again_and_again():
     small.check(small.solve())
     weight = torch.ones(32, 27, 32, dtype=torch.float16, device="cuda")
     large = line_of(5_000_000, 32, "cuda")
+    coords = large.coords
     baseline = memory_in_use("cuda")[2]
     for attempt in range(20):  # With more room each time, so that different allocations fail.
         with memory_cap("cuda", (100 + 25 * attempt) * 2**20):
             with pytest.raises(torch.cuda.OutOfMemoryError):
-                F.submanifold_conv(tapconv.SparseTensor(large.features, large.coords, large.spatial_shape), weight)
+                F.submanifold_conv(tapconv.SparseTensor(large.features, coords, large.spatial_shape), weight)
             assert memory_in_use("cuda")[2] == baseline
             small.check(small.solve())
 

@@ -19,6 +19,7 @@ from problems import (
     error_bound,
     every_precision,
     forcing,
+    on_gpu,
     poisoned_memory,
     tf32,
 )
@@ -122,6 +123,14 @@ def trial(grid, device, precision, storages, kernel="", splits=0, exact=True):
     if exact:
         return inexact(label, c, expected)
     return describe_faults(label, c.cpu(), expected, error_bound(precision, expected, a.abs() @ b.abs(), len(b)))
+
+
+@pytest.mark.sanitizer
+@forcing(on_gpu(KERNELS))
+@pytest.mark.parametrize(("precision", "splits"), [("fp16", 2), ("bf16", 40), ("fp32", 5), ("fp64", 3)])
+def test_splits_briefly(precision, splits, device, kernel):
+    faults = trial(RAGGED, device, precision, ("mixed", "mixed", "mixed"), kernel, splits)
+    assert_no_faults(faults + trial(ALIGNED, device, precision, ("rows", "columns", None), kernel, splits))
 
 
 @forcing(KERNELS)
@@ -301,6 +310,28 @@ def test_products_that_fill_the_gpu_on_cuda(kernel):
     grid = Grid((3000, 1104), (1536, 128, 136), (200, 312))
     orders = itertools.product(["rows", "columns"], repeat=2)
     assert_no_faults([fault for order in orders for fault in trial(grid, "cuda", "bf16", (*order, None), kernel)])
+
+
+def test_out_is_refused_exactly_when_it_shares_an_element():
+    choose, refusals = random.Random(0), 0
+    for _ in range(3000):
+        memory, places = torch.ones(400), torch.arange(400)
+        height, depth, width = (choose.randint(1, 5) for _ in range(3))
+        pitches = [choose.randint(1, 24), choose.choice([1, 1, 2, 3, 7])]
+        layouts = [
+            (shape, choose.choice([pitches, pitches[::-1], choose.sample(range(25), 2)]), choose.randint(0, 40))
+            for shape in ((height, depth), (height, width))
+        ]
+        read, written = (places.as_strided(*layout).flatten().tolist() for layout in layouts)
+        a, out = (memory.as_strided(*layout) for layout in layouts)
+        if len(set(written)) < len(written) or set(written) & set(read):
+            refusals += 1
+            with pytest.raises(ValueError, match=r"overlaps|share an address"):
+                F.tiled_matmul([[a]], [[torch.ones(depth, width)]], [[out]])
+        else:
+            F.tiled_matmul([[a]], [[torch.ones(depth, width)]], [[out]])
+            assert out.eq(depth).all()
+    assert 500 < refusals < 2500
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,11 @@ struct alignas(kChunkBytes) Sums {
     return sums;
   }
 
+  __device__ void add(const Sums& other) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) values[i] += other.values[i];
+  }
+
   __device__ void add_product(const Sums& a, const Sums& b) {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) values[i] += a.values[i] * b.values[i];

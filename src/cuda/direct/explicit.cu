@@ -4,6 +4,8 @@
 
 #include "core/check.h"
 #include "cuda/direct/elements.cuh"
+#include "cuda/direct/operands.h"
+#include "cuda/direct/repeat_sums.h"
 #include "cuda/ptx/launch.cuh"
 
 namespace tapconv::cuda {
@@ -23,15 +25,21 @@ __global__ void gather_chunks(Table table, Matrix source, int groups, uint4* to,
 }
 
 template <class Element>
-__global__ void add_readers(Adjoint adjoint, const SumOf<Element>* terms, std::int64_t channels, Element* to) {
+__global__ void add_readers(Adjoint adjoint, Matrix terms, std::int64_t channels, Element* to) {
   ptx::follow_earlier_kernels();
   const int slot = static_cast<int>(thread_index() / channels);
   const std::int64_t channel = thread_index() % channels;
   const int row = adjoint.table.outputs[slot];
   if (row < 0) return;
-  SumOf<Element> sum = 0;
-  adjoint.for_each_reader(
-      slot, [&](int tap, int reader) { sum += terms[(reader * channels + channel) * adjoint.table.taps + tap]; });
+  using Sum = SumOf<Element>;
+  Sum sum = 0;
+  adjoint.for_each_tap(slot, [&](int tap, int reader, Repeats::Span span) {
+    const std::byte* column = terms.data + (channel * adjoint.table.taps + tap) * sizeof(Sum);
+    sum += *reinterpret_cast<const Sum*>(column + std::int64_t{reader} * terms.row_bytes);
+    for (int pass = 1; pass <= span.passes(); ++pass) {
+      sum += *reinterpret_cast<const Sum*>(adjoint.repeats.find(reader, pass, column, terms.row_bytes));
+    }
+  });
   to[row * channels + channel] = sum;
 }
 
@@ -50,11 +58,17 @@ Gathered materialize(Queue& queue, const Gathered& gathered, int groups) {
                      static_cast<int>(row_bytes)}};
 }
 
-void add_terms(const Queue& queue, const Adjoint& adjoint, const void* terms, const View& input_grad) {
+void add_terms(Queue& queue, const Adjoint& adjoint, const View& terms, const View& input_grad) {
+  const std::int64_t row_bytes = terms.shape[1] * size_of(terms.dtype);
+  detail::require(row_bytes <= INT_MAX - kChunkBytes, "the explicit algorithm cannot scatter ", row_bytes,
+                  " bytes for each row");
+  const Matrix matrix = as_matrix(queue, terms);
+  Adjoint summed = adjoint;
+  summed.repeats = sum_repeats(queue, adjoint, matrix, terms.shape[0], terms.dtype);
   const std::int64_t channels = input_grad.shape[1];
   with_element(input_grad.dtype, [&]<class Element>(Element) {
-    queue.launch(add_readers<Element>, adjoint.table.slots * channels, adjoint,
-                 static_cast<const SumOf<Element>*>(terms), channels, input_grad.as<Element>());
+    queue.launch(add_readers<Element>, adjoint.table.slots * channels, summed, matrix, channels,
+                 input_grad.as<Element>());
   });
 }
 

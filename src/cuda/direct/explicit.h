@@ -9,7 +9,7 @@ namespace tapconv::cuda {
 /// Stores the gathered matrix in scratch memory, and returns it as the source of a table with one tap.
 Gathered materialize(Queue& queue, const Gathered& gathered, int groups);
 
-/// The adjoint of gathering. `terms` is [output rows, channels, taps] of `sum_dtype(input_grad.dtype)`.
-void add_terms(const Queue& queue, const Adjoint& adjoint, const void* terms, const View& input_grad);
+/// The adjoint of gathering. `terms` is [output rows, channels * taps] of `sum_dtype(input_grad.dtype)`.
+void add_terms(Queue& queue, const Adjoint& adjoint, const View& terms, const View& input_grad);
 
 }  // namespace tapconv::cuda

@@ -58,7 +58,10 @@ struct FoldReaders {
     const int row = adjoint.table.outputs[share.list];
     if (row < 0) return;
     typename Fold::Partial total;
-    adjoint.for_each_reader(share.list, [&](int /*tap*/, int reader) { fold.add(total, row, share.column, reader); });
+    adjoint.for_each_tap(share.list, [&](int /*tap*/, int reader, Repeats::Span span) {
+      fold.add(total, row, share.column, reader);
+      for (int i = 0; i < span.count; ++i) fold.add(total, row, share.column, adjoint.repeats.rows[span.first + i]);
+    });
     fold.finish(total, row, share.column);
   }
 };

@@ -232,33 +232,45 @@ __global__ void __launch_bounds__(Queue::kThreads, 2)
   const int own = pass.group_results.take(group);
   ptx::follow_earlier_kernels();
 
-  Sum sums[kTaps] = {};
+  Sum sums[kTaps];
   const unsigned batch = Queue::kThreads / near;
   const unsigned boxes = channel < pass.channels ? pass.boxes() : 0;
-  for (unsigned box = block * batch + threadIdx.x / near; box < boxes; box += shares * batch) {
-    int sample = static_cast<int>(box);
-    const DenseAxes corner = pass.take_corner<Box>(sample);
-    const Overlay<Box> overlay(pass.window, phase, corner, tap);
-    if (!lies_within(overlay.start[1], middle.source_extent)) continue;
-    const Element* line = pass.result.at<Element>(
-        sample, channel,
-        corner[0] * first.result_pitch + corner[1] * middle.result_pitch + corner[2] * last.result_pitch);
-    Sum grads[Box::kColumns][kRun];
+  const auto add_boxes = [&]<bool kExactly>(std::bool_constant<kExactly>) {
 #pragma unroll
-    for (int column = 0; column < Box::kColumns; ++column) {
-      read_line(grads[column], line, first.result_pitch * pass.result.cell_pitch,
-                column < overlay.columns ? first_bits(overlay.rows) : 0);
-      line = ptx::advance(line, last.result_pitch * pass.result.cell_pitch);
-    }
-    const Element* plane = pass.source.at<Element>(sample, group * pass.group_sources + source, 0);
-    overlay.slide(pass, plane, overlay.present(first), [&](int column, int across, const Sum(&values)[Box::kValues]) {
+    for (Sum& sum : sums) sum = 0;
+    for (unsigned box = block * batch + threadIdx.x / near; box < boxes; box += shares * batch) {
+      int sample = static_cast<int>(box);
+      const DenseAxes corner = pass.take_corner<Box>(sample);
+      const Overlay<Box> overlay(pass.window, phase, corner, tap);
+      if (!lies_within(overlay.start[1], middle.source_extent)) continue;
+      const Element* line = pass.result.at<Element>(
+          sample, channel,
+          corner[0] * first.result_pitch + corner[1] * middle.result_pitch + corner[2] * last.result_pitch);
+      Sum grads[Box::kColumns][kRun];
 #pragma unroll
-      for (int i = 0; i < kRun * Box::kDown; ++i) {
-        sums[across * Box::kDown + i % Box::kDown] +=
-            grads[column][i / Box::kDown] * values[i / Box::kDown + i % Box::kDown];
+      for (int column = 0; column < Box::kColumns; ++column) {
+        read_line(grads[column], line, first.result_pitch * pass.result.cell_pitch,
+                  column < overlay.columns ? first_bits(overlay.rows) : 0);
+        line = ptx::advance(line, last.result_pitch * pass.result.cell_pitch);
       }
-    });
-  }
+      const Element* plane = pass.source.at<Element>(sample, group * pass.group_sources + source, 0);
+      overlay.slide(pass, plane, overlay.present(first), [&](int column, int across, const Sum(&values)[Box::kValues]) {
+#pragma unroll
+        for (int i = 0; i < kRun * Box::kDown; ++i) {
+          if (kExactly && (column >= overlay.columns || i / Box::kDown >= overlay.rows)) continue;
+          sums[across * Box::kDown + i % Box::kDown] +=
+              grads[column][i / Box::kDown] * values[i / Box::kDown + i % Box::kDown];
+        }
+      });
+    }
+  };
+  // Results beyond the edge count as zeros, which is quicker than leaving them out, and right unless one meets a value
+  // that is not finite.
+  add_boxes(std::false_type{});
+  Sum check = 0;
+#pragma unroll
+  for (const Sum sum : sums) check += sum;
+  if (kTaps > 1 && isnan(check)) add_boxes(std::true_type{});
 
   __shared__ Sum by_thread[kTaps][Queue::kThreads];
 #pragma unroll

@@ -1,6 +1,7 @@
 #include "cuda/direct/operands.h"
 
 #include "cuda/direct/elements.cuh"
+#include "cuda/gemm/tf32.cuh"
 #include "cuda/ptx/launch.cuh"
 
 namespace tapconv::cuda {
@@ -43,6 +44,10 @@ __global__ void turn_arrays(const __grid_constant__ Turns turns) {
       Chunk turned;
 #pragma unroll
       for (int i = 0; i < Chunk::kSize; ++i) turned.values[i] = reinterpret_cast<const Bits*>(read + i)[j];
+      if constexpr (sizeof(Bits) == sizeof(float)) {
+#pragma unroll
+        for (Bits& value : turned.values) value = turn.to_tf32 ? rounded_for_tf32(value) & kTf32Bits : value;
+      }
       to[std::int64_t{j} * row_chunks] = turned;
     }
   };
@@ -60,11 +65,22 @@ Operand rows_of(const View& array) {
   return {{array.data, true}, samples, channels, rows / samples};
 }
 
-void Preparation::add_rows(Matrix& matrix, const Operand& operand, int groups) {
+bool Preparation::add_features(Matrix& matrix, const Operand& features, int groups) {
+  const int earlier = count_;
+  add_rows(matrix, features, groups);
+  return count_ > earlier && (turns_[earlier].to_tf32 = tf32_);
+}
+
+void Preparation::add_weights(Matrix& matrix, const Operand& weights) {
+  add_rows(matrix, weights, 1, tf32_ && round_up(weights.channels * size_, kChunkBytes) % kLineBytes != 0);
+}
+
+void Preparation::add_rows(Matrix& matrix, const Operand& operand, int groups, bool to_tf32) {
   const auto& [array, samples, channels, cells] = operand;
   const int bytes = round_up(channels / groups * size_, kChunkBytes);
   matrix = {static_cast<const std::byte*>(array.data), bytes, groups * bytes};
-  if (cells == 0 || (array.channels_last && matrix.row_bytes == channels * size_ && lies_on_chunk(array.data))) return;
+  const bool in_place = array.channels_last && matrix.row_bytes == channels * size_ && lies_on_chunk(array.data);
+  if (cells == 0 || (in_place && !to_tf32)) return;
   const std::int64_t channel_pitch = array.channels_last ? 1 : cells;
   add(matrix, {.from = matrix.data,
                .from_outer = std::int64_t{channels} * cells,
@@ -74,7 +90,8 @@ void Preparation::add_rows(Matrix& matrix, const Operand& operand, int groups) {
                .outers = samples,
                .parts = groups,
                .channels = channels / groups,
-               .cells = cells});
+               .cells = cells,
+               .to_tf32 = to_tf32});
 }
 
 void Preparation::add_adjoint(Matrix& matrix, const Operand& weights, int groups, bool mirrored) {
@@ -94,7 +111,8 @@ void Preparation::add_adjoint(Matrix& matrix, const Operand& weights, int groups
                .outers = groups,
                .parts = parts,
                .channels = outputs / groups,
-               .cells = static_cast<int>(fan_in / parts)});
+               .cells = static_cast<int>(fan_in / parts),
+               .to_tf32 = tf32_});
 }
 
 void Preparation::add(Matrix& matrix, const Turn& turn) {

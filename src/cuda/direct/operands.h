@@ -25,6 +25,7 @@ struct Turn {
   const std::byte* from = nullptr;
   std::int64_t from_outer = 0, from_part = 0, from_channel = 0, from_cell = 0;
   int outers = 1, parts = 1, channels = 1, cells = 1;
+  bool to_tf32 = false;  ///< Whether it rounds float32 values.
 
   uint4* to = nullptr;
   int span = 1;  ///< How many cells a thread reads at once.
@@ -35,10 +36,16 @@ struct Turn {
 /// Gathers the copies that a call needs, and makes them in one launch. The matrices get their data then.
 class Preparation {
  public:
-  explicit Preparation(DType dtype) : size_(size_of(dtype)) {}
+  /// With `tf32`, float32 features and weights are for the tensor cores to multiply in TF32.
+  explicit Preparation(DType dtype, bool tf32 = false)
+      : size_(size_of(dtype)), tf32_(tf32 && dtype == DType::kFloat32) {}
 
   /// A row of channels for each cell of each sample. It is copied unless each group's part of a row starts on a chunk.
-  void add_rows(Matrix& matrix, const Operand& operand, int groups = 1);
+  void add_rows(Matrix& matrix, const Operand& operand, int groups = 1) { add_rows(matrix, operand, groups, false); }
+  /// The same for features to multiply. Returns whether they are rounded to TF32, which is free where they are copied.
+  bool add_features(Matrix& matrix, const Operand& features, int groups);
+  /// Weights as [outputs, taps, inputs]. TF32 weights are rounded here, unless the copy engine will do it.
+  void add_weights(Matrix& matrix, const Operand& weights);
   /// Each group's weights as [inputs, taps, outputs], and if `mirrored` with the taps reversed.
   void add_adjoint(Matrix& matrix, const Operand& weights, int groups, bool mirrored = false);
 
@@ -47,9 +54,11 @@ class Preparation {
   static constexpr int kMostTurns = 4;
 
  private:
+  void add_rows(Matrix& matrix, const Operand& operand, int groups, bool to_tf32);
   void add(Matrix& matrix, const Turn& turn);
 
   int size_;
+  bool tf32_;
   int count_ = 0;
   std::array<Turn, kMostTurns> turns_;
   std::array<Matrix*, kMostTurns> matrices_{};

@@ -78,12 +78,8 @@ class TableReader {
         for (unsigned taps = table_.mask(word, slab) & repeats_.taps(word, depth, repeat); taps != 0;
              taps &= taps - 1) {
           const int tap = 32 * word + __ffs(taps) - 1;
-          SlotRows found = rows(tap, slot);
-          if (repeat > 0) {
-#pragma unroll
-            for (int& row : found.at) row = repeats_.of(row, repeat - 1);
-          }
-          visit(weigh(tap), inputs_[found]);
+          const SlotRows found = rows(tap, slot);
+          visit(weigh(tap), repeat == 0 ? inputs_[found] : repeats_of(found, repeat));
         }
       }
     }
@@ -92,6 +88,16 @@ class TableReader {
  private:
   [[nodiscard]] __device__ SlotRows rows(int tap, int slot) const {
     return SlotRows::load(table_.at(tap, first_ + slot));
+  }
+
+  [[nodiscard]] __device__ Quad repeats_of(const SlotRows& rows, int pass) const {
+    Quad quad;
+#pragma unroll
+    for (int i = 0; i < kTeamSlots; ++i) {
+      const std::byte* from = repeats_.find(rows.at[i], pass, inputs_.data, inputs_.row_bytes);
+      quad[i] = from != nullptr ? __ldg(reinterpret_cast<const uint4*>(from)) : uint4{};
+    }
+    return quad;
   }
 
   const Table& table_;

@@ -48,22 +48,19 @@ class FeatureCopier : public Copier {
   }
 
   __device__ void copy(const Step& step, std::uint32_t stage) const {
-    const auto same = [](int row) { return row; };
-    problem_.near ? copy_rows<true>(step, stage, same) : copy_rows<false>(step, stage, same);
+    problem_.near ? copy_rows<true>(step, stage) : copy_rows<false>(step, stage);
     copy_weights(step, stage);
   }
 
  protected:
-  template <bool kNear, class Choose>
-  __device__ void copy_rows(const Step& step, std::uint32_t stage, Choose choose) const {
-    int rows[Tile::kSlabs * kTeamRows];
-#pragma unroll
-    for (int i = 0; i < Tile::kSlabs * kTeamRows; ++i) rows[i] = choose(step.rows[i / kTeamRows].at[i % kTeamRows]);
+  template <bool kNear>
+  __device__ void copy_rows(const Step& step, std::uint32_t stage) const {
 #pragma unroll
     for (int i = 0; i < Tile::kSlabs * kTeamRows; ++i) {
       const bool live = step.live & 1 << i / kTeamRows;
-      ptx::copy16<kNear>(stage + offset_ + i * kTeamsBytes, displaced(step.source, rows[i], problem_.source.row_bytes),
-                         live && rows[i] >= 0);
+      const int row = step.rows[i / kTeamRows].at[i % kTeamRows];
+      ptx::copy16<kNear>(stage + offset_ + i * kTeamsBytes, displaced(step.source, row, problem_.source.row_bytes),
+                         live && row >= 0);
     }
   }
 

@@ -25,9 +25,8 @@ Delivery::Delivery(Queue& queue, const detail::Plan& plan, Problem& problem, DTy
   relu_ = std::exchange(problem.finish.relu, false);
 }
 
-bool Delivery::finish(bool beside) const {
+void Delivery::finish(bool beside) const {
   if (parts_ != nullptr) add_parts(queue_, parts_, splits_, pitch_, result_, {cells_, relu_, beside});
-  return parts_ != nullptr;
 }
 
 }  // namespace tapconv::cuda

@@ -12,9 +12,10 @@ class Delivery {
   /// `cells` is above 1 it really has its channels first, within every that many rows.
   Delivery(Queue& queue, const detail::Plan& plan, Problem& problem, DType dtype, const View& result, int cells = 1);
 
-  /// To be called after the product's last launch, or `beside` another that waited for it. Returns whether it launched
-  /// anything.
-  bool finish(bool beside = false) const;
+  /// Whether `finish` launches anything.
+  [[nodiscard]] bool has_parts() const { return parts_ != nullptr; }
+  /// To be called after the product's last launch. `beside` is as in `Launch`.
+  void finish(bool beside = false) const;
 
  private:
   const Queue& queue_;

@@ -100,7 +100,7 @@ struct FeatureStrip {
     }
   }
 
- private:
+  /// For sums that are not rounded. `first` is where this lane has its first column in row 0, and `own` counts from it.
   __device__ void store_wide(Sum* first, std::int64_t pitch, const int (&rows)[2], int own) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -120,6 +120,7 @@ struct FeatureStrip {
     }
   }
 
+ private:
   /// For floats in whole chunks. Neighbouring lanes trade pairs until each holds one.
   __device__ void store_chunks(Sum* first, std::int64_t pitch, const int (&rows)[2]) const {
     const bool odd = threadIdx.x & 1;

@@ -115,7 +115,8 @@ CUtensorMap make_boxes(const void* data, int element_bytes, const std::array<cuu
   const std::array<cuuint32_t, 3> box{static_cast<cuuint32_t>(kLineBytes / element_bytes),
                                       static_cast<cuuint32_t>(lines), 1};
   const std::array<cuuint32_t, 3> step{1, 1, 1};
-  const auto type = element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  // Of the four-byte types only TF32 comes this way, and the copy engine rounds it.
+  const auto type = element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
   CUtensorMap boxes{};
   const CUresult status = encode(&boxes, type, 3, const_cast<void*>(data), extent.data(), pitch.data(), box.data(),
                                  step.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,

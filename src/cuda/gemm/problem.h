@@ -95,6 +95,7 @@ struct SparseProblem : Problem {
 
 struct DenseProblem : Problem {
   Window window;
+  bool source_rounded = false;  ///< Whether a float32 `source` holds TF32 values.
 };
 
 Math math_for(DType dtype, bool allow_tf32);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/gemm/registry.cuh"
+#include "cuda/gemm/tf32.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/launch.cuh"
 #include "cuda/ptx/mma.cuh"
@@ -40,6 +41,7 @@ struct Fragment {
                          at(i % 2 * 8 + lane / 4, Tile::kMixed ? lane % 4 + i / 2 * 4 : lane % 4 * 2 + i / 2));
       }
     }
+    if constexpr (Tile::kRoundsTf32) round_for_tf32(values);
   }
 
  private:
@@ -49,15 +51,6 @@ struct Fragment {
     return panel * Tile::kPanelBytes + swizzled(turned ? depth : row, byte / kChunkBytes) + byte % kChunkBytes;
   }
 };
-
-/// Rounds float32 values to TF32, and leaves what that loses in `low`.
-__device__ inline void split(const std::uint32_t (&values)[4], std::uint32_t (&high)[4], std::uint32_t (&low)[4]) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    high[i] = (values[i] + 0x1000) & 0xffffe000;
-    low[i] = __float_as_uint(__uint_as_float(values[i]) - __uint_as_float(high[i]));
-  }
-}
 
 /// sums[16 x 16] += a * b
 template <class Tile>
@@ -69,8 +62,8 @@ __device__ inline void multiply_fragments(typename Tile::Sum* sums, const Fragme
       ptx::mma(sums + 2, a.values[1], b.values[n]);
     } else if constexpr (Tile::kMath == Math::kFloat32) {
       std::uint32_t a_high[4], a_low[4], b_high[4], b_low[4];
-      split(a.values, a_high, a_low);
-      split(b.values, b_high, b_low);
+      split_for_tf32(a.values, a_high, a_low);
+      split_for_tf32(b.values, b_high, b_low);
       // Tensor cores truncate as they add, which would bias a long sum. So they add one slice, from zero.
       float part[4] = {};
       ptx::mma<Math::kTf32>(part, a_low, b_high[n], b_high[n + 2]);

@@ -4,9 +4,11 @@
 
 #include "cuda/gemm/cluster_sum.cuh"
 #include "cuda/gemm/registry.cuh"
+#include "cuda/gemm/tf32.cuh"
 #include "cuda/ptx/barrier.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/launch.cuh"
+#include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 namespace tapconv::cuda::sm90 {
@@ -134,6 +136,33 @@ __device__ void multiply_slab(float (&sums)[Tile::kWidth / 2], std::uint32_t sta
   ptx::wgmma_commit();
 }
 
+/// TF32 goes in several groups to a stage, and in more where the sums leave few registers.
+template <class Tile>
+inline constexpr int kGroupSlices = Tile::kWidth >= 96 || Tile::kBlocks > 2 ? 1 : 2;
+
+/// The same for TF32 rows that are yet to be rounded, from one slice on. They pass through registers for that. The
+/// weights arrive rounded already.
+template <class Tile>
+__device__ void multiply_rounded(float (&sums)[Tile::kWidth / 2], std::uint32_t stage, int slab, int first_slice) {
+  const int lane = static_cast<int>(threadIdx.x % 32);
+  const int line = static_cast<int>(threadIdx.x % kGroupThreads) / 32 * 16 + lane % 16;
+  const std::uint32_t own = stage + slab * Tile::kSlabBytes + swizzled(line, lane / 16);
+  std::uint32_t a[kGroupSlices<Tile>][4];
+#pragma unroll
+  for (int i = 0; i < kGroupSlices<Tile>; ++i) {
+    ptx::load_matrices<false>(a[i], own ^ (first_slice + i) * kLineBytes / kSlices);
+    round_for_tf32(a[i]);
+  }
+  const std::uint64_t b = ptx::matrix_descriptor(stage + Tile::kABytes, Tile::kPanelBytes);
+  ptx::pin(a);
+  ptx::wgmma_begin();
+#pragma unroll
+  for (int i = 0; i < kGroupSlices<Tile>; ++i) {
+    ptx::wgmma<Tile::kMath>(sums, a[i], b + ((first_slice + i) * kLineBytes / kSlices >> 4));
+  }
+  ptx::wgmma_commit();
+}
+
 template <class Tile>
 __device__ void multiply_stages(const typename Tile::Problem& problem, Ring<Tile> ring, int group) {
   // Groups take alternate slabs, since neighbours tend to be skipped together.
@@ -169,6 +198,17 @@ __device__ void multiply_stages(const typename Tile::Problem& problem, Ring<Tile
 #pragma unroll
       for (int i = 0; i < kOwnSlabs; ++i) {
         if ((header >> slab(i) & 1) == 0) continue;
+        if constexpr (Tile::kRoundsTf32) {
+          if (!problem.source_rounded) {
+#pragma unroll
+            for (int slice = 0; slice < kSlices; slice += kGroupSlices<Tile>) {
+              multiply_rounded<Tile>(strips[i].sums, ring.stage(), slab(i), slice);
+              ptx::wgmma_wait<1>();
+              if (slice == 0) release(previous);
+            }
+            continue;
+          }
+        }
         with_layouts<Tile>(
             header, [&](auto a, auto b) { multiply_slab<Tile, a(), b()>(strips[i].sums, ring.stage(), slab(i)); });
         ptx::wgmma_wait<1>();

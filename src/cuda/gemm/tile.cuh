@@ -51,6 +51,9 @@ struct Tile {
   static constexpr bool kMixed = detail::kVariants[kVariant].addressing == Addressing::kTiled;
   /// Whether they say so of the weights alone.
   static constexpr bool kTurnsWeights = detail::kVariants[kVariant].turns_weights(kMath);
+  /// Rounding would cost sparse layers a seventh of their speed, and they use TF32 only when they are asked to.
+  static constexpr bool kRoundsTf32 =
+      kMath == Math::kTf32 && detail::kVariants[kVariant].addressing != Addressing::kSparse;
   static constexpr bool kClustersSplits = detail::kVariants[kVariant].clusters_splits();
 
   static constexpr int kSlabs = kHeight / kSlabRows;

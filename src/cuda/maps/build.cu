@@ -44,6 +44,7 @@ struct Side {
   int* rows = nullptr;
   std::uint32_t* keys = nullptr;
   Repeats::Span* spans = nullptr;
+  Crowds crowds;
   int* run_costs = nullptr;
 
   [[nodiscard]] constexpr int count() const { return own.sites.count; }
@@ -88,6 +89,7 @@ __global__ void __launch_bounds__(kRunSlots, 4)
   const Side& side = sides.mine();
   const int row = sides.index();
   if (row >= side.count()) return;
+  if (row == 0) *side.crowds.counts = {};
   const detail::Site site = side.own.sites[row];
   const int lowest = side.repeat_count() > 0 && site.cell >= 0 ? static_cast<int>(*side.own.lowest(site)) : row;
   std::uint32_t mask = 0;
@@ -118,7 +120,7 @@ __device__ std::uint32_t slab_union(std::uint32_t mask) {
 }
 
 /// Groups a stretch of the sorted rows, and finds each run's cost: the taps of its slabs. Also finds each row's
-/// repeats, if there are any.
+/// repeats, if there are any, and lists the crowds.
 __global__ void __launch_bounds__(Halving::kThreads) group_rows(const __grid_constant__ Sides sides) {
   const bool second = blockIdx.x >= sides.at[0].stretches();
   const Side& side = sides.at[second ? 1 : 0];
@@ -166,7 +168,13 @@ __global__ void __launch_bounds__(Halving::kThreads) group_rows(const __grid_con
        place += Halving::kThreads) {
     const std::uint32_t key = side.repeat_flag() | (first + place);
     const int start = lower_bound(side.keys, firsts, side.count(), key);
-    side.spans[first + place] = {start, lower_bound(side.keys, start, side.count(), key + 1) - start};
+    const Repeats::Span span{start, lower_bound(side.keys, start, side.count(), key + 1) - start};
+    side.spans[first + place] = span;
+    if (span.count > Crowds::kLargestSmall) {
+      side.crowds.large(atomicAdd(&side.crowds.counts->large, 1)) = first + place;
+    } else if (span.is_crowd()) {
+      side.crowds.small(atomicAdd(&side.crowds.counts->small, 1)) = first + place;
+    }
   }
 }
 
@@ -189,13 +197,13 @@ __device__ int rank_run(const Side& side, int run) {
   return first + __reduce_add_sync(kWholeWarp, threadIdx.x % 32 < kRunWarps ? by_warp[threadIdx.x % 32] : 0);
 }
 
-/// The most repeats that any row has which this thread's slab names. The thread has written its slot.
+/// The most passes that any row has which this thread's slab names. The thread has written its slot.
 __device__ int slab_depth(const Side& side, const Side& opposite, int slot) {
   if (opposite.repeat_count() == 0) return 0;
   int depth = 0;
   for (int tap = 0; tap < side.stencil.taps(); ++tap) {
     const int input = side.inputs[std::int64_t{tap} * side.slots + slot];
-    if (input >= 0 && tap != side.own_tap) depth = max(depth, opposite.spans[input].count);
+    if (input >= 0 && tap != side.own_tap) depth = max(depth, opposite.spans[input].passes());
   }
   return across_slab(__reduce_max_sync(kWholeWarp, depth), [](int a, int b) { return max(a, b); });
 }
@@ -206,6 +214,7 @@ __global__ void __launch_bounds__(kRunSlots, 4)
   const Side& side = sides.mine();
   // The repeats start on a slab of their own.
   const int place = sides.index();
+  if (place == 0 && side.crowds.counts->small + side.crowds.counts->large == 0) side.crowds.none.raise();
   const int firsts = side.count() - side.repeat_count();
   const int repeat = place - round_up(firsts, kSlabRows);
   int row = place < firsts ? side.rows[place] : -1;
@@ -253,7 +262,10 @@ Table table_of(const Side& side) {
   return {side.inputs, side.outputs, side.masks, side.patches, side.patch_ranking, side.stencil.taps(), side.slots};
 }
 
-Repeats repeats_of(const Side& side, const Side& other) { return {side.depths, other.spans, other.rows, side.own_tap}; }
+/// `side` as the adjoint of the direction in which `other` fills the slots.
+Adjoint adjoint_of(const Side& side, const Side& other) {
+  return {table_of(side), {side.depths, other.spans, other.rows, side.own_tap}, other.crowds, side.own_tap >= 0};
+}
 
 void sort_rows(Queue& queue, std::span<const Side> sides) {
   std::array<SortList, 2> lists{};
@@ -295,6 +307,9 @@ Buffer build(Queue& queue, Sides& sides) {
       side.depths = arena.take<int>(table.slabs());
       side.rows = arena.take<int>(side.count());
       side.spans = arena.take<Repeats::Span>(side.own.entries != nullptr ? side.count() : 0);
+      side.crowds.room = side.own.entries != nullptr ? side.count() / Repeats::kSmallestCrowd : 0;
+      side.crowds.rows = arena.take<int>(side.crowds.room);
+      side.crowds.counts = arena.take<Crowds::Counts>(1);
     }
   });
   queue.scratch_arrays([&](Arena& arena) {
@@ -303,6 +318,7 @@ Buffer build(Queue& queue, Sides& sides) {
       side.run_costs = arena.take<int>(side.slots / kRunSlots);
     }
   });
+  for (Side& side : list) side.crowds.none = side.crowds.room > 0 ? Signal(queue) : Signal();
   if (!std::ranges::all_of(list, is_boxed, &Side::stencil)) {
     fill_tables<LineWalk>(queue, sides);
   } else {
@@ -336,7 +352,7 @@ std::shared_ptr<const DeviceMap> submanifold_map(Queue& queue, const detail::Sit
   Buffer memory = build(queue, sides);
   const auto map = make_map(queue, side, std::move(memory));
   map->submanifold = true;
-  map->adjoint = {map->table, repeats_of(side, side), true};
+  map->adjoint = adjoint_of(side, side);
   return map;
 }
 
@@ -353,8 +369,8 @@ std::shared_ptr<const DeviceMap> conv_map(Queue& queue, const detail::SiteSet& i
   const auto map = make_map(queue, forward, std::move(memory));
   map->reversible = options.reversible;
   if (options.reversible) {
-    map->adjoint = {table_of(backward), repeats_of(backward, forward)};
-    map->transposed_repeats = repeats_of(forward, backward);
+    map->adjoint = adjoint_of(backward, forward);
+    map->transposed_adjoint = adjoint_of(forward, backward);
   }
   return map;
 }
@@ -362,8 +378,8 @@ std::shared_ptr<const DeviceMap> conv_map(Queue& queue, const detail::SiteSet& i
 std::shared_ptr<const DeviceMap> transpose(const DeviceMap& map) {
   auto result = std::make_shared<DeviceMap>(map);
   std::swap(result->input_rows, result->output_rows);
-  std::swap(result->table, result->adjoint.table);
-  std::swap(result->transposed_repeats, result->adjoint.repeats);
+  result->table = map.adjoint.table;
+  std::swap(result->adjoint, result->transposed_adjoint);
   return result;
 }
 

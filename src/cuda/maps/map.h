@@ -5,15 +5,18 @@
 //
 // An input gradient reads the table of the opposite direction. That is the exact adjoint except for repeats: rows
 // whose site also belongs to a lower row. Nothing reads a repeat, so it must get no gradient, and repeats have slabs of
-// their own to make that easy; but it does read, so the gradient must also visit the repeats of each row it finds.
+// their own to make that easy; but it does read, so the gradient must also visit the repeats of each row it finds, in
+// further passes. A site with many repeats is a crowd. Their rows are summed first, and the passes read that sum.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 
 #include "core/backend.h"
 #include "core/variants.h"
 #include "cuda/runtime.h"
+#include "cuda/signal.h"
 
 namespace tapconv::cuda {
 
@@ -53,17 +56,31 @@ struct Table {
 
 /// What turns the opposite direction's table into an adjoint.
 struct Repeats {
+  /// A crowd's sum must not be rounded to the rows' dtype, so it is stored as several terms that add up to it. There is
+  /// room for a term for every this many repeats, and a crowd is any site that has room for two.
+  static constexpr int kRowsPerTerm = 6;
+  static constexpr int kSmallestCrowd = 2 * kRowsPerTerm;
+
   struct alignas(8) Span {
     int first, count;
+
+    [[nodiscard]] constexpr bool is_crowd() const { return count >= kSmallestCrowd; }
+    [[nodiscard]] constexpr int first_term() const { return first / kRowsPerTerm; }
+    /// Its repeats, or a crowd's terms. Two terms give the precision, and more the range that float16 lacks.
+    [[nodiscard]] constexpr int passes() const {
+      return is_crowd() ? std::min(count / kRowsPerTerm, kSmallestCrowd + count / 16384) : count;
+    }
   };
 
-  /// [slabs]: -1 if the slab holds repeats, else the most repeats that any row it names has.
+  /// [slabs]: -1 if the slab holds repeats, else the most passes that any row it names has.
   const int* depths = nullptr;
   /// For each row that the table can name, where its repeats are in `rows`. Read it only where a depth is positive.
   const Span* spans = nullptr;
   const int* rows = nullptr;
   /// In a submanifold map the centre tap, which joins every row to itself alone, repeat or not. Else -1.
   int own_tap = -1;
+  /// The bytes from the matrix that is gathered to its crowds' terms, whose rows are laid out alike. See `sum_repeats`.
+  std::int64_t terms_offset = 0;
 
   /// Which taps of a mask word a slab of this depth reads on a pass: pass 0 for the rows that the table names, and one
   /// more for each of their repeats.
@@ -72,37 +89,53 @@ struct Repeats {
     return (pass == 0 ? own : 0) | (pass <= depth ? ~own : 0);
   }
 
-  /// The row's repeat number `index`, in ascending order, or -1.
-  [[nodiscard]] constexpr int of(int row, int index) const {
+  /// What a pass after the first reads in place of a row: a repeat, a term, or null. `matrix` is the address that is
+  /// wanted in row 0.
+  [[nodiscard]] constexpr const std::byte* find(int row, int pass, const std::byte* matrix, int row_bytes) const {
     // Both reads always happen, so that a GPU can overlap those of many rows.
     const Span span = spans[row < 0 ? 0 : row];
-    const bool present = row >= 0 && index < span.count;
-    const int repeat = rows[present ? span.first + index : 0];
-    return present ? repeat : -1;
+    const bool present = row >= 0 && pass <= span.passes();
+    const int repeat = rows[present ? span.first + pass - 1 : 0];
+    const std::int64_t index = span.is_crowd() ? span.first_term() + pass - 1 : repeat;
+    return present ? matrix + (span.is_crowd() ? terms_offset : 0) + index * row_bytes : nullptr;
   }
+};
+
+/// The lowest rows of the crowds, in no fixed order.
+struct Crowds {
+  static constexpr int kLargestSmall = 512;
+  struct Counts {
+    int small, large;
+  };
+
+  int* rows = nullptr;  ///< Small crowds from the start, and large ones from the end.
+  int room = 0;
+  Counts* counts = nullptr;
+  Signal none;
+
+  [[nodiscard]] constexpr int& small(std::int64_t index) const { return rows[index]; }
+  [[nodiscard]] constexpr int& large(std::int64_t index) const { return rows[room - 1 - index]; }
 };
 
 /// For each input row, the output rows that read it.
 struct Adjoint {
   Table table;
   Repeats repeats;
+  Crowds crowds;
   /// A submanifold map is its own opposite with the taps in reverse order.
   bool mirrored = false;
 
   /// The convolution's tap that a tap of `table` stands for.
   [[nodiscard]] constexpr int forward_tap(int tap) const { return mirrored ? table.taps - 1 - tap : tap; }
 
-  /// Calls `visit(forward tap, output row)` for each reader of the input row `table.outputs[slot]`, in a fixed order.
+  /// Calls `visit(forward tap, output row, its repeats)` for each tap of the input row `table.outputs[slot]`.
   template <class Visit>
-  constexpr void for_each_reader(int slot, Visit visit) const {
+  constexpr void for_each_tap(int slot, Visit visit) const {
     const int depth = repeats.depths[slot / kSlabRows];
     for (int tap = 0; tap < table.taps; ++tap) {
       const int row = *table.at(tap, slot);
       if (row < 0 || (depth < 0 && tap != repeats.own_tap)) continue;
-      visit(forward_tap(tap), row);
-      if (depth <= 0 || tap == repeats.own_tap) continue;
-      const Repeats::Span span = repeats.spans[row];
-      for (int i = 0; i < span.count; ++i) visit(forward_tap(tap), repeats.rows[span.first + i]);
+      visit(forward_tap(tap), row, depth <= 0 || tap == repeats.own_tap ? Repeats::Span{} : repeats.spans[row]);
     }
   }
 };
@@ -110,7 +143,7 @@ struct Adjoint {
 struct DeviceMap : detail::MapData {
   Table table;
   Adjoint adjoint;             ///< Only if `reversible`.
-  Repeats transposed_repeats;  ///< With `table`, the adjoint of the transposed map.
+  Adjoint transposed_adjoint;  ///< That of the transposed map. Its table is `table`.
   Buffer memory;
 };
 

@@ -9,14 +9,15 @@ namespace {
 
 constexpr int kThreads = 1024;
 constexpr unsigned kNone = ~0U;
-constexpr int kClaimed = 32;
+constexpr int kClaimed = 32, kFollows = 64;
 
 /// An index, and what only its building needs.
 struct Draft {
   SiteIndex index;
-  unsigned* homes = nullptr;     ///< Each row's entry, or `kNone`.
-  std::uint8_t* bits = nullptr;  ///< Each row's bit there, and `kClaimed` if it was the first to use the entry.
-  unsigned* places = nullptr;    ///< How many of `index.rows` have been given out.
+  unsigned* homes = nullptr;  ///< Each row's entry, or `kNone`.
+  /// Each row's bit there, `kClaimed` if it was the first to use the entry, and `kFollows` if it is known to repeat.
+  std::uint8_t* bits = nullptr;
+  unsigned* places = nullptr;  ///< How many of `index.rows` have been given out.
 };
 
 /// Calls `body(i)` for each `i` below `count`, and beyond to a whole block.
@@ -35,16 +36,24 @@ __device__ void clear(const Draft& draft) {
   });
 }
 
+/// A lane whose atomics can stand for this one's, because it has the same cell and no higher a row. Atomics on one
+/// address run one at a time, but matching is slow too, so it is tried only where two neighbouring lanes agree.
+__device__ int leader_of(std::int64_t cell) {
+  if (!__any_sync(kWholeWarp, cell == __shfl_xor_sync(kWholeWarp, cell, 1))) return static_cast<int>(threadIdx.x % 32);
+  return __ffs(__match_any_sync(kWholeWarp, cell)) - 1;
+}
+
 __device__ void mark_cells(const Draft& draft) {
   const SiteIndex& index = draft.index;
   spread(index.sites.count, [&](std::int64_t row) {
-    if (row >= index.sites.count) return;
     const detail::Site site = index.sites[row];
+    const int leader = leader_of(site.cell);
+    const bool leads = leader == threadIdx.x % 32;
     const int bit = SiteIndex::bit_of(site.position);
     const unsigned long long brick = index.brick_of(site.cell, bit);
     unsigned home = kNone;
     int claim = 0;
-    for (unsigned at = index.home(brick); site.cell >= 0; at = index.after(at)) {
+    for (unsigned at = index.home(brick); leads && site.cell >= 0; at = index.after(at)) {
       const unsigned long long found = atomicCAS(&index.entries[at].brick, IndexEntry::kFree, brick);
       if (found != IndexEntry::kFree && found != brick) continue;
       if (found == IndexEntry::kFree) claim = kClaimed;
@@ -52,8 +61,10 @@ __device__ void mark_cells(const Draft& draft) {
       atomicAnd(&index.entries[at].cells.vacant, ~(1U << bit));
       break;
     }
+    home = __shfl_sync(kWholeWarp, home, leader);
+    if (row >= index.sites.count) return;
     draft.homes[row] = home;
-    draft.bits[row] = bit | claim;
+    draft.bits[row] = bit | (leads ? claim : kFollows);
   });
 }
 
@@ -83,8 +94,9 @@ __device__ void place_rows(const Draft& draft) {
   spread(index.sites.count, [&](std::int64_t row) {
     if (row >= index.sites.count) return;
     const unsigned at = draft.homes[row];
-    const int bit = draft.bits[row] % kClaimed;
-    if (at != kNone) atomicMin(index.rows + index.entries[at].cells.place(bit), static_cast<unsigned>(row));
+    const int bits = draft.bits[row];
+    if (at == kNone || (bits & kFollows) != 0) return;
+    atomicMin(index.rows + index.entries[at].cells.place(bits % kClaimed), static_cast<unsigned>(row));
   });
 }
 

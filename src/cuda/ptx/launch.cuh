@@ -6,8 +6,8 @@ namespace tapconv::cuda::ptx {
 /// Every kernel that an overlapping `Queue` launches calls this before it touches global memory. It waits until the
 /// earlier kernels are done, unless this one runs `beside` them, and then lets the next one start as far as this call.
 ///
-/// A kernel beside others starts only after some kernel has waited here. PTX promises the writes before that wait to
-/// the kernel that waited; this relies on their being in the level 2 cache by then, for every kernel.
+/// PTX makes earlier kernels' writes visible only to a grid that waits here. So a kernel beside others reads only what
+/// was complete before the first of them started: see `Queue::settle`.
 __device__ inline void follow_earlier_kernels(bool beside = false) {
 #if __CUDA_ARCH__ >= 900
   if (!beside) asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -107,10 +107,10 @@ TAPCONV_DEFINE_WGMMA(96)
 TAPCONV_DEFINE_WGMMA(128)
 TAPCONV_DEFINE_WGMMA(256)
 
-// The same for a 16-bit `a` in registers, laid out as for `mma`. Its four words are the operands after the sums.
-#define TAPCONV_WGMMA_HELD(width, types, words)                                              \
+// The same for an `a` in registers, laid out as for `mma`. Its four words are the operands after the sums.
+#define TAPCONV_WGMMA_HELD(width, types, words, layout)                                      \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #width types                              \
-               " {" TAPCONV_NAMES_##width "}, {" words "}, %1, 1, 1, 1, 0;"                  \
+               " {" TAPCONV_NAMES_##width "}, {" words "}, %1, 1, 1, 1" layout ";"           \
                : "=r"(unused), "+l"(b), TAPCONV_COLUMNS_##width(0)                           \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))
 
@@ -119,15 +119,19 @@ TAPCONV_DEFINE_WGMMA(256)
   __device__ inline void wgmma(float(&sums)[(width) / 2], const std::uint32_t(&a)[4], std::uint64_t b) {  \
     int unused;                                                                                           \
     if constexpr (kMath == detail::Math::kFloat16) {                                                      \
-      TAPCONV_WGMMA_HELD(width, "k16.f32.f16.f16", words);                                                \
+      TAPCONV_WGMMA_HELD(width, "k16.f32.f16.f16", words, ", 0");                                         \
+    } else if constexpr (kMath == detail::Math::kBFloat16) {                                              \
+      TAPCONV_WGMMA_HELD(width, "k16.f32.bf16.bf16", words, ", 0");                                       \
     } else {                                                                                              \
-      TAPCONV_WGMMA_HELD(width, "k16.f32.bf16.bf16", words);                                              \
+      TAPCONV_WGMMA_HELD(width, "k8.f32.tf32.tf32", words, "");                                           \
     }                                                                                                     \
   }
 
 TAPCONV_DEFINE_WGMMA_HELD(16, "%10,%11,%12,%13")
 TAPCONV_DEFINE_WGMMA_HELD(32, "%18,%19,%20,%21")
 TAPCONV_DEFINE_WGMMA_HELD(64, "%34,%35,%36,%37")
+TAPCONV_DEFINE_WGMMA_HELD(128, "%66,%67,%68,%69")
+TAPCONV_DEFINE_WGMMA_HELD(256, "%130,%131,%132,%133")
 // clang-format on
 
 }  // namespace tapconv::cuda::ptx

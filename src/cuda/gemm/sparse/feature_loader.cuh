@@ -27,7 +27,7 @@ class SparseFeatureLoader : public FeatureCopier<Tile> {
 
  public:
   struct Step : Base::Step {
-    int repeat;  ///< If positive, this repeat of each row is wanted instead.
+    int repeat;  ///< If positive, this pass over the repeats of each row is wanted instead.
   };
 
   __device__ SparseFeatureLoader(const SparseProblem& problem, int thread) : Base(problem, thread), problem_(problem) {
@@ -84,9 +84,9 @@ class SparseFeatureLoader : public FeatureCopier<Tile> {
 
   __device__ void copy(const Step& step, std::uint32_t stage) const {
     if (step.repeat == 0) [[likely]] {
-      this->template copy_rows<false>(step, stage, [](int row) { return row; });
+      this->template copy_rows<false>(step, stage);
     } else {
-      this->template copy_rows<false>(step, stage, [&](int row) { return repeats().of(row, step.repeat - 1); });
+      copy_repeats(step, stage);
     }
     this->copy_weights(step, stage);
   }
@@ -94,6 +94,21 @@ class SparseFeatureLoader : public FeatureCopier<Tile> {
  private:
   [[nodiscard]] __device__ const Table& table() const { return problem_.table; }
   [[nodiscard]] __device__ const Repeats& repeats() const { return problem_.repeats; }
+
+  __device__ void copy_repeats(const Step& step, std::uint32_t stage) const {
+#pragma unroll
+    for (int slab = 0; slab < Tile::kSlabs; ++slab) {
+      const std::byte* from[kTeamRows];
+#pragma unroll
+      for (int i = 0; i < kTeamRows; ++i)
+        from[i] = repeats().find(step.rows[slab].at[i], step.repeat, step.source, problem_.source.row_bytes);
+#pragma unroll
+      for (int i = 0; i < kTeamRows; ++i) {
+        ptx::copy16(stage + this->offset_ + (slab * kTeamRows + i) * kTeamsBytes, from[i],
+                    (step.live & 1 << slab) != 0 && from[i] != nullptr);
+      }
+    }
+  }
 
   __device__ void advance_batch() {
     if (++word_ == table().words()) word_ = 0, ++repeat_;

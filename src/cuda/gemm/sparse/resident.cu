@@ -65,12 +65,12 @@ __device__ void load_weights(const SparseProblem& problem, const Lane& lane, int
 }
 
 /// Adds the products of up to 32 taps to a lane's two slots. The table is read two steps ahead, and the rows one.
-template <class Tile>
+template <class Tile, bool kRepeats>
 class Sum {
   static constexpr int kPlaneBytes = Tile::kWidth * kChunkBytes;
 
  public:
-  /// `mask` has the taps from `first_tap` on. Any later `pass` reads repeats of the rows that they name.
+  /// `mask` has the taps from `first_tap` on. With `kRepeats`, a later `pass` reads repeats of the rows that they name.
   __device__ Sum(const SparseProblem& problem, const Lane& lane, int slot, int first_tap, unsigned mask, int pass)
       : problem_(problem),
         source_(problem.source.data + lane.byte),
@@ -125,15 +125,15 @@ class Sum {
   }
 
   __device__ void read_rows() {
-    if (pass_ > 0) [[unlikely]] {
-#pragma unroll
-      for (auto& rows : rows_)
-        rows[0] = problem_.repeats.of(rows[0], pass_ - 1), rows[1] = problem_.repeats.of(rows[1], pass_ - 1);
-    }
 #pragma unroll
     for (int i = 0; i < 2 * kStepBundles; ++i) {
       const int row = rows_[i / 2][i % 2];
-      ptx::load_global(words_[i / 2][i % 2], displaced(source_, row, problem_.source.row_bytes), row >= 0);
+      if constexpr (kRepeats) {
+        const std::byte* from = problem_.repeats.find(row, pass_, source_, problem_.source.row_bytes);
+        ptx::load_global(words_[i / 2][i % 2], from, from != nullptr);
+      } else {
+        ptx::load_global(words_[i / 2][i % 2], displaced(source_, row, problem_.source.row_bytes), row >= 0);
+      }
     }
     read_table();
   }
@@ -217,15 +217,17 @@ __global__ void __launch_bounds__(Tile::kGroups* kGroupThreads, 1)
 #pragma unroll
     for (int i = 0; i < Tile::kWidth / 2; ++i) strip.sums[i] = bias[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2];
     const int depth = slabs.depth();
-    int word = 0;
-    int pass = 0;
-    do {
-      const unsigned taps = word == 0 ? slabs.first_mask() : table.mask(word, slabs.index());
-      // Sharing the mask tells the compiler that the branches are uniform.
-      Sum<Tile>(problem, lane, slot, 32 * word, ptx::keep(taps & problem.repeats.taps(word, depth, pass)), pass)
-          .add_to(strip.sums, weights);
-      if (++word == table.words()) word = 0, ++pass;
-    } while (word != 0 || __any_sync(kWholeWarp, pass <= depth));
+    const auto add_pass = [&]<bool kRepeats>(std::bool_constant<kRepeats>, int pass) {
+      int word = 0;
+      do {
+        const unsigned taps = word == 0 ? slabs.first_mask() : table.mask(word, slabs.index());
+        // Sharing the mask tells the compiler that the branches are uniform.
+        const unsigned mask = ptx::keep(taps & problem.repeats.taps(word, depth, pass));
+        Sum<Tile, kRepeats>(problem, lane, slot, 32 * word, mask, pass).add_to(strip.sums, weights);
+      } while (++word < table.words());
+    };
+    add_pass(std::false_type{}, 0);
+    for (int pass = 1; __any_sync(kWholeWarp, pass <= depth); ++pass) add_pass(std::true_type{}, pass);
     strip.store(problem, job, 0, 0);
   }
 }

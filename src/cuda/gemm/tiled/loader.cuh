@@ -2,35 +2,14 @@
 #pragma once
 
 #include "cuda/gemm/copiers.cuh"
-#include "cuda/gemm/tiled/problem.h"
+#include "cuda/gemm/tiled/pieces.cuh"
 
 namespace tapconv::cuda {
-
-/// Field by field, or the compiler would copy it byte by byte.
-__device__ inline Piece load(const Piece& piece) {
-  return {piece.data, piece.line_pitch, piece.element_pitch, piece.boxes, piece.transposed, piece.in_chunks};
-}
-
-/// A tile's place on one axis.
-struct Stretch {
-  int cut;     ///< Which pieces it lies in.
-  int first;   ///< Within those.
-  int extent;  ///< From there to their end.
-
-  Stretch() = default;
-  __device__ Stretch(const Cut* cuts, int count, int tile, int size) : cut(0) {
-    for (int step = 1 << (31 - __clz(count)); step > 0; step /= 2) {
-      if (cut + step < count && cuts[cut + step].first <= tile) cut += step;
-    }
-    first = (tile - cuts[cut].first) * size;
-    extent = cuts[cut].extent - first;
-  }
-};
 
 template <class Tile>
 struct TiledJob {
   Stretch rows, columns;
-  int sample;
+  int sample, split;
 
   /// Tiles go down each band of rows before they go across, so those that run together make a square.
   __device__ TiledJob(const TiledProblem& problem, unsigned index) {
@@ -38,6 +17,7 @@ struct TiledJob {
     constexpr unsigned kBandTiles = 2048 / kHeight;
     const unsigned tiles = problem.tiles_down * problem.tiles_across;
     sample = static_cast<int>(index / tiles);
+    split = problem.splits.take(sample);
     const unsigned band = index % tiles / problem.tiles_across / kBandTiles * kBandTiles;
     const unsigned within = index % tiles - band * problem.tiles_across;
     const unsigned height = min(problem.tiles_down - band, kBandTiles);
@@ -72,22 +52,26 @@ class TiledLoader : public Copier {
     step_.b = {{}, job.columns.first, job.columns.extent, job.sample};
     row_cut_ = job.rows.cut;
     column_cut_ = job.columns.cut;
-    depth_cut_ = 0;
-    open_cut();
+    int share = problem_.stages;
+    const int spare = problem_.splits.take(share);
+    stages_ = share + (job.split < spare ? 1 : 0);
+    const int first = share * job.split + min(job.split, spare);
+    const int cut = first == 0 ? 0 : Stretch(problem_.depth_cuts(), problem_.depths, first, Tile::kDepth).cut;
+    open_cut(cut, first == 0 ? 0 : (first - problem_.depth_cuts()[cut].first) * Tile::kDepth);
   }
 
   __device__ void announce(const TiledJob<Tile>& /*job*/) const {}
 
-  [[nodiscard]] __device__ bool done() const { return depth_cut_ >= problem_.depths; }
+  [[nodiscard]] __device__ bool done() const { return stages_ == 0; }
 
   __device__ Step next() {
     const Step step = step_;
-    if (step_.extent > Tile::kDepth) {
+    stages_ = max(stages_ - 1, 0);
+    if (step_.extent > Tile::kDepth && !done()) {
       step_.first += Tile::kDepth;
       step_.extent -= Tile::kDepth;
-    } else if (!done()) {
-      ++depth_cut_;
-      open_cut();
+    } else {
+      open_cut(depth_cut_ + 1, 0);
     }
     return step;
   }
@@ -105,14 +89,16 @@ class TiledLoader : public Copier {
   }
 
  private:
-  __device__ void open_cut() {
+  /// Moves to a depth within a cut.
+  __device__ void open_cut(int cut, int depth) {
     step_.live = 0;
     step_.extent = 0;
     if (done()) return;
+    depth_cut_ = cut;
     step_.a.piece = load(problem_.a()[std::int64_t{row_cut_} * problem_.depths + depth_cut_]);
     step_.b.piece = load(problem_.b()[std::int64_t{depth_cut_} * problem_.widths + column_cut_]);
-    step_.first = 0;
-    step_.extent = problem_.depth_cuts()[depth_cut_].extent;
+    step_.first = depth;
+    step_.extent = problem_.depth_cuts()[depth_cut_].extent - depth;
     const unsigned slabs = (1U << min(ceil_div(max(step_.a.extent, 0), kSlabRows), Tile::kSlabs)) - 1;
     step_.live = slabs | (step_.a.piece.transposed ? kATransposed : 0) | (step_.b.piece.transposed ? kBTransposed : 0);
     if (step_.a.piece.boxes >= 0 && step_.b.piece.boxes >= 0) step_.live |= kAllBoxed;
@@ -183,7 +169,8 @@ class TiledLoader : public Copier {
 
   const TiledProblem& problem_;
   Step step_{};
-  int row_cut_ = 0, column_cut_ = 0, depth_cut_ = problem_.depths;
+  int row_cut_ = 0, column_cut_ = 0, depth_cut_ = 0;
+  int stages_ = 0;  // That the job has left.
 };
 
 }  // namespace tapconv::cuda

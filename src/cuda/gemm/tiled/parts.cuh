@@ -15,14 +15,15 @@ struct TiledStrip : FeatureStrip<Tile, kColumns> {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = row_of(job, top, half);
-      const Sum bias =
-          problem.bias != nullptr && row >= 0 ? static_cast<Sum>(static_cast<const Element*>(problem.bias)[row]) : 0;
+      const bool biased = problem.bias != nullptr && row >= 0 && job.split == 0;
+      const Sum bias = biased ? static_cast<Sum>(static_cast<const Element*>(problem.bias)[row]) : 0;
 #pragma unroll
       for (int i = 2 * half; i < kColumns / 2; i += 4) this->sums[i] = this->sums[i + 1] = bias;
     }
   }
 
   __device__ void store(const TiledProblem& problem, const TiledJob<Tile>& job, int top, int left) const {
+    if (problem.parts != nullptr) return store_part(problem, job, top, left);
     const Piece piece = load(problem.c()[std::int64_t{job.rows.cut} * problem.widths + job.columns.cut]);
     Element* first = reinterpret_cast<Element*>(piece.data) + job.sample * problem.c_sample_pitch +
                      (job.columns.first + left) * piece.element_pitch;
@@ -34,6 +35,17 @@ struct TiledStrip : FeatureStrip<Tile, kColumns> {
   }
 
  private:
+  __device__ void store_part(const TiledProblem& problem, const TiledJob<Tile>& job, int top, int left) const {
+    const std::int64_t part = std::int64_t{job.sample} * problem.splits.value + job.split;
+    const std::int64_t row =
+        (part * problem.tiles_down + problem.row_cuts()[job.rows.cut].first) * Tile::kCluster * Tile::kHeight;
+    const std::int64_t column = std::int64_t{problem.column_cuts()[job.columns.cut].first} * Tile::kWidth;
+    const std::int64_t pitch = std::int64_t{problem.tiles_across} * Tile::kWidth;
+    this->store_wide(
+        static_cast<Sum*>(problem.parts) + row * pitch + column + job.columns.first + left + threadIdx.x % 4 * 2, pitch,
+        {row_of(job, top, 0), row_of(job, top, 1)}, kColumns);
+  }
+
   /// This lane's row of the piece in one half of the strip, or -1.
   __device__ static int row_of(const TiledJob<Tile>& job, int top, int half) {
     const int row = top + static_cast<int>(threadIdx.x % 32 / 4) + 8 * half;

@@ -37,7 +37,11 @@ struct TiledProblem {
   std::int64_t b_sample_pitch = 0, c_sample_pitch = 0;
   const void* bias = nullptr;  ///< For each row of a piece of c.
 
-  int tiles_down = 0, tiles_across = 0, jobs = 0;
+  int tiles_down = 0, tiles_across = 0, stages = 0, jobs = 0;
+
+  Divisor splits;
+  /// With several splits the sums go here, as [samples, splits, rows, columns] with room for whole tiles.
+  void* parts = nullptr;
 
   [[nodiscard]] __host__ __device__ const Piece* a() const {
     return directory != nullptr ? directory : reinterpret_cast<const Piece*>(space.data());
