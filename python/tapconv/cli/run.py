@@ -1,5 +1,6 @@
 """`tapconv run`: from a scan to a small U-Net's gradients, timed and checked."""
 
+import copy
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -139,7 +140,7 @@ def _time_step(network: UNet, x: SparseTensor) -> None:
     output_grad = torch.randn(len(x.features), WIDTHS[0]).to(x.features)
 
     def step() -> object:
-        fresh = SparseTensor(x.features, x.coords, x.spatial_shape)  # New sites, so that everything is built again.
+        fresh = SparseTensor._on(copy.copy(x.sites), x.features)  # New sites, so that everything is built again.
         return torch.autograd.grad(network(fresh).features, parameters, output_grad)
 
     ms = _measure.wall_ms(step, x.features.device, BATCHES)

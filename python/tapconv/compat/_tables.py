@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tapconv import Sites, SparseTensor, functional
+from tapconv.backends.portable.cells import divide
 
 _QUERIES_AT_ONCE = 1 << 24
 _DIGIT = 1 << 16
@@ -45,7 +46,7 @@ def neighbor_rows(x: SparseTensor, origins: Tensor, offsets: Tensor) -> Tensor:
     """int32 `[M, V]`: the lowest row of `x` at each of `origins` `[M, 1 + D]` plus each of `offsets`, or -1."""
     # Only floating features can be gathered, so each row carries its number, from one, as two exact digits.
     numbers = torch.arange(1, len(x.sites) + 1, dtype=torch.int32, device=origins.device)
-    numbered = x.with_features(torch.stack([numbers // _DIGIT, numbers % _DIGIT], dim=1).float())
+    numbered = x.with_features(torch.stack([*divide(numbers.long(), _DIGIT)], dim=1).float())
     last = origins.new_tensor([x.batch_size, *x.spatial_shape]) - 1
     offsets = torch.nn.functional.pad(offsets, (1, 0)).to(origins)
 

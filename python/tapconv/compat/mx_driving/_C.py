@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from tapconv.backends.portable.cells import divide
 from tapconv.compat._tables import Pairs
 
 
@@ -30,7 +31,7 @@ def npu_sparse_conv3d_grad(
         # The features' gradient is a convolution from the pairs onto the input rows. That is linear in the weight, and
         # its derivative along the features is the weight's gradient.
         matrices = weight.detach().flatten(0, 2).transpose(0, 1).to(wide, copy=True).requires_grad_()
-        pairs = Pairs(ids // volume, ids % volume, rows, volume)
+        pairs = Pairs(*divide(ids.long(), volume), rows, volume)
         feature_grad = pairs.convolve(grad.detach().to(wide).index_select(0, output_rows), matrices)
         (matrices_grad,) = torch.autograd.grad(feature_grad, matrices, feature.detach().to(wide))
     weight_grad = matrices_grad.transpose(0, 1).contiguous().view(weight.shape)
