@@ -156,6 +156,23 @@ def test_pcd_colours_are_unpacked_arrays_spread_and_padding_dropped(read, encodi
     np.testing.assert_array_equal(read("colour.pcd", pcd_of(encoding, fields)), expected)
 
 
+@pytest.mark.parametrize(
+    ("word", "colour"),
+    [
+        ("4294934528", [255, 128, 0]),
+        ("16744448", [255, 128, 0]),
+        ("1.674444800e+07", [255, 128, 0]),
+        ("-32768", [255, 128, 0]),
+        ("2.34639693e-38", [255, 128, 0]),
+        ("4.2108e+06", [128, 128, 224]),  # The float's bytes are 4a 80 80 e0.
+        ("nan", [np.nan] * 3),
+    ],
+)
+def test_an_ascii_pcd_colour_that_is_declared_a_float(read, word, colour):
+    data = f"FIELDS x y z rgb\nSIZE 4 4 4 4\nTYPE F F F F\nPOINTS 2\nDATA ascii\n1 2 3 {word}\n4 5 6 0\n"
+    np.testing.assert_array_equal(read("colour.pcd", data.encode()), [[1, 2, 3, *colour], [4, 5, 6, 0, 0, 0]])
+
+
 def test_an_old_pcd_header_takes_defaults(read):
     data = b"VERSION .5\nFIELDS x y z\nSIZE 4 4 4\nTYPE F F F\nWIDTH 1\nHEIGHT 2\nDATA ascii\n1 2 3\n4 5 6\n"
     np.testing.assert_array_equal(read("old.pcd", data), [[1, 2, 3], [4, 5, 6]])

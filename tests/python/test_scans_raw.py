@@ -17,8 +17,6 @@ RINGS = np.arange(COUNT)[:, None] % 32
 COLOURS = RANDOM.integers(0, 256, (COUNT, 3))
 NORMALS = STREET / np.linalg.norm(STREET, axis=1, keepdims=True)
 LAYOUTS = {
-    "street": [STREET],
-    "room": [ROOM],
     "kitti": [STREET, REFLECTANCE],
     "intensity": [ROOM, COLOURS[:, :1]],
     "decibels": [ROOM, -COLOURS[:, :1]],
@@ -30,7 +28,11 @@ LAYOUTS = {
     "painted": [STREET, REFLECTANCE, COLOURS, RINGS * 0],
     "normals": [ROOM, COLOURS, NORMALS],
 }
+ONES = np.ones((COUNT, 1))
 DOUBTFUL = {
+    "street": [STREET],
+    "room": [ROOM],
+    "pairs": [STREET, STREET + 0.01],
     "features": [ROOM, RANDOM.normal(size=(COUNT, 13))],
     "wide": [ROOM, RANDOM.random((COUNT, 65))],
     "wider": [STREET, RANDOM.normal(size=(COUNT, 93))],
@@ -40,6 +42,30 @@ DOUBTFUL = {
     "two lasers": [np.where(RINGS % 2, STREET, STREET * [0.5, 0.5, 0] + [0, 0, 3.3])],
     "plane": [ROOM * [1, 1, 0]],
 }
+MULTIPLES = {
+    "pcl": [ROOM - 3, ONES, NORMALS, 0 * ONES],
+    "zero padding": [STREET, 0 * ONES, NORMALS, 0 * ONES],
+    "colours": [ROOM, REFLECTANCE, COLOURS / 255, REFLECTANCE[::-1]],
+    "pairs of four": [STREET, REFLECTANCE, STREET + 0.01, REFLECTANCE],
+    "scaled": [STREET, ONES, STREET / 4, ONES],
+    "ten": [STREET, REFLECTANCE, COLOURS[:, :1], NORMALS, REFLECTANCE, COLOURS[:, 1:2]],
+    "twelve": [ROOM, ONES, ROOM[::-1], ONES, NORMALS, ONES],
+}
+
+
+@pytest.mark.parametrize("layout", MULTIPLES)
+@pytest.mark.parametrize("count", [100, COUNT])
+def test_a_wide_point_is_not_read_as_several(read, layout, count):
+    points = np.hstack(MULTIPLES[layout]).astype(np.float32)[:count]
+    with contextlib.suppress(ScanError):
+        np.testing.assert_array_equal(read("scan.bin", points.tobytes()), points)
+    np.testing.assert_array_equal(read("scan.bin", points.tobytes(), columns=points.shape[1]), points)
+
+
+@pytest.mark.parametrize("layout", ["cube", "even", "street"])
+def test_a_whole_file_of_another_width_is_not_called_truncated(read, layout):
+    with pytest.raises(ScanError, match=r"bin: (?!truncated|the file is truncated).*columns=N"):
+        read("scan.bin", DOUBTFUL[layout][0][:1001].astype(np.float32).tobytes())
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -76,7 +102,9 @@ def test_the_smallest_crops_of_kitti_and_nuscenes_need_no_option(read, layout, n
 
 @pytest.mark.parametrize(("name", "attributes"), [("a.bin", [COLOURS[:, :1]]), ("a.pcd.bin", [COLOURS[:, :1], RINGS])])
 def test_lasers_that_fire_in_turn_do_not_widen_the_point(read, name, attributes):
-    points = np.hstack([STREET + RINGS % 2 * np.array([0, 0, 3]), *attributes]).astype(np.float32)
+    azimuths = np.linspace(0, 2 * np.pi, COUNT)
+    sweep = np.column_stack([np.cos(azimuths), np.sin(azimuths), -0.1 * ONES]) * RANDOM.uniform(5, 20, (COUNT, 1))
+    points = np.hstack([sweep + RINGS % 2 * np.array([0, 0, 3]), *attributes]).astype(np.float32)
     np.testing.assert_array_equal(read(name, points.tobytes()), points)
 
 
@@ -89,7 +117,7 @@ def test_a_doubt_names_the_way_out(read):
 @pytest.mark.parametrize("stored", ["<f2", ">f4", "<i4", "<i2"])
 def test_other_types_are_refused(read, layout, stored):
     with pytest.raises(ScanError):
-        read("scan.bin", (np.hstack(LAYOUTS[layout]) * 10).astype(stored).tobytes())
+        read("scan.bin", (np.hstack((LAYOUTS | DOUBTFUL)[layout]) * 10).astype(stored).tobytes())
 
 
 def test_a_cut_inside_a_point_is_noticed_though_another_width_fits(read):

@@ -1,7 +1,9 @@
 """The Point Cloud Library's PCD files: ASCII, binary and compressed."""
 
 import itertools
+import re
 import struct
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +24,7 @@ from tapconv.scans.text import as_utf8, nonblank_lines, parse_points
 _TYPES = ("f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8")
 _LZF_BEST_RATIO = 88  # three bytes can stand for 264
 _COLOUR_SHIFTS = {"rgb": (16, 8, 0), "rgba": (16, 8, 0, 24)}
+_ROUNDED = re.compile(r"-?\d(\.\d{1,5})?e\+\d+", re.IGNORECASE)  # too few digits for a packed integer
 
 
 class _Declared(NamedTuple):
@@ -41,8 +44,8 @@ def read(data: bytes) -> list[Field]:
     encoding = "".join(header.get("DATA", [])[:1]).lower()
     if encoding == "ascii":
         counts = [declared.items for declared in layout]
-        table = parse_points(nonblank_lines(body), points, sum(counts))
-        parts = np.split(table, np.cumsum(counts)[:-1], axis=1)
+        rows = nonblank_lines(body)
+        parts = np.split(parse_points(rows, points, sum(counts)), np.cumsum(counts)[:-1], axis=1)
     elif encoding in ("binary", "binary_compressed"):
         split = _split_records if encoding == "binary" else _split_planes
         blocks = split(body, points, [declared.size for declared in layout])
@@ -51,9 +54,13 @@ def read(data: bytes) -> list[Field]:
         raise ScanError(f"DATA must be ascii, binary or binary_compressed, not {encoding[:40]!r}")
 
     fields = []
-    for declared, part in zip(layout, parts, strict=True):
+    for index, (declared, part) in enumerate(zip(layout, parts, strict=True)):
         if declared.name.lower() in _COLOUR_SHIFTS and declared.items == 1 and declared.size == 4:
-            fields.append(_unpack_colours(declared, part))
+            if encoding == "ascii" and declared.dtype.kind == "f":
+                column = sum(counts[:index])
+                fields.append(_unpack_written_colours(declared, part, (row.split()[column] for row in rows)))
+            else:
+                fields.append(_unpack_colours(declared, part))
         elif declared.name != "_":  # padding
             fields.append(Field(declared.name, part, "decimal" if encoding == "ascii" else 0.0))
     if encoding != "ascii":
@@ -115,9 +122,22 @@ def _unpack_colours(declared: _Declared, packed: np.ndarray) -> Field:
     """A packed colour is often declared a float, but it is always four bytes."""
     if declared.dtype.kind == "f":
         bits = packed.astype("<f4", copy=False).view("<u4")
-    elif ((packed % 1 == 0) & (packed >= -(2.0**31)) & (packed < 2.0**32)).all():
+    elif _are_integers(packed):
         bits = packed.astype(np.int64)
     else:
         raise ScanError(f"{declared.name} is declared a packed 32-bit integer, but holds other numbers")
     shifts = np.array(_COLOUR_SHIFTS[declared.name.lower()], np.uint8)
     return Field(declared.name, ((bits >> shifts) & 255).astype(np.uint8))
+
+
+def _unpack_written_colours(declared: _Declared, packed: np.ndarray, words: Iterable[str]) -> Field:
+    """A float colour's bytes are written as an integer, as PCL does, or as the float, whose `nan` hides them."""
+    lost = np.isnan(packed)
+    packed = np.where(lost, 0, packed)
+    if _are_integers(packed) and not all(_ROUNDED.fullmatch(word) for word in itertools.compress(words, packed[:, 0])):
+        declared = declared._replace(dtype=np.dtype("<u4"))
+    return Field(declared.name, np.where(lost, np.float32("nan"), _unpack_colours(declared, packed).values))
+
+
+def _are_integers(packed: np.ndarray) -> bool:
+    return bool(((packed % 1 == 0) & (packed >= -(2.0**31)) & (packed < 2.0**32)).all())

@@ -31,8 +31,8 @@ def read(data: bytes, columns: int | None, nuscenes: bool) -> list[Field]:
     values = _values(data, columns)
     width = columns or _find_width(values, NUSCENES_COLUMNS if nuscenes else KITTI_COLUMNS)
     if len(values) % width:
-        advice = "" if columns else f"; if its points have another number of values, {_ADVICE}"
-        raise ScanError(f"truncated: {len(data):,} bytes are not whole points of {width} {values.dtype} values{advice}")
+        misfit = f"{len(data):,} bytes are not whole points of {width} {values.dtype} values"
+        raise ScanError(f"truncated: {misfit}" if columns else f"{misfit}: unless the file is truncated, {_ADVICE}")
     table = values.reshape(-1, width)
     if not plausible(table[:, :3]):
         raise _not_floats()
@@ -40,6 +40,8 @@ def read(data: bytes, columns: int | None, nuscenes: bool) -> list[Field]:
         period, clear = _period(_evidence(values))
         if clear and period >= 3 and len(values) >= _ENOUGH_POINTS * period and period % columns and columns % period:
             raise ScanError(f"the values repeat in kind every {period} columns, so a point cannot have {columns}")
+    elif width == 3 or _alternates(table):  # Three columns look the same as the pairs of positions in a scene flow.
+        raise ScanError(f"the points may have {width} values each, or a multiple of that: {_ADVICE}")
     return unnamed_fields(table)
 
 
@@ -119,9 +121,36 @@ def _find_width(values: np.ndarray, usual: int) -> int:
             return period
     elif period % usual and (_is_typical(values, usual) or (period == 1 and _is_unrivalled(values, usual))):
         return usual
-    if len(values) % usual:
-        raise ScanError(f"the file is truncated, or its points are not {usual} values each: {_ADVICE}")
-    raise ScanError(f"the file does not show how many values its points have: {_ADVICE}")
+    misfit = f" (if they have {usual}, it is truncated)" if len(values) % usual else ""
+    raise ScanError(f"the file does not show how many values its points have{misfit}: {_ADVICE}")
+
+
+def _alternates(table: np.ndarray) -> bool:
+    """Whether every second, third or fifth row differs in kind from the others, as the parts of a wider point do."""
+    rows = np.nan_to_num(table.astype(np.float64))
+    steps = np.linalg.norm(np.diff(rows[:, :3], axis=0), axis=1)
+    traits = [*rows.T, np.linalg.norm(rows[:, :3], axis=1), steps]
+    for parts in (2, 3, 5):
+        pairs = ((trait[::parts], trait[part::parts]) for trait in traits for part in range(1, parts))
+        if len(rows) > 8 * parts and any(_differ(*pair) for pair in pairs) and not _fire_in_turn(rows, parts):
+            return True
+    return False
+
+
+def _differ(first: np.ndarray, second: np.ndarray) -> bool:
+    """A Kolmogorov-Smirnov test, which chance passes once in 50,000 times, and which ignores slight differences."""
+    samples = [np.sort(values[:: len(values) // _SAMPLE + 1]) for values in (first, second)]
+    below = [np.searchsorted(sample, np.concatenate(samples), side="right") / len(sample) for sample in samples]
+    return bool(np.abs(below[0] - below[1]).max() > max(0.2, 2.4 * math.sqrt(2 / len(samples[1]))))
+
+
+def _fire_in_turn(rows: np.ndarray, parts: int) -> bool:
+    """Whether each row lies above or below the last as the origin sees them, or nuScenes' ring numbers count up."""
+    if rows.shape[1] == NUSCENES_COLUMNS and np.mean(np.diff(rows[:, -1]) == 1) > 0.7:
+        return True
+    x, y, z = rows[:, :3].T
+    across, up = (np.abs(np.diff(angles)) for angles in (np.arctan2(y, x), np.arctan2(z, np.hypot(x, y))))
+    return all(np.median(up[part::parts]) > 4 * np.median(across[part::parts]) + 1e-3 for part in range(parts))
 
 
 def _holds_up(values: np.ndarray, period: int, usual: int, evidence: dict[int, float]) -> bool:

@@ -12,6 +12,7 @@ _BLANK = ' \t,;|"\N{NO-BREAK SPACE}'
 _COMMENT = re.compile(r"\s*\"?(//|%|#(?!N/A|#+[,;\t]|[A-Z/0]+[!?]))")  # A spreadsheet's errors start with # too.
 _QUANTITY = re.compile(r"\W*\d[\d.,'\s]*\D{0,3}")  # a number, perhaps with thousands separators or a unit
 _COUNT = re.compile(r"[0-9]{1,20}")
+_LABEL = re.compile(r"[^\W\d][\w -]*")
 _AXES = {
     axis: re.compile(rf"((pos|position|point|coord)[ ._]?)?{axis}([ _](coord|coordinate|[cm]?m))?|{others}")
     for axis, others in {"x": "easting|points[:_]0", "y": "northing|points[:_]1", "z": "elevation|points[:_]2"}.items()
@@ -49,7 +50,10 @@ def read(data: bytes) -> list[Field]:
         # A column without a name is a row index if it comes first, as pandas writes it.
         named = [i for i in range(width) if i not in ignored and (names[i] or (i > 0 and i in kept))]
         return [Field(names[i], table[:, i], "decimal") for i in named]
-    _check_unnamed(table[:, kept], [sample[0][i] for i in kept])
+    start = int(bool(columns[0]) and 0 in ignored and all(map(_LABEL.fullmatch, columns[0])))
+    if lost := [i for i in range(start, min(start + 3, width)) if i not in kept]:
+        raise ScanError(f"column {lost[0] + 1} may be a position, but holds no plain numbers: {_NAME_THEM}")
+    _check_unnamed(table[:, kept], [sample[0][i] for i in kept], delimiter)
     return [Field("xyz"[n] if n < 3 else str(n), table[:, i], "decimal") for n, i in enumerate(kept)]
 
 
@@ -113,18 +117,24 @@ def _find_names(preamble: list[str], delimiter: str | None, width: int, filled: 
                     raise ScanError(f"the header {line[:80]!r} has {len(names)} names, but the points {width} values")
                 return (names + [""] * width)[:width]
     for line in lines[-2:]:
-        if not _COMMENT.match(line) and sum(map(bool, split_cells(line, delimiter))) == filled:
+        first, *others = split_cells(line, delimiter)
+        if not _COMMENT.match(line) and filled - sum(map(bool, others)) in ((1,) if first else (0, 1)):
             raise ScanError(f"the header {line[:80]!r} does not say which columns are positions: name them x, y and z")
     return None
 
 
-def _check_unnamed(table: np.ndarray, first_cells: list[str]) -> None:
+def _check_unnamed(table: np.ndarray, first_cells: list[str], delimiter: str | None) -> None:
     """Refuses numberings of the rows or the columns, which would pass for coordinates."""
     if table.shape[1] < 3:
         raise ScanError(f"the points have only {table.shape[1]} numbers each")
-    if len(table) < 5 or not (table[1:, 1:3] % 1 > 0).any():
+    if len(table) < 2:
         return
-    if table.shape[1] > 3 and (np.diff(table[1:, 0]) == 1).all() and table[1, 0] % 1 == 0:
+    fractions = (table[1:, 1:3] % 1 > 0).any()
+    # pandas numbers an array's columns from 0, and leaves the cell above its row index empty.
+    numbered = first_cells == [str(column) for column in range(len(first_cells))]
+    indexed = not first_cells[0] and all(map(_COUNT.fullmatch, first_cells[1:]))
+    if indexed or (numbered and (delimiter or (table % 1 > 0).any())):
+        raise ScanError(f"the first line may be a point or number the columns: in its place, {_NAME_THEM}")
+    counting = table.shape[1] > 3 and (np.diff(table[:, 0]) == 1).all() and table[0, 0] % 1 == 0
+    if fractions and counting and (len(table) >= 5 or first_cells[0] in ("0", "1")):
         raise ScanError(f"the first column may be x or number the points: {_NAME_THEM}")
-    if first_cells == [str(column) for column in range(len(first_cells))]:
-        raise ScanError(f"the first line may be a point or number the columns: {_NAME_THEM}")
