@@ -1,7 +1,8 @@
 """How different libraries lay out the weight of a sparse convolution, and how a state dict tells ours from theirs."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -17,6 +18,8 @@ LAYOUTS = {
 }
 # These read a pointwise layer's memory as [C_in, C_out], whatever its shape says.
 _REINTERPRETING = ("spconv", "spconv2.1_native")
+# A weight's name, and those under which pruning, the norms and parametrisations keep what they compute it from.
+_WEIGHT = re.compile(r"(weight(_v)?|parametrizations\.weight\.original\d*)(_orig|_mask)?")
 
 
 def weight_shape(layer: Any, layout: str) -> list[int]:
@@ -52,6 +55,16 @@ def stored(weight: Tensor, layer: Any) -> Tensor:
     merging of state dicts, and because no other library loads it, even without `strict`.
     """
     return weight.flatten(1) if look_alikes(layer) else weight
+
+
+def weights_in(state_dict: Mapping[str, Any], prefix: str) -> dict[str, Tensor]:
+    """The entries that hold the weight of the layer at `prefix`."""
+    keys = (key for key in state_dict if key.startswith(prefix) and _WEIGHT.fullmatch(key, len(prefix)))
+    return {key: state_dict[key] for key in keys if isinstance(state_dict[key], Tensor)}
+
+
+def same_layout(layer: Any, source: str, target: str) -> bool:
+    return len({(LAYOUTS[layout], _memory_order(layer, layout)) for layout in (source, target)}) == 1
 
 
 def is_flat(weight: object, layer: Any) -> bool:

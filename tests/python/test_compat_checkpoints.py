@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn.utils import parametrizations, prune
 
 import tapconv
 from compat_support import BATCH, assert_equal, make_input, with_integers
@@ -131,3 +132,70 @@ def test_a_weight_that_no_other_layout_resembles_keeps_its_shape(layer):
     assert saved.state_dict()["weight"].shape == saved.weight.shape
     loaded.load_state_dict({"weight": saved.weight.detach(), "bias": saved.bias.detach()})
     assert torch.equal(loaded.weight, saved.weight)
+
+
+WRAPPERS = {
+    "plain": lambda layer: layer,
+    "prune": lambda layer: prune.random_unstructured(layer, "weight", 0.3),
+    "weight_norm": parametrizations.weight_norm,
+    "weight_norm by input": lambda layer: parametrizations.weight_norm(layer, dim=4),
+    "spectral_norm": parametrizations.spectral_norm,
+    "weight_norm hook": torch.nn.utils.weight_norm,
+    "spectral_norm hook": torch.nn.utils.spectral_norm,
+}
+
+
+@pytest.fixture(params=WRAPPERS)
+def wrap(request, recwarn):  # `recwarn` takes the warning that the hook form of `weight_norm` is deprecated.
+    return lambda layer: torch.nn.Sequential(WRAPPERS[request.param](layer)).eval()
+
+
+def sparse_input():
+    features, *rest = make_input("cpu")
+    return tapconv.SparseTensor(features.float(), *rest, BATCH)
+
+
+@pytest.mark.parametrize("arguments", [(3, 5, 1), (3, 3, 3)])
+def test_a_wrapped_weight_loads_migrates_and_serves_a_functional_call(wrap, arguments):
+    saved, x = wrap(nn.SubmanifoldConv3d(*arguments)), sparse_input()
+    expected = saved(x).features
+    old = {key: value.detach() for key, value in saved.state_dict(keep_vars=True).items()}
+    migrated = convert_checkpoint(old, saved, "tapconv")
+    for state in saved.state_dict(), saved.state_dict(keep_vars=True), migrated:
+        loaded = wrap(nn.SubmanifoldConv3d(*arguments))
+        torch.testing.assert_close(torch.func.functional_call(loaded, state, (x,)).features, expected)
+        loaded.load_state_dict(state)
+        assert torch.equal(loaded(x).features, expected)
+
+
+def test_a_wrapped_weight_does_not_cross_between_libraries(wrap):
+    peer, native, x = wrap(spconv.SubMConv3d(3, 5, 1)), wrap(nn.SubmanifoldConv3d(3, 5, 1)), sparse_input()
+    before = native(x).features
+    for state in peer.state_dict(), native.state_dict() | peer.state_dict():
+        with pytest.raises(RuntimeError, match="convert_checkpoint"):
+            native.load_state_dict(state, strict=False)
+    assert torch.equal(native(x).features, before)
+    with pytest.raises(RuntimeError, match="convert_checkpoint"):
+        peer.load_state_dict(native.state_dict(), strict=False)
+
+
+def test_a_pruned_weight_converts_and_a_parametrised_one_names_the_way_out():
+    peer, native = (WRAPPERS["prune"](layer(3, 5, 1)) for layer in (spconv.SubMConv3d, nn.SubmanifoldConv3d))
+    native.load_state_dict(convert_checkpoint(peer.state_dict(), native, "spconv"))
+    x = sparse_input()
+    expected = peer(spconv.SparseConvTensor(x.features, x.coords, x.spatial_shape, BATCH))
+    torch.testing.assert_close(native(x).features, expected.features)
+    peer = parametrizations.weight_norm(spconv.SubMConv3d(3, 5, 1))
+    with pytest.raises(ValueError, match="remove the parametrisation"):
+        convert_checkpoint(peer.state_dict(), peer, "spconv")
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_flat_entry_shares_the_memory_of_a_strided_weight(mode):
+    layer = nn.SubmanifoldConv3d(3, 3, 3).to(memory_format=torch.channels_last_3d)
+    expected = layer.weight.detach() * 2
+    with mode():
+        layer.state_dict()["weight"].mul_(2)
+    assert torch.equal(layer.weight, expected) and not layer.weight.is_inference()
+    layer(sparse_input()).features.sum().backward()
+    assert layer.weight.grad.any()

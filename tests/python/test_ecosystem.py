@@ -7,7 +7,7 @@ import pickle
 
 import pytest
 import torch
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import tapconv
 from problems import make_sites
@@ -52,6 +52,13 @@ def assert_equal(actual, expected):
 def test_checkpointing_with_sparse_arguments(model, device):
     recomputed = results(model, scan(device), lambda x: checkpoint(model, x, use_reentrant=False))
     assert_equal(recomputed, results(model, scan(device)))
+
+
+def test_checkpoint_sequential_takes_slices(device):
+    model = nn.Sequential(nn.SubmanifoldConv3d(4, 8, 3), torch.nn.ReLU(), nn.SubmanifoldConv3d(8, 2, 1)).to(device)
+    slices = [model[i : i + 1] for i in range(len(model))]
+    actual = results(model, scan(device), lambda x: checkpoint_sequential(slices, 2, x, use_reentrant=False).features)
+    assert_equal(actual, results(model, scan(device), lambda x: model(x).features))
 
 
 def test_reentrant_checkpointing_of_features(model, device):

@@ -6,7 +6,16 @@ from typing import Any
 
 import torch
 
-from tapconv._layouts import LAYOUTS, convert_weight, is_flat, look_alikes, stored, weight_shape
+from tapconv._layouts import (
+    LAYOUTS,
+    convert_weight,
+    is_flat,
+    look_alikes,
+    same_layout,
+    stored,
+    weight_shape,
+    weights_in,
+)
 
 
 def convert_checkpoint(
@@ -28,23 +37,35 @@ def convert_checkpoint(
     result = copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)
     for name, layer in model.named_modules(remove_duplicate=False):
         if _is_sparse_conv(layer):
-            key = f"{name}.weight" if name else "weight"
-            if key not in result:
-                raise KeyError(f"the model has a sparse convolution whose {key} is not in the checkpoint")
-            weight = result[key]
-            if source == "tapconv" and is_flat(weight, layer):
-                weight = weight.reshape(weight_shape(layer, source))
-            weight = convert_weight(weight, layer, source, target, key)
-            result[key] = stored(weight, layer) if target == "tapconv" else weight
+            result.update(_converted(state_dict, f"{name}." if name else "", layer, source, target))
     return result
+
+
+def _converted(state_dict: Mapping[str, Any], prefix: str, layer: Any, source: str, target: str) -> dict[str, Any]:
+    if not (weights := weights_in(state_dict, prefix)):
+        raise KeyError(f"the model has a sparse convolution whose {prefix}weight is not in the checkpoint")
+    shape = weight_shape(layer, source)
+    if prefix + "weight" not in weights and prefix + "weight_mask" not in weights:  # A mask moves with its weight.
+        if not same_layout(layer, source, target):
+            raise ValueError(
+                f"{prefix}weight is parametrised, so its layout cannot be changed: remove the parametrisation, such as "
+                "weight_norm, before saving the checkpoint"
+            )
+        weights = {key: value for key, value in weights.items() if list(value.shape) == shape or is_flat(value, layer)}
+    for key, weight in weights.items():
+        if source == "tapconv" and is_flat(weight, layer):
+            weight = weight.reshape(shape)
+        weight = convert_weight(weight, layer, source, target, key)
+        weights[key] = stored(weight, layer) if target == "tapconv" else weight
+    return weights
 
 
 def refuse_native_weight(layer: Any, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
     """A hook on loading an adapter's convolution. It names the way out, which PyTorch's size mismatch does not."""
-    weight = state_dict.get(key := prefix + "weight")
-    if is_flat(weight, layer) or (hasattr(weight, "_tapconv_layout") and look_alikes(layer)):
-        errors = rest[-1]
-        errors.append(f"{key} was saved by tapconv.nn: convert it with tapconv.compat.convert_checkpoint")
+    errors = rest[-1]
+    for key, weight in weights_in(state_dict, prefix).items():
+        if is_flat(weight, layer) or (hasattr(weight, "_tapconv_layout") and look_alikes(layer)):
+            errors.append(f"{key} was saved by tapconv.nn: convert it with tapconv.compat.convert_checkpoint")
 
 
 def _is_sparse_conv(layer: torch.nn.Module) -> bool:

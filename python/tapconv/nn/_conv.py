@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
 
 from tapconv._arguments import per_axis
-from tapconv._layouts import LAYOUTS, is_flat, look_alikes, stored, weight_shape
+from tapconv._layouts import LAYOUTS, is_flat, look_alikes, stored, weight_shape, weights_in
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor
 from tapconv._unfinished import Unfinished
@@ -73,31 +74,50 @@ class _Conv(SparseModule):
         """The weight and the bias. `Module.__getattr__` is slow, but only pruning and the like keep them elsewhere."""
         parameters = self._parameters
         if "weight" in parameters and "bias" in parameters:
-            return parameters["weight"], parameters["bias"]
-        return self.weight, self.bias
+            weight: Any = parameters["weight"]
+            if weight.ndim != 2:
+                return weight, parameters["bias"]
+        # `torch.func.functional_call` puts a state dict's flat entries in the place of the parameters.
+        steps = getattr(self._modules.get("parametrizations"), "weight", None)
+        originals = {} if steps is None else steps._parameters
+        shape = weight_shape(self, "tapconv")
+        flat = [name for name, value in originals.items() if is_flat(value, self)]
+        # A parametrisation may keep a matrix by design, which unlike a state dict's entry is a parameter.
+        if steps is not None and (flat := [n for n in flat if not isinstance(originals[n], torch.nn.Parameter)]):
+            weight = torch.func.functional_call(steps, {name: originals[name].reshape(shape) for name in flat}, ())
+        else:
+            weight = self.weight
+        return weight if weight.shape[1:-1] == self.kernel_size else weight.unflatten(1, shape[1:]), self.bias
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if (weight := destination.get(key := prefix + "weight")) is None:  # Pruning and the like rename it.
-            return
-        if keep_vars:  # The caller wants the parameter itself, so an attribute stands in for the flat shape.
-            weight._tapconv_layout = True
-        elif list(weight.shape) == weight_shape(self, "tapconv"):  # A shard of it may have any shape.
-            destination[key] = stored(weight, self)
+    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
+        """Unlike `_save_to_state_dict`, this sees the entries of parametrisations, which are submodules."""
+        state = super().state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
+        for key, weight in weights_in(state, prefix).items() if look_alikes(self) else ():
+            if keep_vars:  # The caller wants the parameter itself, so an attribute stands in for the flat shape.
+                vars(weight)["_tapconv_layout"] = True
+            elif list(weight.shape) == weight_shape(self, "tapconv"):  # A shard of it may have any shape.
+                if not weight.is_contiguous():  # The entry must be a view, since moving averages write through it.
+                    with torch.inference_mode(weight.is_inference()):
+                        attrgetter(key.removeprefix(prefix))(self).data = weight = weight.contiguous()
+                state[key] = stored(weight, self)
+        return state
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        weight, errors = state_dict.get(key := prefix + "weight"), rest[-1]
-        if is_flat(weight, self):
-            state_dict[key] = state_dict[key].reshape(weight_shape(self, "tapconv"))
-        elif isinstance(weight, torch.Tensor) and not hasattr(weight, "_tapconv_layout"):
-            sources = [layout for layout in LAYOUTS if weight_shape(self, layout) == list(weight.shape)]
-            if sources and ("tapconv" not in sources or look_alikes(self)):
-                errors.append(
-                    f"{key} is {list(weight.shape)}, which does not show that it is in tapconv's layout. Say where it "
-                    "came from: load tapconv.compat.convert_checkpoint(state_dict, model, source), where source is "
-                    f"one of {', '.join(map(repr, sources))}"
-                )
-                return
+        own, errors = dict(self.named_parameters(prefix[:-1])), rest[-1]
+        for key, weight in weights_in(state_dict, prefix).items():
+            if is_flat(weight, self):
+                if not is_flat(own.get(key), self):  # A parametrisation may keep a matrix.
+                    state_dict[key] = weight.reshape(weight_shape(self, "tapconv"))
+            elif not hasattr(weight, "_tapconv_layout"):
+                sources = [layout for layout in LAYOUTS if weight_shape(self, layout) == list(weight.shape)]
+                if sources and ("tapconv" not in sources or look_alikes(self)):
+                    errors.append(
+                        f"{key} is {list(weight.shape)}, which does not show that it is in tapconv's layout. Say where "
+                        "it came from: load tapconv.compat.convert_checkpoint(state_dict, model, source), where source "
+                        f"is one of {', '.join(map(repr, sources))}"
+                    )
+                    state_dict.update(self.state_dict(prefix=prefix, keep_vars=True))  # Submodules load next.
+                    return
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def extra_repr(self) -> str:
