@@ -48,6 +48,8 @@ endforeach()
 
 add_subdirectory(src/core)
 add_subdirectory(src/cpu)
+# The GPU's planner is plain C++, so that every build can test it.
+target_sources(tapconv PRIVATE src/cuda/plan/plan.cpp src/cuda/plan/row_order.cpp)
 if(TAPCONV_CUDA)
   add_subdirectory(src/cuda)
 else()

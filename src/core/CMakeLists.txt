@@ -1,3 +1,3 @@
 target_sources(tapconv PRIVATE
-  check.cpp check_sites.cpp conv.cpp dense_conv.cpp dense_shape.cpp direct/jobs.cpp
-  plan.cpp row_order.cpp runtime.cpp sites.cpp tiled_matmul.cpp view.cpp voxelize.cpp window.cpp)
+  check.cpp check_sites.cpp dense_shape.cpp view.cpp window.cpp generic/jobs.cpp
+  ops/conv.cpp ops/dense_conv.cpp ops/runtime.cpp ops/sites.cpp ops/tiled_matmul.cpp ops/voxelize.cpp)

@@ -1,15 +1,15 @@
 find_package(Threads REQUIRED)
 target_link_libraries(tapconv PRIVATE Threads::Threads)
 target_sources(tapconv PRIVATE
-  backend.cpp bias_grad.cpp conv.cpp conv_map.cpp depthwise.cpp directory.cpp instruction_sets.cpp machine.cpp
-  memory.cpp parallel.cpp pool.cpp reached_sites.cpp sort.cpp submanifold_map.cpp tile_writer.cpp voxelize.cpp
-  weight_grad.cpp
+  backend.cpp sparse/bias_grad.cpp sparse/conv.cpp sparse/conv_map.cpp sparse/depthwise.cpp sparse/directory.cpp simd/instruction_sets.cpp runtime/machine.cpp
+  runtime/memory.cpp runtime/parallel.cpp runtime/pool.cpp sparse/reached_sites.cpp sparse/sort.cpp sparse/submanifold_map.cpp sparse/tile_writer.cpp sparse/voxelize.cpp
+  sparse/weight_grad.cpp
   dense/bias_grad.cpp dense/conv.cpp dense/pass.cpp dense/strided.cpp dense/tiled_matmul.cpp dense/weight_grad.cpp
   dense/window.cpp)
 
-# Compiles simd.cpp into the namespace `name`, with the flags that follow.
+# Compiles simd/simd.cpp into the namespace `name`, with the flags that follow.
 function(tapconv_add_instruction_set name)
-  add_library(tapconv_${name} OBJECT simd.cpp)
+  add_library(tapconv_${name} OBJECT simd/simd.cpp)
   target_include_directories(tapconv_${name} PRIVATE ..)
   target_compile_definitions(tapconv_${name} PRIVATE TAPCONV_INSTRUCTION_SET=${name})
   target_compile_options(tapconv_${name} PRIVATE -ffp-contract=fast ${ARGN})

@@ -5,11 +5,11 @@
 #include <algorithm>
 
 #include "cpu/dense/operations.h"
-#include "cpu/depthwise.h"
-#include "cpu/instruction_sets.h"
-#include "cpu/map.h"
-#include "cpu/memory.h"
-#include "cpu/operations.h"
+#include "cpu/runtime/memory.h"
+#include "cpu/simd/instruction_sets.h"
+#include "cpu/sparse/depthwise.h"
+#include "cpu/sparse/map.h"
+#include "cpu/sparse/operations.h"
 
 namespace tapconv {
 namespace cpu {

@@ -3,7 +3,7 @@
 #include <stdexcept>
 
 #include "core/backend.h"
-#include "core/direct/jobs.h"
+#include "core/generic/jobs.h"
 #include "tapconv/runtime.h"
 
 namespace tapconv {

@@ -5,13 +5,13 @@
 #include <memory>
 #include <tuple>
 
-#include "cuda/dense_conv.h"
-#include "cuda/direct/narrow.h"
-#include "cuda/direct/sums.h"
-#include "cuda/direct/voxelize.h"
+#include "cuda/conv/dense_conv.h"
+#include "cuda/conv/narrow.h"
+#include "cuda/conv/sparse_conv.h"
+#include "cuda/gemm/tiled/tiled_matmul.h"
 #include "cuda/maps/map.h"
-#include "cuda/sparse_conv.h"
-#include "cuda/tiled_matmul.h"
+#include "cuda/maps/voxelize.h"
+#include "cuda/support/sums.h"
 #include "tapconv/runtime.h"
 
 namespace tapconv {

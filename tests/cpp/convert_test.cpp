@@ -5,7 +5,7 @@
 #include <numeric>
 #include <string>
 
-#include "cpu/instruction_sets.h"
+#include "cpu/simd/instruction_sets.h"
 #include "support.h"
 
 namespace tapconv::test {

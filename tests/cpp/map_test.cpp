@@ -1,6 +1,6 @@
 // The CPU's maps against a table built with an ordered dictionary.
 
-#include "cpu/map.h"
+#include "cpu/sparse/map.h"
 
 #include <algorithm>
 #include <limits>

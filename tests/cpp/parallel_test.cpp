@@ -1,6 +1,6 @@
 // Threads and memory: the library's own, and those that a context lends.
 
-#include "cpu/parallel.h"
+#include "cpu/runtime/parallel.h"
 
 #include <sys/wait.h>
 #include <unistd.h>

@@ -1,6 +1,6 @@
 // What must hold of the GPU's plans and row orders, whatever the cost model's numbers and the table of variants.
 
-#include "core/plan.h"
+#include "cuda/plan/plan.h"
 
 #include <algorithm>
 #include <array>
@@ -8,7 +8,7 @@
 #include <set>
 #include <utility>
 
-#include "core/row_order.h"
+#include "cuda/plan/row_order.h"
 #include "support.h"
 
 namespace tapconv::test {

@@ -4,8 +4,8 @@
 #include <numeric>
 
 #include "cpu/dense/operations.h"
-#include "cpu/matrix.h"
-#include "cpu/operations.h"
+#include "cpu/simd/matrix.h"
+#include "cpu/sparse/operations.h"
 
 namespace tapconv::cpu {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/dense_call.h"
-#include "cpu/simd.h"
+#include "cpu/simd/simd.h"
 #include "tapconv/context.h"
 
 namespace tapconv::cpu {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "cpu/parallel.h"
+#include "cpu/runtime/parallel.h"
 
 namespace tapconv::cpu {
 namespace {

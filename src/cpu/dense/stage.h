@@ -7,7 +7,7 @@
 
 #include "cpu/dense/strided.h"
 #include "cpu/dense/window.h"
-#include "cpu/memory.h"
+#include "cpu/runtime/memory.h"
 
 namespace tapconv::cpu {
 

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <type_traits>
 
-#include "cpu/matrix.h"
+#include "cpu/simd/matrix.h"
 
 namespace tapconv::cpu {
 namespace {

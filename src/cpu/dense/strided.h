@@ -5,8 +5,8 @@
 #include <span>
 
 #include "core/dense_call.h"
-#include "cpu/parallel.h"
-#include "cpu/simd.h"
+#include "cpu/runtime/parallel.h"
+#include "cpu/simd/simd.h"
 
 namespace tapconv::cpu {
 

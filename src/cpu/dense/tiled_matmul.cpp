@@ -10,7 +10,7 @@
 
 #include "cpu/dense/operations.h"
 #include "cpu/dense/strided.h"
-#include "cpu/workspace.h"
+#include "cpu/runtime/workspace.h"
 
 namespace tapconv::cpu {
 namespace {

@@ -9,7 +9,7 @@
 #include "cpu/dense/operations.h"
 #include "cpu/dense/stage.h"
 #include "cpu/dense/weights.h"
-#include "cpu/workspace.h"
+#include "cpu/runtime/workspace.h"
 
 namespace tapconv::cpu {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "core/dense_call.h"
 #include "cpu/dense/strided.h"
-#include "cpu/matrix.h"
+#include "cpu/simd/matrix.h"
 
 namespace tapconv::cpu {
 

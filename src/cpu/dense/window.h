@@ -11,7 +11,7 @@
 
 #include "cpu/dense/pass.h"
 #include "cpu/dense/strided.h"
-#include "cpu/memory.h"
+#include "cpu/runtime/memory.h"
 
 namespace tapconv::cpu {
 

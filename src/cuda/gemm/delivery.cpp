@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "cuda/direct/sums.h"
+#include "cuda/support/sums.h"
 
 namespace tapconv::cuda {
 

@@ -8,10 +8,10 @@
 #include <cstdint>
 
 #include "core/divisor.h"
-#include "core/plan.h"
 #include "core/window.h"
 #include "cuda/maps/map.h"
-#include "cuda/runtime.h"
+#include "cuda/plan/plan.h"
+#include "cuda/support/runtime.h"
 
 namespace tapconv::cuda {
 

@@ -1,7 +1,7 @@
 // Running sums over the threads of a block of 32 warps.
 #pragma once
 
-#include "cuda/runtime.h"
+#include "cuda/support/runtime.h"
 
 namespace tapconv::cuda {
 

@@ -5,13 +5,13 @@
 #include <span>
 #include <utility>
 
-#include "core/row_order.h"
 #include "cuda/maps/halving.cuh"
 #include "cuda/maps/map.h"
 #include "cuda/maps/patches.h"
 #include "cuda/maps/short_sort.h"
 #include "cuda/maps/sort.h"
 #include "cuda/maps/walks.cuh"
+#include "cuda/plan/row_order.h"
 
 namespace tapconv::cuda {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "core/backend.h"
-#include "cuda/runtime.h"
+#include "cuda/support/runtime.h"
 
 namespace tapconv::cuda {
 

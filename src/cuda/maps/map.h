@@ -14,9 +14,9 @@
 #include <memory>
 
 #include "core/backend.h"
-#include "core/variants.h"
-#include "cuda/runtime.h"
-#include "cuda/signal.h"
+#include "cuda/plan/variants.h"
+#include "cuda/support/runtime.h"
+#include "cuda/support/signal.h"
 
 namespace tapconv::cuda {
 

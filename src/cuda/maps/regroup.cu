@@ -4,8 +4,8 @@
 
 #include <utility>
 
-#include "core/row_order.h"
 #include "cuda/maps/block_sum.cuh"
+#include "cuda/plan/row_order.h"
 #include "cuda/ptx/launch.cuh"
 
 namespace tapconv::cuda {

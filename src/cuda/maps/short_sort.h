@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <span>
 
-#include "cuda/runtime.h"
+#include "cuda/support/runtime.h"
 
 namespace tapconv::cuda {
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "cuda/runtime.h"
+#include "cuda/support/runtime.h"
 
 namespace tapconv::cuda {
 

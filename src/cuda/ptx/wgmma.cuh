@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/variants.h"
+#include "cuda/plan/variants.h"
 
 namespace tapconv::cuda::ptx {
 

@@ -1,4 +1,4 @@
-"""Z-order and Hilbert codes, a bit at a time for all rows at once. src/core/direct/curves.h explains the method."""
+"""Z-order and Hilbert codes, a bit at a time for all rows at once. src/core/generic/curves.h explains the method."""
 
 from collections.abc import Sequence
 

@@ -1,10 +1,10 @@
 // What the pipelines need for a sparse convolution.
 #pragma once
 
-#include "cuda/direct/elements.cuh"
 #include "cuda/gemm/epilogue.cuh"
 #include "cuda/gemm/sparse/feature_loader.cuh"
 #include "cuda/gemm/sparse/weight_loader.cuh"
+#include "cuda/support/elements.cuh"
 
 namespace tapconv::cuda {
 

@@ -1,0 +1,19 @@
+// Choosing among the builds of simd.cpp at run time.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "cpu/simd/simd.h"
+
+namespace tapconv::cpu {
+
+/// Those that this processor runs, fastest first.
+std::vector<std::string> instruction_set_names();
+
+/// The fastest whose name starts with `prefix`. One must.
+const InstructionSet& instruction_set(std::string_view prefix = {});
+std::string_view instruction_set_name(std::string_view prefix);
+
+}  // namespace tapconv::cpu

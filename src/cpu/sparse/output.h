@@ -1,0 +1,49 @@
+// The end of a sparse pass: the bias and the epilogue meet sums that are still in cache, and each row is written once.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "cpu/runtime/workspace.h"
+#include "cpu/simd/matrix.h"
+#include "tapconv/conv.h"
+
+namespace tapconv::cpu {
+
+template <class T>
+class Output {
+ public:
+  Output(const InstructionSet& simd, const Microkernels<T>& kernels, const View& view, const std::optional<View>& bias,
+         const Epilogue& epilogue)
+      : kernels_(kernels), matrix_(view, simd), bias_(columns()), relu_(epilogue.activation == Activation::kRelu) {
+    if (bias) Matrix<T>(*bias, simd).load(0, {0, columns()}, bias_.data());
+    if (epilogue.residual) residual_.emplace(*epilogue.residual, simd);
+  }
+
+  [[nodiscard]] std::int64_t columns() const { return matrix_.columns(); }
+
+  [[gnu::always_inline]] void prefetch(std::int64_t row, Range columns) const {
+    matrix_.prefetch_all(row, columns);
+    if (residual_) residual_->prefetch_all(row, columns);
+  }
+
+  /// For at most `kBlockColumns` sums, which it may change.
+  void finish(std::int64_t row, Range columns, T* sums) const {
+    std::array<T, kBlockColumns> stage;
+    const T* residual = residual_ ? residual_->read(row, columns, stage.data()) : nullptr;
+    T* results = matrix_.converts() ? sums : matrix_.values(row, columns.begin);
+    kernels_.finish(sums, &bias_[columns.begin], residual, relu_, static_cast<int>(columns.size()), results);
+    if (matrix_.converts()) matrix_.store(row, columns, sums);
+  }
+
+ private:
+  const Microkernels<T>& kernels_;
+  Matrix<T> matrix_;
+  std::vector<T> bias_;
+  std::optional<Matrix<T>> residual_;
+  bool relu_;
+};
+
+}  // namespace tapconv::cpu

@@ -1,0 +1,152 @@
+#include "cuda/conv/narrow.h"
+
+#include <bit>
+#include <utility>
+
+#include "cuda/conv/narrow_kernels.cuh"
+#include "cuda/support/operands.h"
+#include "cuda/support/sums.h"
+
+namespace tapconv::cuda {
+namespace {
+
+using detail::DenseArray;
+using detail::DenseCall;
+using detail::DenseShape;
+using narrow::Pass;
+using narrow::Planes;
+using narrow::Weights;
+
+/// Puts the axis along which a thread's results run first: the height, or the width if that is all there is.
+Window reordered(Window window) {
+  const int along = window.axes[1].rows.value > 1 ? 1 : 2;
+  std::swap(window.axes[0], window.axes[along]);
+  for (Window::Phase& phase : window.phases) {
+    std::swap(phase.taps[0], phase.taps[along]);
+    std::swap(phase.start[0], phase.start[along]);
+    std::swap(phase.offset[0], phase.offset[along]);
+  }
+  return window;
+}
+
+/// The most taps on an axis that can share their loads.
+int sliding_taps(const Window& window, int axis) {
+  int taps = 1;
+  for (const Window::Phase& phase : window.phases) taps = std::max(taps, phase.taps[axis].value);
+  return window.axes[axis].stride == window.axes[axis].step ? taps : 1;
+}
+
+/// Wide boxes take half the instructions, but a small layer needs the threads.
+bool is_wide(const detail::Chip& chip, const DenseCall& call, const Window& window, int channels) {
+  constexpr std::int64_t kFewestResults = 16384;  // For each multiprocessor.
+  if (sliding_taps(window, 0) == 1 || sliding_taps(window, 2) == 1 || call.method.kernel == kNarrowKernels[0])
+    return false;
+  return call.method.kernel == kNarrowKernels[1] ||
+         std::int64_t{window.rows} * channels >= kFewestResults * chip.multiprocessors;
+}
+
+Planes planes_of(const DenseArray& array, int channels, int cells) {
+  return {array.data, std::int64_t{channels} * cells, array.channels_last ? 1 : cells,
+          array.channels_last ? channels : 1};
+}
+
+/// Calls `body(element, box, pass)`. `inputs` are the layer's, which an `adjoint` writes.
+template <class Body>
+void with_pass(const Queue& queue, const DenseCall& call, const DenseArray& inputs, const Window& unordered,
+               bool adjoint, Body body) {
+  const DenseShape& shape = call.shape;
+  const Window window = reordered(unordered);
+  const Planes input = planes_of(inputs, shape.input_channels, shape.input_cells());
+  const Planes output = planes_of(call.output, shape.output_channels, shape.output_cells());
+  const int channels = adjoint ? shape.input_channels : shape.output_channels;
+  const bool wide = is_wide(queue.chip(), call, window, channels);
+  const Pass pass{.window = window,
+                  .source = adjoint ? output : input,
+                  .result = adjoint ? input : output,
+                  .samples = shape.samples,
+                  .channels = channels,
+                  .group_sources = adjoint ? shape.group_outputs() : shape.group_inputs(),
+                  .group_results = Divisor(channels / shape.groups),
+                  .boxes_down = Divisor(ceil_div(window.axes[0].rows.value, narrow::kRun)),
+                  .boxes_across = Divisor(ceil_div(window.axes[2].rows.value, wide ? narrow::kWideColumns : 1))};
+  const int taps = sliding_taps(window, 0);
+  with_element(call.method.dtype, [&](auto element) {
+    using narrow::Box;
+    if (taps == 1) return body(element, Box<1, 1>{}, pass);
+    if (taps <= 3) return wide ? body(element, Box<3, narrow::kWideColumns>{}, pass) : body(element, Box<3, 1>{}, pass);
+    return wide ? body(element, Box<7, narrow::kWideColumns>{}, pass) : body(element, Box<7, 1>{}, pass);
+  });
+}
+
+/// For the forward pass.
+Weights weights_in(const DenseArray& array, const DenseShape& shape) {
+  const std::int64_t fan_in = std::int64_t{shape.group_inputs()} * shape.taps();
+  return {array.data, shape.group_outputs() * fan_in, fan_in, array.channels_last ? 1 : shape.taps(),
+          array.channels_last ? shape.group_inputs() : 1};
+}
+
+/// The same, but if a warp's threads take different channels, from a copy in which those lie side by side.
+Weights readable_weights(Queue& queue, const DenseCall& call, bool channels_last) {
+  const DenseShape& shape = call.shape;
+  if (!channels_last) return weights_in(call.weight, shape);
+  Matrix turned;
+  Preparation preparation(call.method.dtype);
+  preparation.add_adjoint(turned, {call.weight, shape.output_channels, shape.group_inputs(), shape.taps()}, 1);
+  preparation.run(queue);
+  const std::int64_t pitch = turned.row_bytes / size_of(call.method.dtype);
+  return {turned.data, shape.group_outputs(), 1, shape.taps() * pitch, pitch};
+}
+
+void convolve(Queue& queue, const DenseCall& call, const DenseArray& inputs, std::span<const Window> windows,
+              bool adjoint) {
+  const bool channels_last = (adjoint ? call.output : inputs).channels_last;
+  Weights weights = readable_weights(queue, call, channels_last);
+  if (adjoint) std::swap(weights.result_pitch, weights.source_pitch);
+  for (const Window& window : windows) {
+    with_pass(queue, call, inputs, window, adjoint, [&]<class Element, class Box>(Element, Box, const Pass& pass) {
+      const auto threads = round_up<std::int64_t>(std::int64_t{pass.boxes()} * pass.channels, Queue::kThreads);
+      queue.launch(narrow::convolve<Element, Box>, threads * window.phase_count.value, pass,
+                   Divisor(channels_last ? pass.channels : 1), Divisor(channels_last ? 1 : pass.channels), weights,
+                   static_cast<const Element*>(adjoint ? nullptr : call.bias));
+    });
+  }
+}
+
+}  // namespace
+
+std::string_view narrow_kernel(const detail::Chip& chip, const DenseCall& call) {
+  return kNarrowKernels[is_wide(chip, call, reordered(forward_window(call.shape)), call.shape.output_channels) ? 1 : 0];
+}
+
+void narrow_conv(Queue& queue, const DenseCall& call) {
+  convolve(queue, call, call.input, std::array{forward_window(call.shape)}, false);
+}
+
+void narrow_input_grad(Queue& queue, const DenseCall& call, const DenseArray& input_grad) {
+  convolve(queue, call, input_grad, adjoint_windows(call.shape), true);
+}
+
+void narrow_weight_grad(Queue& queue, const DenseCall& call, const DenseArray& weight_grad) {
+  constexpr int kBlocksPerMultiprocessor = 16;
+  constexpr int kFewestBoxes = 4;  // For each thread.
+  const DenseShape& shape = call.shape;
+  const int near =
+      call.input.channels_last ? static_cast<int>(std::min(std::bit_ceil<unsigned>(shape.output_channels), 32U)) : 1;
+  const int count = shape.output_channels * shape.group_inputs() * shape.taps();
+  const int pitch = round_up(count, 4);
+  with_pass(
+      queue, call, call.input, forward_window(shape), false,
+      [&]<class Element, class Box>(Element, Box, const Pass& pass) {
+        const auto& [down, middle, across] = pass.window.phases[0].taps;
+        const int blocks = ceil_div(down.value, Box::kDown) * middle.value * ceil_div(across.value, Box::kAcross) *
+                           shape.group_inputs() * ceil_div(pass.channels, near);
+        const int shares = std::min(ceil_div(kBlocksPerMultiprocessor * queue.chip().multiprocessors, blocks),
+                                    (pass.boxes() - 1) / (Queue::kThreads / near * kFewestBoxes) + 1);
+        auto* parts = queue.scratch<SumOf<Element>>(std::int64_t{shares} * pitch);
+        queue.launch(narrow::correlate<Element, Box>, std::int64_t{blocks} * shares * Queue::kThreads, pass, near,
+                     shares, weights_in(weight_grad, shape), pitch, parts);
+        add_parts(queue, parts, shares, pitch, {weight_grad.data, call.method.dtype, call.method.device, {count}});
+      });
+}
+
+}  // namespace tapconv::cuda

@@ -1,0 +1,236 @@
+#include "cuda/conv/sparse_conv.h"
+
+#include <utility>
+
+#include "cuda/conv/depthwise.h"
+#include "cuda/conv/explicit.h"
+#include "cuda/conv/repeat_sums.h"
+#include "cuda/gemm/delivery.h"
+#include "cuda/maps/pairs.h"
+#include "cuda/maps/regroup.h"
+#include "cuda/plan/plan.h"
+#include "cuda/support/operands.h"
+#include "cuda/support/sums.h"
+
+namespace tapconv::cuda {
+namespace {
+
+using detail::Product;
+
+bool is_depthwise(const View& weight, const ConvOptions& options) {
+  return options.groups > 1 && weight.shape[0] == options.groups && weight.shape.back() == 1;
+}
+
+/// As in `ProductShape`.
+struct Setting {
+  bool followed = false, submanifold = false;
+};
+
+struct Planned {
+  DType dtype;
+  detail::ProductShape shape;
+  detail::Plan plan;
+
+  /// The product gathers rows of `channels` through `table`, and makes `result`.
+  Planned(const Queue& queue, Product product, const Table& table, DType dtype, std::int64_t channels,
+          const View& result, const ConvOptions& options, const Setting& setting = {})
+      : dtype(dtype),
+        shape{.product = product,
+              .math = math_for(dtype, options.allow_tf32),
+              .rows = product == Product::kFeatures ? result.shape[0] : table.slots,
+              .taps = table.taps,
+              .channels = round_up<std::int64_t>(channels / options.groups, kChunkBytes / size_of(dtype)),
+              .width = result.shape[product == Product::kFeatures ? 1 : 0] / options.groups,
+              .groups = options.groups,
+              .followed = setting.followed,
+              .submanifold = setting.submanifold},
+        plan(plan_product(queue.chip(), shape, options)) {}
+
+  /// For an input's gradient: whether the copy engine can bring the weights as they lie.
+  [[nodiscard]] bool can_turn(const View& weight) const {
+    const int size = size_of(dtype);
+    return detail::kVariants[plan.variant].turns_weights(shape.math) && shape.groups == 1 &&
+           lies_on_chunk(weight.data) && weight.shape[0] * size % kLineBytes == 0 &&
+           shape.width * size % kChunkBytes == 0;
+  }
+};
+
+/// A product in three steps, so that two of them can run side by side.
+class SparseProduct {
+ public:
+  /// `operands` has all that is not gathered. This makes whatever else the product reads.
+  SparseProduct(Queue& queue, const Planned& planned, const Gathered& gathered, const Problem& operands,
+                const View& result, const ConvOptions& options)
+      : queue_(queue),
+        math_(planned.shape.math),
+        plan_(planned.plan),
+        problem_(problem_of(planned.shape, gathered, operands)),
+        delivery_(queue, plan_, problem_, planned.dtype, result) {
+    if (options.algorithm == Algorithm::kImplicit || options.algorithm == Algorithm::kImplicitSplitK) {
+      problem_.table.masks = nullptr;
+    } else if (options.algorithm == Algorithm::kExplicit) {
+      read(problem_, materialize(queue, gathered, options.groups));
+    } else if (plan_.packed) {
+      problem_.table = pack_pairs(queue, gathered.table);
+    } else if (plan_.regrouped) {
+      read(problem_, regroup(queue, gathered, plan_.splits));
+    }
+  }
+
+  /// `beside` is as in `Launch`.
+  void start(bool beside = false) {
+    problem_.beside = beside;
+    multiply(queue_, plan_, math_, problem_);
+  }
+  [[nodiscard]] bool has_parts() const { return delivery_.has_parts(); }
+  void finish(bool beside = false) const { delivery_.finish(beside); }
+  void run() { start(), finish(); }
+
+ private:
+  static void read(SparseProblem& problem, const Gathered& gathered) {
+    problem.source = gathered.source;
+    problem.taps = gathered.table.taps;
+    problem.table = gathered.table;
+    problem.repeats = gathered.repeats;
+  }
+
+  static SparseProblem problem_of(const detail::ProductShape& shape, const Gathered& gathered,
+                                  const Problem& operands) {
+    SparseProblem problem{operands, {}, {}};
+    read(problem, gathered);
+    problem.groups = shape.groups;
+    problem.width = static_cast<int>(shape.width);
+    return problem;
+  }
+
+  Queue& queue_;
+  Math math_;
+  detail::Plan plan_;
+  SparseProblem problem_;
+  Delivery delivery_;
+};
+
+/// Multiplies each output row by every tap's weights, and then adds up what each input row is owed.
+void explicit_input_grad(Queue& queue, const DeviceMap& map, const View& output_grad, const View& weight,
+                         const View& input_grad, ConvOptions options) {
+  View terms{
+      nullptr, sum_dtype(input_grad.dtype), input_grad.device, {map.output_rows, input_grad.shape[1] * map.table.taps}};
+  terms.data = queue.scratch(static_cast<std::int64_t>(terms.bytes()));
+  const Table itself{.inputs = map.table.outputs, .outputs = map.table.outputs, .taps = 1, .slots = map.table.slots};
+  options.algorithm = Algorithm::kImplicit;
+  const Planned planned(queue, Product::kFeatures, itself, output_grad.dtype, output_grad.shape[1], terms, options);
+  Problem operands;
+  operands.dense = adjoint_weights(queue, weight, options.groups, false);
+  SparseProduct(queue, planned, {itself, {}, as_matrix(queue, output_grad, options.groups)}, operands, terms, options)
+      .run();
+  add_terms(queue, map.adjoint, terms, input_grad);
+}
+
+/// None of the gradients needs another, so each starts on whatever multiprocessors the one before it has left.
+void multiply_for_grads(Queue& queue, const DeviceMap& map, const View& input, const View& weight,
+                        const View& output_grad, const ConvGrads& grads, const ConvOptions& options) {
+  const Table& table = map.adjoint.table;
+  const bool mirrored = map.adjoint.mirrored;
+  const DType dtype = output_grad.dtype;
+  std::optional<Planned> input_plan;
+  Matrix input_rows;
+  Problem for_input, for_weight;
+  Matrix& output_rows = for_weight.dense;
+  Preparation preparation(dtype);
+  preparation.add_rows(output_rows, rows_of(output_grad), options.groups);
+  if (grads.input) {
+    input_plan.emplace(queue, Product::kFeatures, table, dtype, output_grad.shape[1], *grads.input, options,
+                       Setting{.submanifold = map.submanifold});
+    for_input.turned = input_plan->can_turn(weight);
+    for_input.mirrored = mirrored;
+    for_input.turned ? preparation.add_rows(for_input.dense, rows_of(weight))
+                     : preparation.add_adjoint(for_input.dense, rows_of(weight), options.groups, mirrored);
+  }
+  if (grads.weight) preparation.add_rows(input_rows, rows_of(input), options.groups);
+  preparation.run(queue);
+
+  // The weights' jobs are the longer and less equal. They go first if the others go to whichever multiprocessor is
+  // free.
+  const bool weights_first = input_plan && !input_plan->plan.persistent;
+  std::optional<SparseProduct> of_input, of_weight;
+  std::optional<RowSum> of_bias;
+  if (input_plan && grads.input) {
+    const Repeats repeats = sum_repeats(queue, map.adjoint, output_rows, map.output_rows, dtype);
+    of_input.emplace(queue, *input_plan, Gathered{table, repeats, output_rows}, for_input, *grads.input, options);
+  }
+  if (grads.weight) {
+    const Planned planned(queue, Product::kWeights, map.table, dtype, input.shape[1], *grads.weight, options,
+                          {.followed = weights_first});
+    of_weight.emplace(queue, planned, Gathered{map.table, {}, input_rows}, for_weight, *grads.weight, options);
+  }
+  if (grads.bias)
+    of_bias.emplace(queue, options.groups == 1 ? output_rows : as_matrix(queue, output_grad), output_grad);
+
+  std::array products{&of_input, &of_weight};
+  if (weights_first) std::swap(products[0], products[1]);
+  bool beside = false;
+  if (int{of_input.has_value()} + int{of_weight.has_value()} + int{of_bias.has_value()} > 1) queue.settle();
+  for (auto* product : products) {
+    if (*product) (*product)->start(std::exchange(beside, true));
+  }
+  if (of_bias) of_bias->start(beside);
+  beside = false;
+  const auto adds = [](const std::optional<SparseProduct>& product) { return product && product->has_parts(); };
+  if (int{adds(of_input)} + int{adds(of_weight)} + int{of_bias.has_value()} > 1) queue.settle();
+  for (const auto* product : products) {
+    if (adds(*product)) (*product)->finish(std::exchange(beside, true));
+  }
+  if (of_bias && grads.bias) of_bias->finish(*grads.bias, beside);
+}
+
+}  // namespace
+
+void conv(Queue& queue, const DeviceMap& map, const View& input, const View& weight, const std::optional<View>& bias,
+          const View& output, const ConvOptions& options, const Epilogue& epilogue) {
+  if (map.output_rows == 0) return;
+  const bool direct = is_depthwise(weight, options) && map.input_rows > 0;
+  const int groups = direct ? 1 : options.groups;
+  Matrix rows;
+  Problem operands;
+  Finish& finish = operands.finish;
+  finish.relu = epilogue.activation == Activation::kRelu;
+  Preparation preparation(input.dtype);
+  preparation.add_rows(rows, rows_of(input), groups);
+  if (!direct) preparation.add_rows(operands.dense, rows_of(weight));
+  if (bias) preparation.add_rows(finish.bias, rows_of(*bias), groups);
+  if (epilogue.residual) preparation.add_rows(finish.residual, rows_of(*epilogue.residual), groups);
+  preparation.run(queue);
+  if (direct) return depthwise(queue, {map.table, {}, rows}, weight, false, finish, output);
+  const Planned planned(queue, Product::kFeatures, map.table, input.dtype, input.shape[1], output, options,
+                        {.submanifold = map.submanifold});
+  SparseProduct(queue, planned, {map.table, {}, rows}, operands, output, options).run();
+}
+
+void conv_grads(Queue& queue, const DeviceMap& map, const View& input, const View& weight, const View& output_grad,
+                ConvGrads grads, const ConvOptions& options) {
+  // Each special way takes its gradients off the list.
+  const auto take = [](std::optional<View>& grad) { return *std::exchange(grad, {}); };
+  const auto clear = [&](std::optional<View>& grad) {
+    if (grad) queue.fill(grad->data, 0, grad->bytes());
+    grad.reset();
+  };
+  if (map.input_rows == 0 || map.output_rows == 0) clear(grads.input), clear(grads.weight);
+  if (map.output_rows == 0) clear(grads.bias);
+
+  if (grads.input && is_depthwise(weight, options)) {
+    const Adjoint& adjoint = map.adjoint;
+    const Matrix rows = as_matrix(queue, output_grad);
+    const Repeats repeats = sum_repeats(queue, adjoint, rows, map.output_rows, output_grad.dtype);
+    depthwise(queue, {adjoint.table, repeats, rows}, weight, adjoint.mirrored, {}, take(grads.input));
+  }
+  if (grads.weight && is_depthwise(*grads.weight, options)) {
+    depthwise_weight_grad(queue, {map.table, {}, as_matrix(queue, input)}, output_grad, take(grads.weight));
+  }
+  if (grads.input && options.algorithm == Algorithm::kExplicit) {
+    explicit_input_grad(queue, map, output_grad, weight, take(grads.input), options);
+  }
+  if (grads.input || grads.weight) return multiply_for_grads(queue, map, input, weight, output_grad, grads, options);
+  if (grads.bias) add_rows(queue, output_grad, *grads.bias);
+}
+
+}  // namespace tapconv::cuda

@@ -1,0 +1,18 @@
+// A sparse convolution's three passes as matrix products.
+#pragma once
+
+#include <optional>
+
+#include "cuda/maps/map.h"
+#include "cuda/support/runtime.h"
+#include "tapconv/conv.h"
+
+namespace tapconv::cuda {
+
+void conv(Queue& queue, const DeviceMap& map, const View& input, const View& weight, const std::optional<View>& bias,
+          const View& output, const ConvOptions& options, const Epilogue& epilogue);
+/// `input` and `weight` are read only for the gradients that need them.
+void conv_grads(Queue& queue, const DeviceMap& map, const View& input, const View& weight, const View& output_grad,
+                ConvGrads grads, const ConvOptions& options);
+
+}  // namespace tapconv::cuda

@@ -1,0 +1,190 @@
+#include "cuda/gemm/tiled/tiled_matmul.h"
+
+#include <cstring>
+#include <numeric>
+#include <vector>
+
+#include "cuda/gemm/tiled/pieces.cuh"
+#include "cuda/ptx/launch.cuh"
+#include "cuda/support/elements.cuh"
+#include "cuda/support/sums.h"
+
+namespace tapconv::cuda {
+namespace {
+
+using detail::Strided;
+using detail::TiledCall;
+
+/// A matrix of `lines` by `depth`, whose lines run along whichever axis is nearer to contiguous.
+Piece make_piece(void* data, std::int64_t line_pitch, std::int64_t depth_pitch, int lines, int depth, int size,
+                 bool may_turn) {
+  // The stride of an axis with one element means nothing.
+  if (depth == 1) depth_pitch = line_pitch == 1 && may_turn ? round_up(lines, kChunkBytes) : 1;
+  if (lines == 1) line_pitch = round_up<std::int64_t>(depth * std::max<std::int64_t>(depth_pitch, 1), kChunkBytes);
+  const bool turned = may_turn && line_pitch < depth_pitch;
+  Piece piece{static_cast<std::byte*>(data), turned ? depth_pitch : line_pitch, turned ? line_pitch : depth_pitch, -1,
+              turned};
+  piece.in_chunks = piece.element_pitch == 1 && piece.line_pitch * size % kChunkBytes == 0 && lies_on_chunk(data);
+  return piece;
+}
+
+using Page = std::array<uint4, Queue::kThreads - 1>;
+
+__global__ void write_page(const __grid_constant__ Page page, int chunks, uint4* to) {
+  ptx::follow_earlier_kernels();
+  if (threadIdx.x < chunks) to[threadIdx.x] = page[threadIdx.x];
+}
+
+/// Copies by way of kernels' arguments, which a CUDA graph keeps, as it would not keep the source of a plain copy.
+const Piece* upload(Queue& queue, std::span<const uint4> directory) {
+  auto* copy = queue.scratch<uint4>(std::ssize(directory));
+  Page page{};
+  for (std::size_t first = 0; first < directory.size(); first += page.size()) {
+    const std::size_t chunks = std::min(page.size(), directory.size() - first);
+    std::ranges::copy(directory.subspan(first, chunks), page.begin());
+    queue.launch(write_page, Queue::kThreads, page, static_cast<int>(chunks), copy + first);
+  }
+  return reinterpret_cast<const Piece*>(copy);
+}
+
+/// Adds up a split product's parts in order, a thread to a result. Their tiles have this `height` and `width`.
+template <class Element>
+__global__ void add_tiled_parts(const __grid_constant__ TiledProblem problem, int height, int width) {
+  const std::int64_t columns = std::int64_t{problem.tiles_across} * width;
+  const std::int64_t rows = std::int64_t{problem.tiles_down} * height;
+  const std::int64_t place = thread_index() % (rows * columns);
+  const std::int64_t sample = thread_index() / (rows * columns);
+  ptx::follow_earlier_kernels();
+  const Stretch down(problem.row_cuts(), problem.heights, static_cast<int>(place / columns / height), height);
+  const Stretch across(problem.column_cuts(), problem.widths, static_cast<int>(place % columns / width), width);
+  const std::int64_t row = place / columns % height;
+  const std::int64_t column = place % width;
+  if (row >= down.extent || column >= across.extent) return;
+
+  const auto* part = static_cast<const SumOf<Element>*>(problem.parts) + sample * problem.splits.value * rows * columns;
+  SumOf<Element> sum = 0;
+#pragma unroll 16
+  for (int split = 0; split < problem.splits.value; ++split) sum += part[split * rows * columns + place];
+  const Piece piece = load(problem.c()[std::int64_t{down.cut} * problem.widths + across.cut]);
+  reinterpret_cast<Element*>(piece.data)[sample * problem.c_sample_pitch + (down.first + row) * piece.line_pitch +
+                                         (across.first + column) * piece.element_pitch] = sum;
+}
+
+/// Writes a problem's directory and boxes.
+class Builder {
+ public:
+  Builder(TiledProblem& problem, const TiledCall& call, const detail::Variant& variant)
+      : problem_(problem), size_(size_of(call.method.dtype)), boxed_(variant.pipeline == detail::Pipeline::kSm90) {
+    const std::size_t bytes = (call.a.size() + call.b.size() + call.c.size()) * sizeof(Piece) +
+                              (call.heights.size() + call.widths.size() + call.depths.size()) * sizeof(Cut);
+    if (bytes > problem.space.size()) spilled_.resize(ceil_div(bytes, sizeof(uint4)));
+    next_ = spilled_.empty() ? problem.space.data() : reinterpret_cast<std::byte*>(spilled_.data());
+    used_ = spilled_.empty() ? round_up(bytes, sizeof(CUtensorMap)) : 0;
+  }
+
+  /// A tile takes `tile_lines` of the operand's `lines`.
+  void add_operand(const Strided& matrix, int lines, int depth, int tile_lines, int samples,
+                   std::int64_t sample_pitch) {
+    Piece piece = make_piece(matrix.data, matrix.row_stride, matrix.column_stride, lines, depth, size_, true);
+    const cuuint64_t length = piece.transposed ? lines : depth;
+    const cuuint64_t count = piece.transposed ? depth : lines;
+    const cuuint64_t pitch = piece.line_pitch * size_;
+    if (boxed_ && piece.in_chunks && pitch >= length * size_ && used_ < problem_.space.size()) {
+      const CUtensorMap boxes = make_boxes(piece.data, size_, {length, count, static_cast<cuuint64_t>(samples)},
+                                           {pitch, samples > 1 ? sample_pitch * size_ : pitch},
+                                           piece.transposed ? kLineBytes / size_ : tile_lines);
+      std::memcpy(problem_.space.data() + used_, &boxes, sizeof(boxes));
+      piece.boxes = static_cast<int>(used_);
+      used_ += sizeof(boxes);
+    }
+    // Threads copy whole chunks, which must not reach past a line's end.
+    piece.in_chunks = piece.in_chunks && length * size_ % kChunkBytes == 0;
+    append(piece);
+  }
+
+  void add_result(const Strided& matrix, int rows, int columns) {
+    append(make_piece(matrix.data, matrix.row_stride, matrix.column_stride, rows, columns, size_, false));
+  }
+
+  /// Returns how many tiles of this size the extents take.
+  int add_cuts(std::span<const int> extents, int tile) {
+    int tiles = 0;
+    for (const int extent : extents) {
+      append(Cut{tiles, extent});
+      tiles += (extent - 1) / tile + 1;
+    }
+    return tiles;
+  }
+
+  void finish(Queue& queue) {
+    if (!spilled_.empty()) problem_.directory = upload(queue, spilled_);
+  }
+
+ private:
+  template <class Entry>
+  void append(const Entry& entry) {
+    std::memcpy(next_, &entry, sizeof(entry));
+    next_ += sizeof(entry);
+  }
+
+  TiledProblem& problem_;
+  int size_;
+  bool boxed_;
+  std::vector<uint4> spilled_;
+  std::byte* next_;
+  std::size_t used_;  // Of the problem's space.
+};
+
+}  // namespace
+
+detail::Plan plan_tiled(const detail::Chip& chip, const TiledCall& call, int samples) {
+  const detail::Method& method = call.method;
+  const detail::ProductShape shape{.addressing = Addressing::kTiled,
+                                   .math = math_for(method.dtype, method.allow_tf32),
+                                   .taps = 1,
+                                   .channels = std::reduce(call.depths.begin(), call.depths.end(), std::int64_t{0}),
+                                   .groups = samples,
+                                   .heights = call.heights,
+                                   .widths = call.widths};
+  return plan_product(chip, shape, {.kernel = method.kernel, .splits = method.splits});
+}
+
+void tiled_matmul(Queue& queue, const TiledCall& call, const Samples& samples) {
+  const auto& [method, heights, widths, depths, a, b, c] = call;
+  const detail::Plan plan = plan_tiled(queue.chip(), call, samples.count);
+  const detail::Variant& variant = detail::kVariants[plan.variant];
+  TiledProblem problem{.heights = static_cast<int>(heights.size()),
+                       .widths = static_cast<int>(widths.size()),
+                       .depths = static_cast<int>(depths.size()),
+                       .b_sample_pitch = samples.b_pitch,
+                       .c_sample_pitch = samples.c_pitch,
+                       .bias = samples.bias};
+
+  Builder builder(problem, call, variant);
+  for (std::size_t i = 0; i < a.size(); ++i) {
+    builder.add_operand(a[i], heights[i / depths.size()], depths[i % depths.size()], variant.height, 1, 0);
+  }
+  for (std::size_t i = 0; i < b.size(); ++i) {
+    builder.add_operand({b[i].data, b[i].column_stride, b[i].row_stride}, widths[i % widths.size()],
+                        depths[i / widths.size()], variant.width / variant.cluster, samples.count, samples.b_pitch);
+  }
+  for (std::size_t i = 0; i < c.size(); ++i)
+    builder.add_result(c[i], heights[i / widths.size()], widths[i % widths.size()]);
+  problem.tiles_down = builder.add_cuts(heights, variant.job_height());
+  problem.tiles_across = builder.add_cuts(widths, variant.width);
+  problem.stages = builder.add_cuts(depths, kLineBytes / size_of(method.dtype));
+  builder.finish(queue);
+
+  const int tiles = problem.tiles_down * problem.tiles_across * samples.count;
+  const std::int64_t results = std::int64_t{tiles} * variant.job_height() * variant.width;
+  problem.splits = Divisor(plan.splits);
+  problem.jobs = tiles * plan.splits;
+  if (plan.splits > 1) problem.parts = queue.scratch(plan.splits * results * size_of(sum_dtype(method.dtype)));
+  launch(queue, plan, math_for(method.dtype, method.allow_tf32), problem.jobs, &problem);
+  if (plan.splits == 1) return;
+  with_element(method.dtype, [&]<class Element>(Element) {
+    queue.launch(add_tiled_parts<Element>, results, problem, variant.job_height(), variant.width);
+  });
+}
+
+}  // namespace tapconv::cuda

@@ -1,0 +1,21 @@
+// A product of two grids of matrices, in one launch.
+#pragma once
+
+#include <cstdint>
+
+#include "core/dense_call.h"
+#include "cuda/support/runtime.h"
+
+namespace tapconv::cuda {
+
+/// Repeats a product with the same a, for pointwise convolutions. Pitches are in elements, and whole chunks.
+struct Samples {
+  int count = 1;
+  std::int64_t b_pitch = 0, c_pitch = 0;
+  const void* bias = nullptr;  ///< For each row of c.
+};
+
+detail::Plan plan_tiled(const detail::Chip& chip, const detail::TiledCall& call, int samples);
+void tiled_matmul(Queue& queue, const detail::TiledCall& call, const Samples& samples = {});
+
+}  // namespace tapconv::cuda

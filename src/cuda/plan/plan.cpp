@@ -1,0 +1,249 @@
+#include "cuda/plan/plan.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <utility>
+
+namespace tapconv::detail {
+namespace {
+
+// The cost model, in a multiprocessor's cycles. Its constants are a fit to an H100's times for every variant and many
+// splits, on scans and surfaces of 800 to 2 million rows and 16 to 1024 channels.
+
+/// The share of a sum's stages that a tile does not skip. Only the GPU knows the real one.
+constexpr double kTypicalDensity = 0.55;
+/// In no order do this few rows make tiles of features that lack many taps.
+constexpr int kMostFullRows = 1024;
+/// What a block that has a multiprocessor to itself waits for, in each stage and in each job.
+constexpr double kStageLatency = 290;
+constexpr double kJobLatency = 2500;
+constexpr double kCyclesPerResult = 0.15;
+/// The share of a job for which the last blocks run alone.
+constexpr double kTail = 0.4;
+/// Adding up the splits: a launch, and then bytes at a rate for the whole chip.
+constexpr double kAddingLatency = 3500;
+constexpr double kAddingBytesPerCycle = 1750;
+/// A small tiled product is bound by the host, whose time for that launch and its memory therefore counts too.
+constexpr double kTiledAddingLatency = 14000;
+/// Adding up the splits within a cluster.
+constexpr double kClusterAddingLatency = 1500;
+/// A cluster lies within one group of multiprocessors, so large ones can use only this share of the chip.
+constexpr double kClusterReach = 0.875;
+/// Rows in use beyond the cache's size slow every stage, by up to half at this many bytes.
+constexpr double kThrashingBytes = 2e8;
+/// Sparse jobs are unequal, so it pays to start loading the next in the same block only up to this many stages.
+constexpr double kShortJobStages = 24;
+/// From this many waves on, a product that follows can even out what the longest jobs leave.
+constexpr double kEvenWaves = 1.9;
+/// Narrower weight gradients are bound by their loads, which packing the pairs does not lessen.
+constexpr int kNarrowestPacked = 256;
+/// On shorter rows, storing and adding the parts costs more than regrouping saves.
+constexpr int kShortestRegroupedBytes = 1536;
+/// Regrouped jobs are unequal, so it takes this many waves to even them out.
+constexpr double kRegroupedWaves = 5;
+/// With fewer waves of whole tiles, those jobs would be too short to pay for their parts.
+constexpr double kLeastRegroupedWaves = 0.75;
+
+/// A line costs more when threads gather it than when the copy engine brings it.
+double loading_cycles(const Variant& variant) {
+  if (variant.addressing == Addressing::kTiled) return 1.5 * (variant.height + 1.0 * variant.width / variant.cluster);
+  return 2.2 * variant.height + (variant.product == Product::kFeatures ? 0.4 : 1.6) * variant.width;
+}
+
+double stage_cycles(const Variant& variant, Math math) {
+  const double slowdown = variant.pipeline == Pipeline::kSm90 ? 1 : math == Math::kFloat32 ? 9 : 2.3;
+  const double multiplying = variant.height * variant.width / 32.0 * slowdown;
+  const double loading = loading_cycles(variant);
+  return std::sqrt(multiplying * multiplying + loading * loading);
+}
+
+/// How many tiles of `size` cover the extents, or without them the whole.
+double tiles_over(std::span<const int> extents, double whole, double size) {
+  double tiles = extents.empty() ? std::ceil(whole / size) : 0;
+  for (const int extent : extents) tiles += std::ceil(extent / size);
+  return tiles;
+}
+
+/// A product, cut into one variant's tiles.
+class Tiling {
+ public:
+  Tiling(const Chip& chip, const Variant& variant, const ProductShape& shape)
+      : chip_(chip),
+        variant_(variant),
+        shape_(shape),
+        blocks_(blocks_on(chip, variant)),
+        stage_cycles_(stage_cycles(variant, shape.math)) {
+    const bool features = shape.product == Product::kFeatures;
+    const auto fan_in = static_cast<double>(shape.taps * shape.channels);
+    const auto rows = static_cast<double>(std::max<std::int64_t>(shape.rows, 1));
+    const double height = features ? rows : fan_in;
+    const auto width = static_cast<double>(shape.width);
+    tiles_ = tiles_over(shape.heights, height, variant.job_height()) * variant.cluster *
+             tiles_over(shape.widths, width, variant.width) * shape.groups;
+    stages_ = (features ? fan_in : rows) * size_of(shape.math) / kLineBytes;
+    result_bytes_ = 4 * (is_tiled() ? tiles_ * variant.height * variant.width : height * width * shape.groups);
+  }
+
+  /// The most splits that give each block's place on the chip this many jobs, and each job two stages.
+  [[nodiscard]] int splits_for(double waves) const {
+    const double splits = std::min(waves * chip_.multiprocessors * blocks_ / tiles_, stages_ / 2);
+    return std::max(static_cast<int>(splits), 1);
+  }
+
+  [[nodiscard]] int fewest_splits() const { return std::max(static_cast<int>(std::ceil(stages_ / kLongestSum)), 1); }
+
+  /// How many tiles there are for each block's place on the chip.
+  [[nodiscard]] double tile_waves() const { return tiles_ / (chip_.multiprocessors * blocks_); }
+
+  /// A cluster waits until there is room for all of it, so it suits only one wave.
+  [[nodiscard]] bool clusters(int splits) const {
+    return variant_.clusters_splits() && splits > 1 && splits <= kMostClusteredSplits && (splits & (splits - 1)) == 0 &&
+           tile_waves() * splits <= (splits > 2 ? kClusterReach : 1);
+  }
+
+  [[nodiscard]] double job_stages(int splits) const {
+    return (skips() ? kTypicalDensity : 1) * std::ceil(stages_ / splits);
+  }
+
+  [[nodiscard]] double cycles(int splits) const {
+    const double jobs = tiles_ * splits / chip_.multiprocessors;
+    const double resident = std::min<double>(std::ceil(jobs), blocks_);
+    const double stages = job_stages(splits);
+    const double busy =
+        stages * stage_cycles_ * cache_slowdown(splits) + kCyclesPerResult * variant_.height * variant_.width;
+    const double job = busy * resident + stages * kStageLatency + kJobLatency;
+    // Jobs of unequal length fill a second wave's gaps only in part.
+    double waves = std::max(jobs / resident, 1.0);
+    if (waves < 2) waves = (waves + std::ceil(waves)) / 2;
+    waves = skips() ? waves + kTail : std::ceil(waves);
+    if (shape_.followed && jobs / resident >= kEvenWaves) waves = jobs / resident;
+    if (clusters(splits)) return job * waves + kClusterAddingLatency;
+    const double latency = is_tiled() ? kTiledAddingLatency : kAddingLatency;
+    const double adding = splits == 1 ? 0 : latency + splits * result_bytes_ / kAddingBytesPerCycle;
+    return job * waves + adding;
+  }
+
+  [[nodiscard]] bool is_persistent(int splits) const {
+    return variant_.pipeline == Pipeline::kSm90 && !clusters(splits) &&
+           (!is_sparse() || job_stages(splits) <= kShortJobStages);
+  }
+
+  /// A tile must lie within one tap.
+  [[nodiscard]] bool packs() const {
+    return is_sparse() && shape_.product == Product::kWeights && shape_.channels % variant_.height == 0 &&
+           shape_.width >= kNarrowestPacked;
+  }
+
+ private:
+  [[nodiscard]] bool is_sparse() const { return shape_.addressing == Addressing::kSparse; }
+  [[nodiscard]] bool is_tiled() const { return shape_.addressing == Addressing::kTiled; }
+  [[nodiscard]] bool skips() const {
+    return is_sparse() && (shape_.product == Product::kWeights || shape_.rows > kMostFullRows);
+  }
+
+  /// The tiles of one split of a weight gradient read the same rows, each at its own pace.
+  [[nodiscard]] double cache_slowdown(int splits) const {
+    if (shape_.product == Product::kFeatures || !is_sparse()) return 1;
+    const double running = std::min<double>(splits, chip_.multiprocessors * blocks_ / tiles_);
+    const double bytes = running * stages_ / splits * kLineBytes * static_cast<double>(shape_.channels + shape_.width);
+    return 1 + 0.5 * std::min(bytes / kThrashingBytes, 1.0);
+  }
+
+  const Chip& chip_;
+  const Variant& variant_;
+  const ProductShape& shape_;
+  int blocks_;
+  double stage_cycles_, tiles_, stages_, result_bytes_;
+};
+
+bool runs_on(const Variant& variant, const Chip& chip) { return chip.hopper || variant.pipeline == Pipeline::kSm80; }
+
+int allowed_splits(int wanted, Product product, const ConvOptions& options) {
+  if (options.splits > 0) return options.splits;
+  const Algorithm algorithm = options.algorithm;
+  if (algorithm == Algorithm::kImplicitSplitK || algorithm == Algorithm::kMaskedSplitK) return std::max(wanted, 2);
+  // A weight gradient has too few tiles to fill a GPU, whatever the algorithm.
+  return algorithm == Algorithm::kAuto || product == Product::kWeights ? wanted : 1;
+}
+
+bool can_run(const Variant& variant, const Chip& chip, const ProductShape& shape, const ConvOptions& options) {
+  if (variant.addressing != shape.addressing || variant.product != shape.product || !variant.supports(shape.math) ||
+      !runs_on(variant, chip))
+    return false;
+  if (variant.pipeline != Pipeline::kResident) return true;
+  const std::int64_t row_bytes = shape.channels * size_of(shape.math);
+  const bool whole = allowed_splits(1, shape.product, options) == 1 && options.algorithm != Algorithm::kExplicit;
+  return whole && shape.groups == 1 && shape.width <= variant.width && row_bytes <= kBundleBytes &&
+         variant.resident_bytes(shape.taps, static_cast<int>(row_bytes)) <
+             chip.shared_bytes_for(1);  // With room for the bias.
+}
+
+/// Into how many parts to regroup a product, or zero.
+int regrouped_parts(const Tiling& tiling, const ProductShape& shape, const ConvOptions& options) {
+  const bool masked = options.algorithm == Algorithm::kAuto || options.algorithm == Algorithm::kMaskedSplitK;
+  if (!masked || !shape.submanifold || shape.product != Product::kFeatures || shape.rows > kMostRegroupedRows ||
+      shape.taps <= 2 * kMostPartTaps || shape.taps > 32 ||
+      shape.channels * size_of(shape.math) < kShortestRegroupedBytes)
+    return 0;
+  const int fewest = std::max((shape.taps - 1) / kMostPartTaps + 1, tiling.fewest_splits());
+  if (fewest > shape.taps) return 0;
+  if (options.splits > 0) return options.splits >= fewest && options.splits <= shape.taps ? options.splits : 0;
+  return tiling.tile_waves() >= kLeastRegroupedWaves ? std::max(tiling.splits_for(kRegroupedWaves), fewest) : 0;
+}
+
+}  // namespace
+
+int blocks_on(const Chip& chip, const Variant& variant) {
+  const int bytes = variant.stages * (variant.height + variant.width) * kLineBytes;
+  int blocks = variant.blocks;
+  while (blocks > 1 && chip.shared_bytes_for(blocks) < bytes) --blocks;
+  return blocks;
+}
+
+Plan plan_product(const Chip& chip, const ProductShape& shape, const ConvOptions& options) {
+  const auto usable = [&](const Variant& variant) { return can_run(variant, chip, shape, options); };
+  const auto named = [&](const Variant& variant) {
+    return usable(variant) && variant.name.starts_with(options.kernel);
+  };
+  const bool any_named = !options.kernel.empty() && std::ranges::any_of(kVariants, named);
+
+  Plan best;
+  double least = std::numeric_limits<double>::infinity();
+  const auto consider = [&](int index, const Tiling& tiling, int splits) {
+    const double cycles = tiling.cycles(splits);
+    if (cycles >= least) return;
+    least = cycles;
+    best = {index, splits, tiling.is_persistent(splits), tiling.packs(), tiling.clusters(splits)};
+  };
+  for (int index = 0; index < std::ssize(kVariants); ++index) {
+    const Variant& variant = kVariants[index];
+    if (any_named ? !named(variant) : !usable(variant)) continue;
+    // These come first in the table, narrowest first, and beat the others wherever they fit.
+    if (variant.pipeline == Pipeline::kResident) return {index, 1, true};
+    const Tiling tiling(chip, variant, shape);
+    const int fewest = options.splits > 0 ? 1 : tiling.fewest_splits();
+    int tried = 0;
+    for (const double waves : {0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0, 32.0}) {
+      const int splits = std::max(allowed_splits(tiling.splits_for(waves), shape.product, options), fewest);
+      if (std::exchange(tried, splits) != splits) consider(index, tiling, splits);
+    }
+    for (int splits = 2; splits <= kMostClusteredSplits; splits *= 2) {
+      if (splits >= fewest && tiling.clusters(splits) && allowed_splits(splits, shape.product, options) == splits)
+        consider(index, tiling, splits);
+    }
+  }
+  const int parts = regrouped_parts(Tiling(chip, kVariants[best.variant], shape), shape, options);
+  return parts > 0 ? Plan{.variant = best.variant, .splits = parts, .regrouped = true} : best;
+}
+
+std::vector<std::string> variant_names(const Chip& chip) {
+  std::vector<std::string> names;
+  for (const Variant& variant : kVariants) {
+    if (runs_on(variant, chip) && std::ranges::find(names, variant.name) == names.end())
+      names.emplace_back(variant.name);
+  }
+  return names;
+}
+
+}  // namespace tapconv::detail

@@ -1,0 +1,32 @@
+// A fact that a kernel can report to the host, which never waits for it.
+#pragma once
+
+#include <cstdint>
+
+#include "cuda/support/runtime.h"
+
+namespace tapconv::cuda {
+
+/// A signal may be seen late or never, so it can only save work. It is never seen unless it was raised.
+///
+/// Signals take turns at a ring of slots in pinned memory, and each writes a ticket of its own. None needs freeing, and
+/// a kernel that outlives its signal does no harm.
+class Signal {
+ public:
+  /// Is never seen.
+  Signal() = default;
+  /// Within a capture it is never seen either, because each replay of the graph may find other facts.
+  explicit Signal(const Queue& queue);
+
+  [[nodiscard]] bool is_raised() const { return slot_ != nullptr && *slot_ == ticket_; }
+
+  __device__ void raise() const {
+    if (slot_ != nullptr) *slot_ = ticket_;
+  }
+
+ private:
+  volatile std::uint64_t* slot_ = nullptr;
+  std::uint64_t ticket_ = 0;
+};
+
+}  // namespace tapconv::cuda

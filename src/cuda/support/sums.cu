@@ -1,0 +1,211 @@
+#include "cuda/support/sums.h"
+
+#include "cuda/ptx/launch.cuh"
+#include "cuda/support/elements.cuh"
+#include "cuda/support/operands.h"
+
+namespace tapconv::cuda {
+namespace {
+
+/// A block takes neighbouring chunks, and `lanes` of its threads, a power of two, share the parts of each.
+template <class Element, class Chunk = Vector<SumOf<Element>>>
+__global__ void add_chunks(const Chunk* from, int parts, int lanes, std::int64_t count, Divisor chunks, int width,
+                           Divisor cells, bool rectify, bool beside, Element* to) {
+  ptx::follow_earlier_kernels(beside);
+  const int across = Queue::kThreads >> (__ffs(lanes) - 1);
+  const std::int64_t index = std::int64_t{blockIdx.x} * across + (threadIdx.x & (across - 1));
+  const int lane = static_cast<int>(threadIdx.x) >> (__ffs(across) - 1);
+  std::int64_t sample = index;
+  const int column = chunks.take(sample) * Chunk::kSize;
+  Chunk sums{};
+  const auto add_chunk = [&](const Chunk& chunk) {
+#pragma unroll
+    for (int i = 0; i < Chunk::kSize; ++i) sums.values[i] += chunk.values[i];
+  };
+  const auto add = [&](auto load) {
+    constexpr int kBatch = 10;
+    for (int first = index < count ? lane : parts; first < parts; first += kBatch * lanes) {
+      Chunk batch[kBatch] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (const int part = first + i * lanes; part < parts) batch[i] = load(from + part * count + index);
+      }
+#pragma unroll
+      for (const Chunk& chunk : batch) add_chunk(chunk);
+    }
+  };
+  if (width % Chunk::kSize == 0) {
+    add([](const Chunk* chunk) { return *chunk; });
+  } else {
+    add([&](const Chunk* chunk) {
+      Chunk part{};  // Nothing has written the padding.
+#pragma unroll
+      for (int i = 0; i < Chunk::kSize; ++i) {
+        if (column + i < width) part.values[i] = chunk->values[i];
+      }
+      return part;
+    });
+  }
+  for (int distance = across; distance < 32; distance *= 2) {
+#pragma unroll
+    for (auto& sum : sums.values) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+  }
+  if (lanes > 1) {
+    __shared__ Chunk shared[Queue::kThreads];
+    shared[threadIdx.x] = sums;
+    __syncthreads();
+    const int step = max(across, 32);
+    for (int other = static_cast<int>(threadIdx.x) + step; lane == 0 && other < Queue::kThreads; other += step)
+      add_chunk(shared[other]);
+  }
+  if (beside) ptx::outlast_earlier_kernels();
+  if (index >= count || lane != 0) return;
+
+  Vector<Element, Chunk::kSize> rounded;
+#pragma unroll
+  for (int i = 0; i < Chunk::kSize; ++i) rounded.values[i] = rectify ? relu(sums.values[i]) : sums.values[i];
+  if (cells.value == 1 && width == chunks.value * Chunk::kSize &&
+      reinterpret_cast<std::uintptr_t>(to) % sizeof(rounded) == 0) {
+    reinterpret_cast<decltype(rounded)*>(to)[index] = rounded;
+    return;
+  }
+  const int cell = cells.take(sample);
+#pragma unroll
+  for (int i = 0; i < Chunk::kSize; ++i) {
+    if (column + i < width) to[(sample * width + column + i) * cells.value + cell] = rounded.values[i];
+  }
+}
+
+/// A block sums a band `across` chunks wide, over every `parts`-th group of rows, into one part.
+template <class Element, class Chunk = Vector<Element>>
+__global__ void add_bands(const Chunk* from, std::int64_t rows, int chunks, int across, int parts, bool beside,
+                          SumOf<Element>* to) {
+  ptx::follow_earlier_kernels(beside);
+  const int down = Queue::kThreads / across;
+  const int part = blockIdx.x % parts;
+  const int column = blockIdx.x / parts * across + threadIdx.x % across;
+  const int line = threadIdx.x / across;
+  Vector<SumOf<Element>, Chunk::kSize> sums{};
+  if (line < down && column < chunks) {
+#pragma unroll 8
+    for (std::int64_t row = part * down + line; row < rows; row += parts * down) {
+      const Chunk chunk = from[row * chunks + column];
+#pragma unroll
+      for (int i = 0; i < Chunk::kSize; ++i) sums.values[i] += static_cast<SumOf<Element>>(chunk.values[i]);
+    }
+  }
+  __shared__ decltype(sums) shared[Queue::kThreads];
+  shared[threadIdx.x] = sums;
+  __syncthreads();
+  // Each of the band's columns then goes to one thread.
+  const std::int64_t left = std::int64_t{blockIdx.x} / parts * across * Chunk::kSize;
+  const std::int64_t pitch = std::int64_t{chunks} * Chunk::kSize;
+  for (int i = threadIdx.x; i < across * Chunk::kSize && left + i < pitch; i += Queue::kThreads) {
+    SumOf<Element> sum = 0;
+    for (int j = 0; j < down; ++j) sum += shared[j * across + i / Chunk::kSize].values[i % Chunk::kSize];
+    to[part * pitch + left + i] = sum;
+  }
+  if (beside) ptx::outlast_earlier_kernels();
+}
+
+/// A block sums every `parts`-th batch of one channel's vectors into [parts, pitch], or alone into the result.
+template <class Element, int kCount, class Cells = Vector<Element, kCount>>
+__global__ void add_cells(const Cells* from, int samples, int channels, Divisor vectors, int parts, int pitch,
+                          SumOf<Element>* sums, Element* result) {
+  ptx::follow_earlier_kernels();
+  const int channel = static_cast<int>(blockIdx.x / parts);
+  const int part = static_cast<int>(blockIdx.x % parts);
+  SumOf<Element> sum = 0;
+#pragma unroll 4
+  for (unsigned index = part * Queue::kThreads + threadIdx.x; index < samples * vectors.value;
+       index += parts * Queue::kThreads) {
+    int sample = static_cast<int>(index);
+    const int vector = vectors.take(sample);
+    const Cells cells = from[(std::int64_t{sample} * channels + channel) * vectors.value + vector];
+#pragma unroll
+    for (const Element& value : cells.values) sum += static_cast<SumOf<Element>>(value);
+  }
+  __shared__ SumOf<Element> by_warp[Queue::kThreads / 32];
+  for (int distance = 1; distance < 32; distance *= 2) sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+  if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = sum;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  for (int warp = 1; warp < Queue::kThreads / 32; ++warp) sum += by_warp[warp];
+  if (parts == 1) {
+    result[channel] = sum;
+  } else {
+    sums[part * pitch + channel] = sum;
+  }
+}
+
+}  // namespace
+
+void add_parts(const Queue& queue, const void* data, int parts, int pitch, const View& result, const Adding& adding) {
+  with_element(result.dtype, [&]<class Element>(Element) {
+    using Chunk = Vector<SumOf<Element>>;
+    const int chunks = pitch / Chunk::kSize;
+    const std::int64_t count = result.shape.volume() / result.shape.back() * chunks;
+    int lanes = 1;
+    while (lanes < 128 && lanes * 5 < parts && count * lanes < queue.chip().multiprocessors * 1024) lanes *= 2;
+    const auto blocks_for = [&] { return static_cast<int>(ceil_div<std::int64_t>(count * lanes, Queue::kThreads)); };
+    // With half as many it may start early, and one batch of loads still does.
+    if (lanes > 1 && lanes * 5 >= parts && queue.would_crowd(blocks_for()) && !queue.would_crowd(blocks_for() / 2 + 1))
+      lanes /= 2;
+    const int blocks = blocks_for();
+    queue.launch_as({.blocks = blocks, .threads = Queue::kThreads, .beside = adding.beside}, add_chunks<Element>,
+                    static_cast<const Chunk*>(data), parts, lanes, count, Divisor(chunks),
+                    static_cast<int>(result.shape.back()), Divisor(adding.cells), adding.relu, adding.beside,
+                    result.as<Element>());
+  });
+}
+
+RowSum::RowSum(Queue& queue, const Matrix& rows, const View& array)
+    : queue_(queue),
+      rows_(rows),
+      array_(array),
+      across_(std::min(rows.chunks(), 32)),
+      pitch_(rows.row_bytes / size_of(array.dtype)) {
+  constexpr int kRowsPerThread = 8;
+  parts_ = static_cast<int>(
+      std::min<std::int64_t>(ceil_div<std::int64_t>(array.shape[0], Queue::kThreads / across_ * kRowsPerThread),
+                             ceil_div(4 * queue.chip().multiprocessors, ceil_div(rows.chunks(), across_))));
+  sums_ = queue.scratch(std::int64_t{parts_} * pitch_ * size_of(sum_dtype(array.dtype)));
+}
+
+void RowSum::start(bool beside) const {
+  with_element(array_.dtype, [&]<class Element>(Element) {
+    const Launch launch{
+        .blocks = ceil_div(rows_.chunks(), across_) * parts_, .threads = Queue::kThreads, .beside = beside};
+    queue_.launch_as(launch, add_bands<Element>, reinterpret_cast<const Vector<Element>*>(rows_.data), array_.shape[0],
+                     rows_.chunks(), across_, parts_, beside, static_cast<SumOf<Element>*>(sums_));
+  });
+}
+
+void add_rows(Queue& queue, const View& matrix, const View& result) {
+  const RowSum sum(queue, as_matrix(queue, matrix), matrix);
+  sum.start();
+  sum.finish(result);
+}
+
+void add_planes(Queue& queue, const View& planes, const View& result) {
+  constexpr int kVectorsPerThread = 16;
+  const auto samples = static_cast<int>(planes.shape[0]);
+  const auto channels = static_cast<int>(planes.shape[1]);
+  const auto cells = static_cast<int>(planes.shape[2]);
+  with_element(planes.dtype, [&]<class Element>(Element) {
+    const auto add = [&]<int kCount>(const Vector<Element, kCount>* from) {
+      const int vectors = cells / kCount;
+      const int parts = std::min((samples * vectors - 1) / (Queue::kThreads * kVectorsPerThread) + 1,
+                                 ceil_div(8 * queue.chip().multiprocessors, channels));
+      const int pitch = round_up(channels, 4);
+      auto* sums = parts > 1 ? queue.scratch<SumOf<Element>>(std::int64_t{parts} * pitch) : nullptr;
+      queue.launch(add_cells<Element, kCount>, std::int64_t{channels} * parts * Queue::kThreads, from, samples,
+                   channels, Divisor(vectors), parts, pitch, sums, result.as<Element>());
+      if (parts > 1) add_parts(queue, sums, parts, pitch, result);
+    };
+    const bool in_chunks = cells % Vector<Element>::kSize == 0 && lies_on_chunk(planes.data);
+    in_chunks ? add(planes.as<Vector<Element>>()) : add(planes.as<Vector<Element, 1>>());
+  });
+}
+
+}  // namespace tapconv::cuda

@@ -1,0 +1,48 @@
+// Sums in a fixed order, which take the place of floating-point atomics.
+#pragma once
+
+#include "cuda/gemm/problem.h"
+#include "cuda/support/runtime.h"
+
+namespace tapconv::cuda {
+
+/// The dtype in which values of `dtype` are summed.
+constexpr DType sum_dtype(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kFloat32; }
+
+struct Adding {
+  int cells = 1;  ///< If above 1, every that many rows of the result are stored transposed.
+  bool relu = false;
+  bool beside = false;  ///< As in `Launch`.
+};
+
+/// Adds up `parts` matrices of `sum_dtype(result.dtype)` into `result`, taken as rows of its last axis.
+/// Their rows have `pitch` elements, a whole number of chunks.
+void add_parts(const Queue& queue, const void* data, int parts, int pitch, const View& result,
+               const Adding& adding = {});
+
+/// Adds up the rows of an array that has some, in two steps.
+class RowSum {
+ public:
+  /// `rows` holds the array.
+  RowSum(Queue& queue, const Matrix& rows, const View& array);
+
+  /// `beside` is as in `Launch`.
+  void start(bool beside = false) const;
+  void finish(const View& result, bool beside = false) const {
+    add_parts(queue_, sums_, parts_, pitch_, result, {.beside = beside});
+  }
+
+ private:
+  const Queue& queue_;
+  Matrix rows_;
+  View array_;
+  int across_, parts_, pitch_;
+  void* sums_;
+};
+
+/// Both steps.
+void add_rows(Queue& queue, const View& matrix, const View& result);
+/// Adds up each channel of [samples, channels, cells].
+void add_planes(Queue& queue, const View& planes, const View& result);
+
+}  // namespace tapconv::cuda
