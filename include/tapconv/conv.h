@@ -12,6 +12,7 @@
 #include <string_view>
 
 #include "tapconv/context.h"
+#include "tapconv/epilogue.h"
 #include "tapconv/sites.h"
 #include "tapconv/view.h"
 
@@ -42,17 +43,6 @@ struct ConvOptions {
 
 /// Makes the passes' checks of the widths, for a caller who has yet to build the map and allocate the output.
 void check_conv_widths(std::int64_t in_channels, const Shape& weight, int groups);
-
-enum class Activation : std::uint8_t {
-  kNone,
-  kRelu,  ///< NaN stays NaN.
-};
-
-/// What the forward pass does to its sums before it rounds them. `conv_grads` knows nothing of it.
-struct Epilogue {
-  std::optional<View> residual{};  ///< Of the output's shape.
-  Activation activation = Activation::kNone;
-};
 
 void conv(const Context& context, const Map& map, const View& input, const View& weight,
           const std::optional<View>& bias, const View& output, const ConvOptions& options = {},

@@ -6,6 +6,7 @@
 #include "tapconv/curves.h"
 #include "tapconv/dense.h"
 #include "tapconv/dense_conv.h"
+#include "tapconv/epilogue.h"
 #include "tapconv/kernel_options.h"
 #include "tapconv/lookup.h"
 #include "tapconv/reduce.h"

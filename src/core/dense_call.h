@@ -6,6 +6,7 @@
 #include <span>
 #include <string_view>
 
+#include "tapconv/epilogue.h"
 #include "tapconv/view.h"
 
 namespace tapconv::detail {
@@ -49,12 +50,14 @@ struct Method {
   int splits = 0;
 };
 
-/// Each array has a layout of its own. In a backward pass `output` is the output's gradient and `bias` is unused.
+/// Each array has a layout of its own. In a backward pass `output` is the output's gradient and neither
+/// `bias` nor `epilogue` is used.
 struct DenseCall {
   Method method;
   DenseShape shape;
   DenseArray input, weight, output;
   const void* bias = nullptr;
+  Epilogue epilogue{};
 };
 
 /// Where gradients go. Those with null data are not wanted, and an operand that only they need may be null too.

@@ -1,14 +1,14 @@
 find_package(CUDAToolkit 12 REQUIRED)
 
 set(portable_kernels
-  gemm/sparse/sm80.cu gemm/dense/sm80.cu gemm/tiled/sm80.cu gemm/tiled/tiled_matmul.cu
-  conv/depthwise.cu conv/explicit.cu support/machine.cu conv/narrow.cu support/operands.cu
-  conv/repeat_sums.cu support/sums.cu maps/voxelize.cu
-  maps/build.cu maps/pairs.cu maps/patches.cu maps/reached.cu maps/regroup.cu maps/short_sort.cu
-  maps/site_index.cu maps/sort.cu maps/survey.cu)
+  conv/depthwise.cu conv/explicit.cu conv/narrow.cu conv/repeat_sums.cu gemm/dense/sm80.cu gemm/sparse/sm80.cu
+  gemm/tiled/sm80.cu gemm/tiled/tiled_matmul.cu maps/build.cu maps/pairs.cu maps/patches.cu maps/reached.cu
+  maps/regroup.cu maps/short_sort.cu maps/site_index.cu maps/sort.cu maps/survey.cu maps/voxelize.cu
+  support/machine.cu support/operands.cu support/sums.cu)
 target_sources(tapconv PRIVATE
-  gemm/sparse/sm90.cu gemm/sparse/resident.cu gemm/dense/sm90.cu gemm/tiled/sm90.cu ${portable_kernels}
-  backend.cpp conv/dense_conv.cpp support/driver.cpp support/runtime.cpp support/signal.cpp conv/sparse_conv.cpp gemm/delivery.cpp gemm/launch.cpp)
+  backend.cpp conv/dense_conv.cpp conv/sparse_conv.cpp gemm/delivery.cpp gemm/dense/sm90.cu gemm/launch.cpp
+  gemm/sparse/resident.cu gemm/sparse/sm90.cu gemm/tiled/sm90.cu support/driver.cpp support/runtime.cpp
+  support/signal.cpp ${portable_kernels})
 target_link_libraries(tapconv PRIVATE CUDA::cudart_static)
 
 # Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for later chips. The wgmma pipeline is for

@@ -1,0 +1,36 @@
+// The activations' arithmetic, for every device.
+#pragma once
+
+#include <cmath>
+
+#include "tapconv/epilogue.h"
+
+namespace tapconv::detail {
+
+/// An epilogue's activation, in a form that a kernel can take as an argument.
+struct Activator {
+  Activation kind = Activation::kNone;
+  double slope = 0;
+
+  Activator() = default;
+  explicit Activator(const Epilogue& epilogue) : kind(epilogue.activation), slope(epilogue.slope) {}
+
+  /// Calls `body(function)` with the activation as a function of one float or double. The choice is so made once,
+  /// outside the body's loops. With `kCheap` it chooses only among those that take an instruction or two, and with
+  /// `!kCheap` among the others; `body` is not called for an activation of the other class, or for none.
+  template <bool kCheap, class Body>
+  constexpr void visit(Body body) const {
+    if constexpr (kCheap) {
+      if (kind == Activation::kRelu) body([]<class T>(T x) -> T { return x < 0 ? 0 : x; });
+      if (kind == Activation::kLeakyRelu) body([this]<class T>(T x) { return x < 0 ? x * static_cast<T>(slope) : x; });
+    } else {
+      if (kind == Activation::kSilu) body([]<class T>(T x) { return x / (1 + std::exp(-x)); });
+      if (kind == Activation::kGelu) body([]<class T>(T x) { return x / 2 * std::erfc(x * T{-0.70710678118654752}); });
+      if (kind == Activation::kGeluTanh) {
+        body([]<class T>(T x) { return x / (1 + std::exp(T{-1.5957691216057308} * (x + T{0.044715} * x * x * x))); });
+      }
+    }
+  }
+};
+
+}  // namespace tapconv::detail
