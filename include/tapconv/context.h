@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <string_view>
 
 #include "tapconv/view.h"
 
@@ -33,6 +34,8 @@ struct Context {
   void* stream = nullptr;    ///< The `cudaStream_t` that GPU work is queued on.
   ParallelFor parallel_for;  ///< If empty: the library's own pool.
   int threads = 1;           ///< How many threads CPU work is divided among. Results do not depend on it.
+  /// If set, receives a line of text, without a newline, for each kernel choice. Called on the calling thread only.
+  std::function<void(std::string_view)> log{};
 };
 
 }  // namespace tapconv
