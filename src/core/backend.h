@@ -35,7 +35,7 @@ struct SiteSet {
 };
 
 /// What one pass over the coordinates finds.
-struct SiteSurvey {
+struct CoordsScan {
   std::int64_t batch_size = 0;                         ///< One more than the largest sample index among good rows.
   std::int64_t bad_row = -1;                           ///< The first row outside the grid, if any,
   std::array<std::int64_t, 1 + kMaxDimensions> bad{};  ///< and its coordinates.
@@ -48,7 +48,7 @@ class Backend {
   [[nodiscard]] virtual std::vector<std::string> kernel_names(Device device) const = 0;
 
   /// `coords` is int32 or int64.
-  [[nodiscard]] virtual SiteSurvey survey(const Context& context, const View& coords, const Grid& grid) const = 0;
+  [[nodiscard]] virtual CoordsScan scan_coords(const Context& context, const View& coords, const Grid& grid) const = 0;
   /// Throws `std::invalid_argument` for more than `kMaxRows` sites. Both grids have the same `samples`.
   [[nodiscard]] virtual Array reached_sites(const Context& context, const SiteSet& input, const Grid& output_grid,
                                             const Stencil& stencil) const = 0;

@@ -15,27 +15,27 @@ namespace tapconv {
 namespace cpu {
 namespace {
 
+using detail::CoordsScan;
 using detail::DenseCall;
 using detail::DenseGrads;
 using detail::Grid;
 using detail::MapData;
 using detail::SiteSet;
-using detail::SiteSurvey;
 using detail::Stencil;
 
 template <class Index>
-SiteSurvey survey_rows(const View& coords, const Grid& grid) {
-  SiteSurvey survey;
+CoordsScan scan_rows(const View& coords, const Grid& grid) {
+  CoordsScan scan;
   for (std::int64_t row = 0; row < coords.shape[0]; ++row) {
     const Index* site = coords.as<const Index>() + row * coords.shape[1];
     if (grid.locate(site).cell >= 0) {
-      survey.batch_size = std::max(survey.batch_size, std::int64_t{site[0]} + 1);
-    } else if (survey.bad_row < 0) {
-      survey.bad_row = row;
-      std::copy_n(site, coords.shape[1], survey.bad.begin());
+      scan.batch_size = std::max(scan.batch_size, std::int64_t{site[0]} + 1);
+    } else if (scan.bad_row < 0) {
+      scan.bad_row = row;
+      std::copy_n(site, coords.shape[1], scan.bad.begin());
     }
   }
-  return survey;
+  return scan;
 }
 
 std::size_t bytes_of(const DenseCall& call, std::size_t channels, std::size_t cells) {
@@ -48,9 +48,10 @@ class CpuBackend final : public detail::Backend {
     return instruction_set_names();
   }
 
-  [[nodiscard]] SiteSurvey survey(const Context& /*context*/, const View& coords, const Grid& grid) const override {
-    return coords.dtype == DType::kInt32 ? survey_rows<std::int32_t>(coords, grid)
-                                         : survey_rows<std::int64_t>(coords, grid);
+  [[nodiscard]] CoordsScan scan_coords(const Context& /*context*/, const View& coords,
+                                       const Grid& grid) const override {
+    return coords.dtype == DType::kInt32 ? scan_rows<std::int32_t>(coords, grid)
+                                         : scan_rows<std::int64_t>(coords, grid);
   }
 
   [[nodiscard]] Array reached_sites(const Context& context, const SiteSet& input, const Grid& output_grid,

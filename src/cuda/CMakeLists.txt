@@ -3,7 +3,7 @@ find_package(CUDAToolkit 12 REQUIRED)
 set(portable_kernels
   conv/depthwise.cu conv/explicit.cu conv/narrow.cu conv/repeat_sums.cu gemm/dense/sm80.cu gemm/sparse/sm80.cu
   gemm/tiled/sm80.cu gemm/tiled/tiled_matmul.cu maps/build.cu maps/pairs.cu maps/patches.cu maps/reached.cu
-  maps/regroup.cu maps/short_sort.cu maps/site_index.cu maps/sort.cu maps/survey.cu maps/voxelize.cu
+  maps/regroup.cu maps/short_sort.cu maps/site_index.cu maps/sort.cu maps/scan_coords.cu maps/voxelize.cu
   support/machine.cu support/operands.cu support/sums.cu)
 target_sources(tapconv PRIVATE
   backend.cpp conv/dense_conv.cpp conv/sparse_conv.cpp gemm/delivery.cpp gemm/dense/sm90.cu gemm/launch.cpp

@@ -32,9 +32,10 @@ class CudaBackend final : public detail::Backend {
     return names;
   }
 
-  [[nodiscard]] detail::SiteSurvey survey(const Context& context, const View& coords, const Grid& grid) const override {
+  [[nodiscard]] detail::CoordsScan scan_coords(const Context& context, const View& coords,
+                                               const Grid& grid) const override {
     Queue queue(context, coords.device);
-    return cuda::survey(queue, coords, grid);
+    return cuda::scan_coords(queue, coords, grid);
   }
 
   [[nodiscard]] Array reached_sites(const Context& context, const SiteSet& input, const Grid& output_grid,

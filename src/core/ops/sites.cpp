@@ -78,10 +78,10 @@ detail::Stencil checked_submanifold_stencil(const Shape& kernel, const Shape& di
   return stencil;
 }
 
-[[noreturn]] void refuse_site(const detail::SiteSurvey& survey, const Shape& grid, std::int64_t samples,
+[[noreturn]] void refuse_site(const detail::CoordsScan& scan, const Shape& grid, std::int64_t samples,
                               bool batch_size_given) {
-  const Shape site(std::span(survey.bad).first(1 + grid.rank()));
-  const std::string row = "coords row " + std::to_string(survey.bad_row) + " is " + to_string(site) + ": ";
+  const Shape site(std::span(scan.bad).first(1 + grid.rank()));
+  const std::string row = "coords row " + std::to_string(scan.bad_row) + " is " + to_string(site) + ": ";
   for (int axis = 0; axis < grid.rank(); ++axis) {
     const std::int64_t position = site[1 + axis];
     require(position >= 0 && position < grid[axis], row, "position ", position, " on axis ", axis,
@@ -110,9 +110,9 @@ std::int64_t check_sites(const Context& context, const Sites& sites, std::option
   require(coords.dtype == DType::kInt32 || coords.dtype == DType::kInt64, "coords must be int32 or int64, not ",
           coords.dtype);
   const detail::Grid grid = checked_sites(sites, batch_size).grid;
-  const detail::SiteSurvey survey = detail::backend_for(coords.device).survey(context, coords, grid);
-  if (survey.bad_row >= 0) refuse_site(survey, sites.grid, grid.samples, batch_size.has_value());
-  return survey.batch_size;
+  const detail::CoordsScan scan = detail::backend_for(coords.device).scan_coords(context, coords, grid);
+  if (scan.bad_row >= 0) refuse_site(scan, sites.grid, grid.samples, batch_size.has_value());
+  return scan.batch_size;
 }
 
 Shape output_grid(const Shape& input_grid, const Geometry& geometry) {

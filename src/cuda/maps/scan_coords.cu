@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class Index>
-detail::SiteSurvey survey_as(Queue& queue, const View& coords, const detail::Grid& grid) {
+detail::CoordsScan scan_as(Queue& queue, const View& coords, const detail::Grid& grid) {
   const auto blocks =
       static_cast<int>(std::min<std::int64_t>(ceil_div<std::int64_t>(coords.shape[0], 2 * kThreads), kMostBlocks));
   Findings* by_block = queue.mailbox<std::array<Findings, kMostBlocks>>()->data();
@@ -49,13 +49,13 @@ detail::SiteSurvey survey_as(Queue& queue, const View& coords, const detail::Gri
   queue.wait();
   Findings found;
   for (int block = 0; block < blocks; ++block) found.add(by_block[block]);
-  detail::SiteSurvey survey{.batch_size = std::int64_t{found.last_sample} + 1};
-  if (found.bad_row == ~0U) return survey;
-  survey.bad_row = found.bad_row;
+  detail::CoordsScan scan{.batch_size = std::int64_t{found.last_sample} + 1};
+  if (found.bad_row == ~0U) return scan;
+  scan.bad_row = found.bad_row;
   for (int column = 0; column <= grid.dimensions; ++column) {
-    survey.bad[column] = queue.read(coords.as<Index>() + survey.bad_row * coords.shape[1] + column);
+    scan.bad[column] = queue.read(coords.as<Index>() + scan.bad_row * coords.shape[1] + column);
   }
-  return survey;
+  return scan;
 }
 
 __global__ void count_inputs(Table table, unsigned long long* total) {
@@ -67,10 +67,10 @@ __global__ void count_inputs(Table table, unsigned long long* total) {
 
 }  // namespace
 
-detail::SiteSurvey survey(Queue& queue, const View& coords, const detail::Grid& grid) {
+detail::CoordsScan scan_coords(Queue& queue, const View& coords, const detail::Grid& grid) {
   if (coords.shape[0] == 0) return {};
-  return coords.dtype == DType::kInt32 ? survey_as<std::int32_t>(queue, coords, grid)
-                                       : survey_as<std::int64_t>(queue, coords, grid);
+  return coords.dtype == DType::kInt32 ? scan_as<std::int32_t>(queue, coords, grid)
+                                       : scan_as<std::int64_t>(queue, coords, grid);
 }
 
 std::int64_t count_pairs(Queue& queue, const Table& table) {
