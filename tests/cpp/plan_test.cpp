@@ -20,8 +20,8 @@ constexpr Chip kHopper{.multiprocessors = 132, .hopper = true, .shared_bytes = 2
 constexpr Chip kAmpere{.multiprocessors = 28, .hopper = false, .shared_bytes = 100 * 1024};
 
 bool is_usable(const Variant& variant, const Chip& chip, const ProductShape& shape) {
-  const bool narrow = shape.channels * size_of(shape.math) <= kBundleBytes && shape.width <= variant.width &&
-                      shape.taps * shape.channels * size_of(shape.math) * variant.width < chip.shared_bytes;
+  const bool narrow = shape.channels * size_of(shape.math) <= kBundleBytes && shape.width <= variant.block_n &&
+                      shape.taps * shape.channels * size_of(shape.math) * variant.block_n < chip.shared_bytes;
   return variant.addressing == shape.addressing && variant.product == shape.product && variant.supports(shape.math) &&
          (chip.hopper || variant.pipeline == Pipeline::kSm80) && (narrow || variant.pipeline != Pipeline::kResident);
 }
@@ -36,7 +36,7 @@ struct Size {
 template <class Body>
 void for_each_product(const Size& size, const Body& body) {
   for (const Chip& chip : {kHopper, kAmpere}) {
-    for (const Product product : {Product::kFeatures, Product::kWeights}) {
+    for (const Product product : {Product::kFeatures, Product::kWgrad}) {
       for (const Math math : {Math::kFloat16, Math::kBFloat16, Math::kTf32, Math::kFloat32, Math::kFloat64}) {
         SCOPED_TRACE(testing::Message() << "hopper " << chip.hopper << ", product " << int(product) << ", math "
                                         << int(math) << ", rows " << size.rows);
@@ -80,7 +80,7 @@ TEST(Plan, HonoursANameWhereItIsUsable) {
 }
 
 double stages_of(const ProductShape& shape) {
-  const std::int64_t terms = shape.product == Product::kWeights ? shape.rows : shape.taps * shape.channels;
+  const std::int64_t terms = shape.product == Product::kWgrad ? shape.rows : shape.taps * shape.channels;
   return static_cast<double>(terms) * size_of(shape.math) / kLineBytes;
 }
 
@@ -104,7 +104,7 @@ TEST(Plan, SplitsAsTheAlgorithmSays) {
       EXPECT_GE(plan_product(chip, shape, {.algorithm = algorithm}).splits, 2);
     }
     // A weight gradient has too few tiles to go without splits under any algorithm.
-    if (shape.product == Product::kWeights || stages_of(shape) > kLongestSum) return;
+    if (shape.product == Product::kWgrad || stages_of(shape) > kLongestSum) return;
     for (const Algorithm algorithm : {Algorithm::kImplicit, Algorithm::kMasked, Algorithm::kExplicit}) {
       EXPECT_EQ(plan_product(chip, shape, {.algorithm = algorithm}).splits, 1);
     }
@@ -116,7 +116,7 @@ TEST(Plan, SplitsFeaturesOfFewRowsAndWeightsOfMany) {
     EXPECT_EQ(plan_product(chip, shape, {}).splits > 1, shape.product == Product::kFeatures);
   });
   for_each_product({2000000, 27, 32, 32}, [](const Chip& chip, const ProductShape& shape) {
-    EXPECT_EQ(plan_product(chip, shape, {}).splits > 1, shape.product == Product::kWeights);
+    EXPECT_EQ(plan_product(chip, shape, {}).splits > 1, shape.product == Product::kWgrad);
   });
 }
 
@@ -138,7 +138,7 @@ TEST(Plan, PacksPairsOnlyForTilesWithinOneTap) {
     for_each_product({20000, 27, channels, 512}, [](const Chip& chip, const ProductShape& shape) {
       const Plan plan = plan_product(chip, shape, {});
       EXPECT_EQ(plan.packed,
-                shape.product == Product::kWeights && shape.channels % kVariants.at(plan.variant).height == 0);
+                shape.product == Product::kWgrad && shape.channels % kVariants.at(plan.variant).block_m == 0);
     });
   }
 }
@@ -154,7 +154,7 @@ TEST(Plan, ClustersOnlyOneWaveOfFewSplits) {
         const Variant& variant = kVariants.at(plan.variant);
         EXPECT_TRUE(variant.clusters_splits() && !plan.persistent);
         EXPECT_TRUE(plan.splits == 2 || plan.splits == 4 || plan.splits == 8);
-        EXPECT_LE(rows / variant.height * plan.splits, chip.multiprocessors * variant.blocks);
+        EXPECT_LE(rows / variant.block_m * plan.splits, chip.multiprocessors * variant.blocks);
       });
     }
   }

@@ -45,7 +45,7 @@ struct alignas(kChunkBytes) Sums {
     ptx::store_global(to, reinterpret_cast<const uint4&>(rounded));
   }
 
-  /// Writes the first `count` at any address.
+  /// Stores the first `count` channels, at an address of any alignment.
   __device__ void store_singly(Element* to, int count) const {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {

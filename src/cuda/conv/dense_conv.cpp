@@ -5,7 +5,7 @@
 #include <span>
 
 #include "cuda/conv/narrow.h"
-#include "cuda/gemm/delivery.h"
+#include "cuda/gemm/split_k.h"
 #include "cuda/gemm/tiled/tiled_matmul.h"
 #include "cuda/support/operands.h"
 #include "cuda/support/sums.h"
@@ -21,8 +21,9 @@ using detail::Method;
 using detail::Product;
 using detail::Strided;
 
-/// Tensor cores would mostly multiply the zeros that pad a narrow group. Naming a pipeline overrides that, but not for
-/// a depthwise layer, whose padded copy would be eight times its size.
+/// Whether a layer takes the direct kernels, because tensor cores would mostly multiply the zeros that pad its narrow
+/// groups. Naming a GEMM kernel overrides that, but not for a depthwise layer, whose padded copy would be eight times
+/// its size.
 bool is_narrow(const DenseCall& call) {
   const DenseShape& shape = call.shape;
   const std::int64_t pairs = std::int64_t{shape.group_inputs()} * shape.group_outputs();
@@ -30,10 +31,10 @@ bool is_narrow(const DenseCall& call) {
   return call.method.kernel.empty() && pairs <= (shape.groups > 1 ? 64 : 16);
 }
 
-/// With its channels first, a pointwise layer is the weights times each sample as it lies.
+/// With its channels first, a pointwise layer is a plain GEMM of the weights and each sample, and needs no copy.
 class Pointwise {
  public:
-  /// From the input to the output, or if `adjoint` back.
+  /// Returns the product from the input to the output, or if `adjoint` the reverse, if the layer is of this kind.
   static std::optional<Pointwise> find(const DenseCall& call, const DenseArray& source, const DenseArray& result,
                                        bool adjoint) {
     const DenseShape& shape = call.shape;
@@ -42,7 +43,7 @@ class Pointwise {
         shape.taps() == 1 && shape.groups == 1 && shape.stride == DenseAxes{1, 1, 1} && shape.input == shape.output;
     const bool in_chunks =
         shape.input_cells() % side == 0 && shape.input_channels % side == 0 && lies_on_chunk(source.data);
-    // A tile lies within one sample, so small ones would leave it mostly empty.
+    // A tile lies within one sample, so small samples would leave it mostly empty.
     if (!pointwise || !in_chunks || source.channels_last || result.channels_last || shape.input_cells() < kSlabRows)
       return {};
     return Pointwise(call, source, result, adjoint);
@@ -108,12 +109,13 @@ void run(Queue& queue, const DenseCall& call, Product product, DenseProblem& pro
   problem.width = (product == Product::kFeatures ? result.channels : result.samples) / problem.groups;
   const detail::Plan plan = plan_for(queue.chip(), call, product, windows, channels, problem.width);
   const View rows{result.array.data, method.dtype, method.device, {result.samples, result.cells, result.channels}};
-  const Delivery delivery(queue, plan, problem, method.dtype, rows, result.array.channels_last ? 1 : result.cells);
+  const SplitKReduction reduction(queue, plan, problem, method.dtype, rows,
+                                  result.array.channels_last ? 1 : result.cells);
   for (const Window& window : windows) {
     problem.window = window;
     multiply(queue, plan, math_for(method.dtype, method.allow_tf32), problem);
   }
-  delivery.finish();
+  reduction.finish();
 }
 
 void multiply_for_grads(Queue& queue, const DenseCall& call, DenseArray input_grad, const DenseArray& weight_grad) {
@@ -127,11 +129,11 @@ void multiply_for_grads(Queue& queue, const DenseCall& call, DenseArray input_gr
 
   DenseProblem features;
   DenseProblem weights;
-  Preparation preparation(call.method.dtype, call.method.allow_tf32);
-  features.source_rounded = preparation.add_features(features.source, output_of(call, call.output), shape.groups);
-  if (input_grad.data != nullptr) preparation.add_adjoint(features.dense, weight_of(call, call.weight), shape.groups);
-  if (weight_grad.data != nullptr) preparation.add_rows(weights.source, input_of(call), shape.groups);
-  preparation.run(queue);
+  OperandPacker packer(call.method.dtype, call.method.allow_tf32);
+  features.source_rounded = packer.add_features(features.source, output_of(call, call.output), shape.groups);
+  if (input_grad.data != nullptr) packer.add_adjoint(features.dense, weight_of(call, call.weight), shape.groups);
+  if (weight_grad.data != nullptr) packer.add_rows(weights.source, input_of(call), shape.groups);
+  packer.run(queue);
 
   if (input_grad.data != nullptr) {
     run(queue, call, Product::kFeatures, features, adjoint_windows(shape), shape.group_outputs(),
@@ -139,7 +141,7 @@ void multiply_for_grads(Queue& queue, const DenseCall& call, DenseArray input_gr
   }
   if (weight_grad.data != nullptr) {
     weights.dense = features.source;
-    run(queue, call, Product::kWeights, weights, std::array{forward_window(shape)}, shape.group_inputs(),
+    run(queue, call, Product::kWgrad, weights, std::array{forward_window(shape)}, shape.group_inputs(),
         weight_of(call, weight_grad));
   }
 }
@@ -153,14 +155,14 @@ void dense_conv(Queue& queue, const DenseCall& call) {
   }
   const DenseShape& shape = call.shape;
   DenseProblem problem;
-  Preparation preparation(call.method.dtype, call.method.allow_tf32);
-  problem.source_rounded = preparation.add_features(problem.source, input_of(call), shape.groups);
-  preparation.add_weights(problem.dense, weight_of(call, call.weight));
+  OperandPacker packer(call.method.dtype, call.method.allow_tf32);
+  problem.source_rounded = packer.add_features(problem.source, input_of(call), shape.groups);
+  packer.add_weights(problem.dense, weight_of(call, call.weight));
   if (call.bias != nullptr) {
-    preparation.add_rows(problem.finish.bias, {{const_cast<void*>(call.bias), true}, 1, shape.output_channels, 1},
-                         shape.groups);
+    packer.add_rows(problem.epilogue.bias, {{const_cast<void*>(call.bias), true}, 1, shape.output_channels, 1},
+                    shape.groups);
   }
-  preparation.run(queue);
+  packer.run(queue);
   run(queue, call, Product::kFeatures, problem, std::array{forward_window(shape)}, shape.group_inputs(),
       output_of(call, call.output));
 }

@@ -1,4 +1,5 @@
-// A dense convolution's passes: as matrix products on copies with the channels last, unless there is a shorter way.
+// A dense convolution's passes. They are implicit GEMMs on copies with the channels last, but narrow layers take the
+// direct kernels, and pointwise layers with their channels first take the tiled product.
 #pragma once
 
 #include <string>

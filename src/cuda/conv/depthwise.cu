@@ -12,13 +12,14 @@ namespace {
 template <class Reader>
 constexpr bool kIsPatch = std::is_same_v<Reader, PatchReader>;
 
-/// The weights of a small kernel, which a block turns for itself.
+/// The weights of a small kernel, which each block transposes into its shared memory.
 template <class Element>
 struct NearWeights {
   const Element* data;  ///< [channels, taps]
   bool mirrored;
 
-  /// Returns what gives this thread's chunk of a tap. It may be used after the block's next barrier.
+  /// Returns a function from a tap to this thread's chunk of its weights, which may be called after the block's next
+  /// barrier.
   __device__ auto load(const Bands& bands, int band, int channels, int taps) const {
     constexpr int kSize = Vector<Element>::kSize;
     __shared__ Vector<Element> by_tap[1 + Patch::kMostTaps][kLineChunks];
@@ -44,7 +45,7 @@ struct NearWeights {
   }
 };
 
-/// The weights of a large one, which are [taps, channels] already.
+/// The weights of a large kernel, which stay in global memory and have been transposed to [taps, channels].
 struct FarWeights {
   Matrix by_tap;
 
@@ -59,7 +60,7 @@ struct FarWeights {
 template <class Element, class Weights>
 __global__ void __launch_bounds__(Queue::kThreads, PatchStream::kResidentBlocks)
     convolve_channels(const __grid_constant__ Gathered gathered, const __grid_constant__ StreamPlan plan,
-                      Weights weights, const __grid_constant__ Finish finish, int channels, Element* to) {
+                      Weights weights, const __grid_constant__ DeviceEpilogue epilogue, int channels, Element* to) {
   using Sum = Sums<Element>;
   const Bands& bands = plan.bands;
   const int band = static_cast<int>(blockIdx.x % bands.count);
@@ -67,14 +68,14 @@ __global__ void __launch_bounds__(Queue::kThreads, PatchStream::kResidentBlocks)
   const int team = bands.teams(threadIdx.x);
   const Column inputs(gathered.source, chunk);
   const PatchStream stream(gathered, plan, static_cast<int>(blockIdx.x / bands.count), inputs);
-  ptx::follow_earlier_kernels();
+  ptx::pdl_wait_and_trigger();
   stream.start();
-  const uint4 start = finish.bias.data != nullptr ? __ldg(Column(finish.bias, chunk).at(0)) : uint4{};
+  const uint4 start = epilogue.bias.data != nullptr ? __ldg(Column(epilogue.bias, chunk).at(0)) : uint4{};
   const Element* results = ptx::keep(to + chunk * Sum::kSize);
   const bool in_chunks = channels % Sum::kSize == 0 && lies_on_chunk(to) && chunk < gathered.source.chunks();
   const auto weigh = weights.load(bands, band, channels, gathered.table.taps);
 
-  // Returns false if it must be done again.
+  // Returns false, having stored nothing, if `widen` may have spoilt the sums, which must then be made again.
   const auto convolve = [&](const auto& reader, auto widen) {
     const int slot = reader.first_slot(team);
     Sum sums[kTeamSlots];
@@ -87,10 +88,10 @@ __global__ void __launch_bounds__(Queue::kThreads, PatchStream::kResidentBlocks)
     });
     if (__any_sync(kWholeWarp, widen.may_have_spoilt(sums))) return false;
     const SlotRows outputs = reader.outputs(slot);
-    if (finish.residual.data != nullptr || finish.relu) [[unlikely]] {
-      const Quad residual = finish.residual.data != nullptr ? Column(finish.residual, chunk)[outputs] : Quad{};
+    if (epilogue.residual.data != nullptr || epilogue.relu) [[unlikely]] {
+      const Quad residual = epilogue.residual.data != nullptr ? Column(epilogue.residual, chunk)[outputs] : Quad{};
 #pragma unroll
-      for (int i = 0; i < kTeamSlots; ++i) sums[i].finish(residual[i], finish.relu);
+      for (int i = 0; i < kTeamSlots; ++i) sums[i].finish(residual[i], epilogue.relu);
     }
     const auto store = [&](auto write) {
 #pragma unroll
@@ -107,7 +108,8 @@ __global__ void __launch_bounds__(Queue::kThreads, PatchStream::kResidentBlocks)
     return true;
   };
   const FirstWiden<Element> widen;
-  const bool idle = ptx::keep(team) * kTeamSlots >= Patch::kSlots;  // So the compiler knows that a whole warp is.
+  // `keep` tells the compiler that a warp is idle as a whole.
+  const bool idle = ptx::keep(team) * kTeamSlots >= Patch::kSlots;
   stream.run([&]<class Reader>(const Reader& reader) {
     if (idle) return;
     if constexpr (kIsPatch<Reader> && sizeof(Element) == 2) {
@@ -122,14 +124,15 @@ constexpr int kCrewWarps = 4;
 constexpr int kCrews = Queue::kThreads / 32 / kCrewWarps;
 constexpr int kWarpTaps = ceil_div(Patch::kMostTaps, kCrewWarps);
 constexpr int kBlockTaps = kWarpTaps * kCrewWarps;
-/// A bit for each of a warp's taps, from its first on. A crew's turns at a patch fit between them.
+/// A bit for each of a warp's taps, from its first on. The gaps between the bits leave room for one bit for each of a
+/// crew's turns at a patch.
 constexpr unsigned kOwnTaps = ((1U << kBlockTaps) - 1) / ((1U << kCrewWarps) - 1);
 static_assert(Patch::kSlots / kTeamSlots == 32 && kLineChunks / kCrews <= kCrewWarps);
 
 template <class Element>
 using TapSums = Sums<Element>[kBlockTaps][kCrews * 16];
 
-/// A block sums `kBlockTaps` taps. It writes a part, [taps, chunks].
+/// The weights' gradient. A block sums `kBlockTaps` taps over its share of the patches, into a part [taps, chunks].
 template <class Element>
 __global__ void __launch_bounds__(Queue::kThreads, PatchStream::kResidentBlocks)
     correlate_channels(const __grid_constant__ Gathered gathered, const __grid_constant__ StreamPlan plan, Matrix grad,
@@ -148,7 +151,7 @@ __global__ void __launch_bounds__(Queue::kThreads, PatchStream::kResidentBlocks)
   const Column grads(grad, chunk);
 
   const PatchStream stream(gathered, plan, share, inputs, &grads);
-  ptx::follow_earlier_kernels();
+  ptx::pdl_wait_and_trigger();
   stream.start();
 
   Sum sums[kWarpTaps] = {};
@@ -218,13 +221,13 @@ __global__ void __launch_bounds__(Queue::kThreads, PatchStream::kResidentBlocks)
 
 }  // namespace
 
-void depthwise(Queue& queue, const Gathered& gathered, const View& weight, bool mirrored, const Finish& finish,
-               const View& result) {
+void depthwise(Queue& queue, const Gathered& gathered, const View& weight, bool mirrored,
+               const DeviceEpilogue& epilogue, const View& result) {
   const StreamPlan plan = PatchStream::plan(queue.chip(), gathered, 1, (1 + Patch::kMostTaps) * kLineBytes);
   with_element(result.dtype, [&]<class Element>(Element) {
     const auto launch = [&]<class Weights>(const Weights& weights) {
       queue.launch_as({plan.shares * plan.bands.count, Queue::kThreads, plan.shared_bytes},
-                      convolve_channels<Element, Weights>, gathered, plan, weights, finish,
+                      convolve_channels<Element, Weights>, gathered, plan, weights, epilogue,
                       static_cast<int>(result.shape[1]), result.as<Element>());
     };
     if (gathered.table.taps <= Patch::kMostTaps) return launch(NearWeights<Element>{weight.as<Element>(), mirrored});

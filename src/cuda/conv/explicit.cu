@@ -15,7 +15,7 @@ namespace {
 
 /// A thread writes one chunk of [slots, groups, taps, chunks].
 __global__ void gather_chunks(Table table, Matrix source, int groups, uint4* to, int* identity) {
-  ptx::follow_earlier_kernels();
+  ptx::pdl_wait_and_trigger();
   const std::int64_t line = thread_index() / source.chunks();
   const int row = *table.at(static_cast<int>(line % table.taps), static_cast<int>(line / table.taps / groups));
   const std::byte* from =
@@ -26,7 +26,7 @@ __global__ void gather_chunks(Table table, Matrix source, int groups, uint4* to,
 
 template <class Element>
 __global__ void add_readers(Adjoint adjoint, Matrix terms, std::int64_t channels, Element* to) {
-  ptx::follow_earlier_kernels();
+  ptx::pdl_wait_and_trigger();
   const int slot = static_cast<int>(thread_index() / channels);
   const std::int64_t channel = thread_index() % channels;
   const int row = adjoint.table.outputs[slot];

@@ -1,4 +1,4 @@
-// The two ends of the explicit algorithm, which stores the matrix that the others only imagine.
+// The gather and the scatter of the explicit GEMM (im2col), which stores the matrix that an implicit GEMM never does.
 #pragma once
 
 #include "cuda/gemm/problem.h"

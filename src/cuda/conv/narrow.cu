@@ -29,16 +29,17 @@ Window reordered(Window window) {
   return window;
 }
 
-/// The most taps on an axis that can share their loads.
+/// How many taps along an axis can share their loads as a window slides.
 int sliding_taps(const Window& window, int axis) {
   int taps = 1;
   for (const Window::Phase& phase : window.phases) taps = std::max(taps, phase.taps[axis].value);
   return window.axes[axis].stride == window.axes[axis].step ? taps : 1;
 }
 
-/// Wide boxes take half the instructions, but a small layer needs the threads.
+/// Whether a thread takes a wide box of results. Wide boxes take half the instructions, but leave a small layer too few
+/// threads.
 bool is_wide(const detail::Chip& chip, const DenseCall& call, const Window& window, int channels) {
-  constexpr std::int64_t kFewestResults = 16384;  // For each multiprocessor.
+  constexpr std::int64_t kFewestResults = 16384;  // Results for each multiprocessor.
   if (sliding_taps(window, 0) == 1 || sliding_taps(window, 2) == 1 || call.method.kernel == kNarrowKernels[0])
     return false;
   return call.method.kernel == kNarrowKernels[1] ||
@@ -78,23 +79,24 @@ void with_pass(const Queue& queue, const DenseCall& call, const DenseArray& inpu
   });
 }
 
-/// For the forward pass.
+/// Describes the weights as the forward pass indexes them.
 Weights weights_in(const DenseArray& array, const DenseShape& shape) {
   const std::int64_t fan_in = std::int64_t{shape.group_inputs()} * shape.taps();
   return {array.data, shape.group_outputs() * fan_in, fan_in, array.channels_last ? 1 : shape.taps(),
           array.channels_last ? shape.group_inputs() : 1};
 }
 
-/// The same, but if a warp's threads take different channels, from a copy in which those lie side by side.
+/// The layer's weights, as `weights_in` describes them. With the channels last a warp's threads take different
+/// channels, so the weights are first copied to put those side by side.
 Weights readable_weights(Queue& queue, const DenseCall& call, bool channels_last) {
   const DenseShape& shape = call.shape;
   if (!channels_last) return weights_in(call.weight, shape);
-  Matrix turned;
-  Preparation preparation(call.method.dtype);
-  preparation.add_adjoint(turned, {call.weight, shape.output_channels, shape.group_inputs(), shape.taps()}, 1);
-  preparation.run(queue);
-  const std::int64_t pitch = turned.row_bytes / size_of(call.method.dtype);
-  return {turned.data, shape.group_outputs(), 1, shape.taps() * pitch, pitch};
+  Matrix transposed;
+  OperandPacker packer(call.method.dtype);
+  packer.add_adjoint(transposed, {call.weight, shape.output_channels, shape.group_inputs(), shape.taps()}, 1);
+  packer.run(queue);
+  const std::int64_t pitch = transposed.row_bytes / size_of(call.method.dtype);
+  return {transposed.data, shape.group_outputs(), 1, shape.taps() * pitch, pitch};
 }
 
 void convolve(Queue& queue, const DenseCall& call, const DenseArray& inputs, std::span<const Window> windows,

@@ -1,4 +1,5 @@
-// Dense convolutions whose groups have too few channels for a matrix product, depthwise ones above all.
+// Direct convolution, without a GEMM, for narrow dense layers: those whose groups have too few channels for the tensor
+// cores, depthwise layers above all.
 #pragma once
 
 #include <array>
@@ -9,10 +10,10 @@
 
 namespace tapconv::cuda {
 
-/// By the box of results that a thread takes.
+/// The direct kernels, named for the box of results that a thread takes.
 inline constexpr std::array<std::string_view, 2> kNarrowKernels{"direct/8x1", "direct/8x4"};
 
-/// The one that `narrow_conv` would run.
+/// The name of the kernel that `narrow_conv` would run.
 std::string_view narrow_kernel(const detail::Chip& chip, const detail::DenseCall& call);
 
 void narrow_conv(Queue& queue, const detail::DenseCall& call);

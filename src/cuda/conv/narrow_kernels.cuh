@@ -1,5 +1,6 @@
-// A thread takes a box of results and slides a box of taps over it, so that they share their loads. The threads of a
-// warp lie side by side in memory: along the last axis, or along the channels where those are last.
+// The direct kernels of dense convolution. A thread takes a box of results and slides a box of taps over it, so that
+// they share their loads. The threads of a warp lie side by side in memory: along the last axis, or along the channels
+// where those are last.
 #pragma once
 
 #include <utility>
@@ -56,7 +57,7 @@ struct Pass {
   Divisor group_results;
   Divisor boxes_down, boxes_across;
 
-  /// For one channel of one phase.
+  /// The boxes of results in one channel of one phase.
   [[nodiscard]] constexpr int boxes() const {
     return samples * window.axes[1].rows.value * boxes_down.value * boxes_across.value;
   }
@@ -70,7 +71,7 @@ struct Pass {
   }
 };
 
-/// Reads values that are `pitch` elements apart. Those without their bit are zero.
+/// Reads values that are `pitch` elements apart. A value whose bit in `present` is clear reads as zero.
 template <class Element, int kCount>
 __device__ void read_line(SumOf<Element> (&values)[kCount], const Element* from, std::int64_t pitch, unsigned present) {
   Element read[kCount];
@@ -86,9 +87,9 @@ __device__ inline unsigned first_bits(int count) { return (1U << count) - 1; }
 /// A box of results under a box of taps.
 template <class Box>
 struct Overlay {
-  int rows, columns;  ///< Of the results, as far as they exist.
-  int down, across;   ///< Of the taps, likewise.
-  DenseAxes start;    ///< What the first result reads through the first tap.
+  int rows, columns;  ///< The box's results, as far as they exist.
+  int down, across;   ///< The box's taps, as far as they exist.
+  DenseAxes start;    ///< The source position that the first result reads through the first tap.
 
   __device__ Overlay(const Window& window, const Window::Phase& phase, const DenseAxes& corner, const DenseAxes& tap)
       : rows(min(window.axes[0].rows.value - corner[0], kRun)),
@@ -137,7 +138,8 @@ struct Overlay {
   }
 };
 
-/// `near` counts the channels that lie side by side, and `far` the others.
+/// The forward pass, or the input's gradient. With the channels last, `near` is their number and `far` is one; with the
+/// channels first it is the other way round.
 template <class Element, class Box>
 __global__ void __launch_bounds__(Queue::kThreads, 2)
     convolve(const __grid_constant__ Pass pass, Divisor near, Divisor far, Weights weights, const Element* bias) {
@@ -153,7 +155,7 @@ __global__ void __launch_bounds__(Queue::kThreads, 2)
   int group = channel;
   const int own = pass.group_results.take(group);
   const auto place = [&](int axis) { return corner[axis] * pass.window.axes[axis].spacing + phase.offset[axis]; };
-  ptx::follow_earlier_kernels();
+  ptx::pdl_wait_and_trigger();
   if (index >= pass.samples || place(1) >= middle.result_extent) return;
 
   Sum sums[Box::kColumns][kRun];
@@ -209,8 +211,8 @@ __global__ void __launch_bounds__(Queue::kThreads, 2)
   }
 }
 
-/// A block sums one box of taps for `near` channels, a power of two up to a warp's, over every `shares`-th batch of
-/// boxes of results. It writes its part of the weights, which lie as `weights` says.
+/// The weights' gradient. A block sums one box of taps for `near` channels, a power of two up to a warp's, over every
+/// `shares`-th batch of boxes of results. It writes its part of the weights, which lie as `weights` says.
 template <class Element, class Box>
 __global__ void __launch_bounds__(Queue::kThreads, 2)
     correlate(const __grid_constant__ Pass pass, int near, int shares, Weights weights, std::int64_t part_pitch,
@@ -230,7 +232,7 @@ __global__ void __launch_bounds__(Queue::kThreads, 2)
   const int channel = take(pass.channels, near) + static_cast<int>(threadIdx.x) % near;
   int group = channel;
   const int own = pass.group_results.take(group);
-  ptx::follow_earlier_kernels();
+  ptx::pdl_wait_and_trigger();
 
   Sum sums[kTaps];
   const unsigned batch = Queue::kThreads / near;

@@ -13,9 +13,10 @@ struct StreamPlan {
   Bands bands;
   int shares;
   int shared_bytes;
-  int room;  ///< For this many rows.
+  int room;  ///< The rows that shared memory holds.
   int rounds;
-  /// With few rounds, the longest share would be a third above the mean unless the patches went by their cost.
+  /// Whether patches are dealt by their cost. With few rounds, the longest share would otherwise be a third above the
+  /// mean.
   bool ranked;
 };
 
@@ -52,7 +53,7 @@ class PatchStream {
     return {bands, shares, table.patches != nullptr ? bytes : 0, room, rounds, ranked};
   }
 
-  /// With `grad`, a patch comes with its slots' rows of that.
+  /// If `grad` is given, each patch is fetched together with its slots' rows of that gradient.
   __device__ PatchStream(const Gathered& gathered, const StreamPlan& plan, int share, const Column& inputs,
                          const Column* grad = nullptr)
       : gathered_(gathered),
@@ -63,7 +64,7 @@ class PatchStream {
         inputs_(inputs),
         grad_(grad) {}
 
-  /// Comes before `run`, and before any other work that the first wait can hide.
+  /// Starts fetching the first patch's list. Call it before `run`, and before any other work that can hide the wait.
   __device__ void start() const {
     if (gathered_.table.patches == nullptr) return;
     const int patch = plan_.ranked && threadIdx.x < rounds() ? patch_in(static_cast<int>(threadIdx.x)) : 0;
@@ -71,14 +72,14 @@ class PatchStream {
     if (threadIdx.x < kMostRankedRounds) own().ranked[threadIdx.x] = patch;
   }
 
-  /// The share's, which may lack the last.
+  /// The rounds of this block's share, which may lack the plan's last round.
   [[nodiscard]] __device__ int rounds() const {
     return plan_.rounds - ((plan_.rounds - 1) * plan_.shares + share_ < gathered_.table.slots / Patch::kSlots ? 0 : 1);
   }
 
   [[nodiscard]] __device__ int patch_in(int round) const {
     if (!plan_.ranked) return round * plan_.shares + share_;
-    // The first shares have a round more, so in the others they get the cheaper end.
+    // The first shares have one round more, so in the earlier rounds they get the cheapest patches.
     const bool forwards = round + 1 == plan_.rounds;
     return __ldg(gathered_.table.patch_ranking + round * plan_.shares +
                  (forwards ? share_ : plan_.shares - 1 - share_));
@@ -90,8 +91,8 @@ class PatchStream {
     const int count = rounds();
     const bool patched = gathered_.table.patches != nullptr;
     const auto patch = [&](int round) { return plan_.ranked ? own().ranked[round] : round * plan_.shares + share_; };
-    // All blocks' first patches together take microseconds to arrive. This lets one of each multiprocessor's start
-    // sooner.
+    // All blocks' first patches together take microseconds to arrive. Delaying half of the blocks lets one block on
+    // each multiprocessor start sooner.
     if (patched && plan_.rounds > 1 && 2 * blockIdx.x >= gridDim.x) __nanosleep(1000);
     int held = 0;  // Rows of the current patch, or zero if it has none.
     for (int round = -1; round < count; ++round) {
@@ -103,7 +104,8 @@ class PatchStream {
       if (patched && round + 1 < count) {
         if (round + 2 < count && threadIdx.x / 32 == 1) fetch_list(patch(round + 2), side);
         const Patch::Heading heading = own().lists[other].heading;
-        wanted = __reduce_max_sync(kWholeWarp, rows_for(heading));  // Which puts it in a uniform register.
+        // The reduction only serves to put the count in a uniform register.
+        wanted = __reduce_max_sync(kWholeWarp, rows_for(heading));
         late = max(held + wanted - plan_.room, 0);
         if (wanted > 0 && threadIdx.x < 32) fetch_index(static_cast<int>(heading.number), other);
         // The patch at the low end has its late rows last, and the one at the high end first.
@@ -135,7 +137,7 @@ class PatchStream {
 
   [[nodiscard]] __device__ Shared& own() const { return *static_cast<Shared*>(__cvta_shared_to_generic(base_)); }
 
-  /// With those of any gradient, which come first.
+  /// The rows that a patch takes in shared memory, those of any gradient included, or zero if the patch is of no use.
   [[nodiscard]] __device__ int rows_for(const Patch::Heading& heading) const {
     const bool usable =
         (heading.count <= Patch::kMostRows) & ((heading.has_repeats == 0) | (gathered_.repeats.depths == nullptr));
@@ -147,7 +149,8 @@ class PatchStream {
     return base_ + sizeof(Shared) + side * (plan_.room - rows) * bands_.bytes() + bands_.lane() * kChunkBytes;
   }
 
-  /// One warp does this. The first warps have the fewest taps.
+  /// Copies a part of a patch to shared memory. One of the first warps does this alone, since those have the fewest
+  /// taps.
   template <class Part>
   __device__ static void fetch(Part& to, const Part& from) {
     constexpr int kWarpBytes = 32 * kChunkBytes;
@@ -167,7 +170,7 @@ class PatchStream {
     fetch(own().indexes[side], gathered_.table.patches[patch].index);
   }
 
-  /// Fetches those from `first` to before `end` of a patch's `rows`.
+  /// Fetches rows `first` to `end - 1` of a patch that has `rows`.
   __device__ void fetch_rows(int side, int rows, int first, int end) const {
     const Patch::List& list = own().lists[side];
     const int pitch = bands_.bytes();

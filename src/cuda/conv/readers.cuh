@@ -31,7 +31,7 @@ struct Bands {
   [[nodiscard]] __device__ int lane() const { return static_cast<int>(threadIdx.x) & (team_size - 1); }
 };
 
-/// One thread's chunk of each row of a matrix. Threads past the last chunk have that one again.
+/// One thread's chunk of each row of a matrix. Threads past the last chunk read the last chunk again.
 struct Column {
   const std::byte* data;
   int row_bytes;
@@ -59,7 +59,7 @@ class TableReader {
   [[nodiscard]] __device__ Quad grads(const Column& grad, int slot) const { return grad[outputs(slot)]; }
   [[nodiscard]] __device__ static int first_slot(int team) { return team * kTeamSlots; }
 
-  /// The first half of reading a tap, which may be done for one that turns out not to be wanted.
+  /// Looks a tap up for `inputs` to read. It is safe to call for a tap that turns out not to be wanted.
   [[nodiscard]] __device__ static int2 find(int tap, int slot) { return {tap, slot}; }
   [[nodiscard]] __device__ Quad inputs(int2 found) const { return inputs_[rows(found.x, found.y)]; }
 
@@ -109,7 +109,7 @@ class TableReader {
 /// Reads a patch that is in shared memory: a row of zeros, its rows, and before them any gradients of its slots.
 class PatchReader {
  public:
-  /// `zeros` is where this thread's chunk of that row lies.
+  /// `zeros` is where this thread's chunk of the row of zeros lies.
   __device__ PatchReader(const Patch::Index& index, std::uint32_t zeros, const Bands& bands)
       : index_(*static_cast<const Patch::Index*>(
             __cvta_shared_to_generic(ptx::keep(static_cast<std::uint32_t>(__cvta_generic_to_shared(&index)))))),
@@ -161,7 +161,8 @@ class PatchReader {
     advance();
     Operands first = fetch();
 #pragma unroll 1
-    for (; turns >= 2; turns -= 2) {  // With an exit between the two, the compiler would read no rows ahead.
+    // The loop takes two taps at a time, because with an exit between them the compiler would read no rows ahead.
+    for (; turns >= 2; turns -= 2) {
       const Operands second = fetch();
       visit(first.weights, first.rows);
       first = fetch();

@@ -68,7 +68,7 @@ class SiteSum {
     __syncthreads();
   }
 
-  /// Each term takes what it can of the sum, and the last one the rest.
+  /// Stores the sum as several terms. Each holds the leading bits of what is left, and the last holds the rest.
   __device__ void store_terms(std::byte* terms) {
     std::byte* to = terms + std::int64_t{span_.first_term()} * pitch_ + byte_;
     for (int left = byte_ < pitch_ ? span_.passes() : 0; left > 0; --left, to += pitch_) {
@@ -92,7 +92,7 @@ class SiteSum {
 template <class Element>
 __global__ void __launch_bounds__(kThreads)
     sum_crowds(const __grid_constant__ Repeats repeats, Crowds crowds, Matrix source, std::byte* terms) {
-  ptx::follow_earlier_kernels();
+  ptx::pdl_wait_and_trigger();
   const int thread = static_cast<int>(threadIdx.x);
 
   using Large = SiteSum<Element, 2>;
@@ -121,7 +121,8 @@ Repeats sum_repeats(Queue& queue, const Adjoint& adjoint, const Matrix& source, 
   std::byte* terms = queue.scratch(rows / Repeats::kRowsPerTerm * source.row_bytes);
   repeats.terms_offset = reinterpret_cast<std::intptr_t>(terms) - reinterpret_cast<std::intptr_t>(source.data);
   with_element(dtype, [&]<class Element>(Element) {
-    // More blocks would keep the kernels around this one from overlapping it, and it mostly has nothing to do.
+    // The grid is small: this kernel mostly has nothing to do, and more blocks would keep its neighbours from
+    // overlapping it by PDL.
     queue.launch_as({std::max(queue.chip().multiprocessors / 2, 1), kThreads}, sum_crowds<Element>, repeats, crowds,
                     source, terms);
   });

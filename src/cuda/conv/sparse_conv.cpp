@@ -5,7 +5,7 @@
 #include "cuda/conv/depthwise.h"
 #include "cuda/conv/explicit.h"
 #include "cuda/conv/repeat_sums.h"
-#include "cuda/gemm/delivery.h"
+#include "cuda/gemm/split_k.h"
 #include "cuda/maps/pairs.h"
 #include "cuda/maps/regroup.h"
 #include "cuda/plan/plan.h"
@@ -21,7 +21,7 @@ bool is_depthwise(const View& weight, const ConvOptions& options) {
   return options.groups > 1 && weight.shape[0] == options.groups && weight.shape.back() == 1;
 }
 
-/// As in `ProductShape`.
+/// The fields of `ProductShape` that a product's operands do not tell.
 struct Setting {
   bool followed = false, submanifold = false;
 };
@@ -46,26 +46,27 @@ struct Planned {
               .submanifold = setting.submanifold},
         plan(plan_product(queue.chip(), shape, options)) {}
 
-  /// For an input's gradient: whether the copy engine can bring the weights as they lie.
-  [[nodiscard]] bool can_turn(const View& weight) const {
+  /// For an input's gradient: whether TMA can load the layer's weights in place, which spares a transposed copy.
+  [[nodiscard]] bool can_read_transposed(const View& weight) const {
     const int size = size_of(dtype);
-    return detail::kVariants[plan.variant].turns_weights(shape.math) && shape.groups == 1 &&
+    return detail::kVariants[plan.variant].transposes_weights(shape.math) && shape.groups == 1 &&
            lies_on_chunk(weight.data) && weight.shape[0] * size % kLineBytes == 0 &&
            shape.width * size % kChunkBytes == 0;
   }
 };
 
-/// A product in three steps, so that two of them can run side by side.
+/// An implicit GEMM in three steps (set up, multiply, reduce), so that two of them can run side by side.
 class SparseProduct {
  public:
-  /// `operands` has all that is not gathered. This makes whatever else the product reads.
+  /// `operands` has all that is not gathered. The constructor queues the kernels that make any other table or matrix
+  /// which the plan needs.
   SparseProduct(Queue& queue, const Planned& planned, const Gathered& gathered, const Problem& operands,
                 const View& result, const ConvOptions& options)
       : queue_(queue),
         math_(planned.shape.math),
         plan_(planned.plan),
         problem_(problem_of(planned.shape, gathered, operands)),
-        delivery_(queue, plan_, problem_, planned.dtype, result) {
+        reduction_(queue, plan_, problem_, planned.dtype, result) {
     if (options.algorithm == Algorithm::kImplicit || options.algorithm == Algorithm::kImplicitSplitK) {
       problem_.table.masks = nullptr;
     } else if (options.algorithm == Algorithm::kExplicit) {
@@ -77,13 +78,13 @@ class SparseProduct {
     }
   }
 
-  /// `beside` is as in `Launch`.
-  void start(bool beside = false) {
-    problem_.beside = beside;
+  /// `pdl_skip_wait` is as in `Launch`.
+  void start(bool pdl_skip_wait = false) {
+    problem_.pdl_skip_wait = pdl_skip_wait;
     multiply(queue_, plan_, math_, problem_);
   }
-  [[nodiscard]] bool has_parts() const { return delivery_.has_parts(); }
-  void finish(bool beside = false) const { delivery_.finish(beside); }
+  [[nodiscard]] bool has_parts() const { return reduction_.has_parts(); }
+  void finish(bool pdl_skip_wait = false) const { reduction_.finish(pdl_skip_wait); }
   void run() { start(), finish(); }
 
  private:
@@ -107,10 +108,10 @@ class SparseProduct {
   Math math_;
   detail::Plan plan_;
   SparseProblem problem_;
-  Delivery delivery_;
+  SplitKReduction reduction_;
 };
 
-/// Multiplies each output row by every tap's weights, and then adds up what each input row is owed.
+/// Multiplies each output row by every tap's weights, and then adds up the terms that belong to each input row.
 void explicit_input_grad(Queue& queue, const DeviceMap& map, const View& output_grad, const View& weight,
                          const View& input_grad, ConvOptions options) {
   View terms{
@@ -136,21 +137,21 @@ void multiply_for_grads(Queue& queue, const DeviceMap& map, const View& input, c
   Matrix input_rows;
   Problem for_input, for_weight;
   Matrix& output_rows = for_weight.dense;
-  Preparation preparation(dtype);
-  preparation.add_rows(output_rows, rows_of(output_grad), options.groups);
+  OperandPacker packer(dtype);
+  packer.add_rows(output_rows, rows_of(output_grad), options.groups);
   if (grads.input) {
     input_plan.emplace(queue, Product::kFeatures, table, dtype, output_grad.shape[1], *grads.input, options,
                        Setting{.submanifold = map.submanifold});
-    for_input.turned = input_plan->can_turn(weight);
+    for_input.transposed = input_plan->can_read_transposed(weight);
     for_input.mirrored = mirrored;
-    for_input.turned ? preparation.add_rows(for_input.dense, rows_of(weight))
-                     : preparation.add_adjoint(for_input.dense, rows_of(weight), options.groups, mirrored);
+    for_input.transposed ? packer.add_rows(for_input.dense, rows_of(weight))
+                         : packer.add_adjoint(for_input.dense, rows_of(weight), options.groups, mirrored);
   }
-  if (grads.weight) preparation.add_rows(input_rows, rows_of(input), options.groups);
-  preparation.run(queue);
+  if (grads.weight) packer.add_rows(input_rows, rows_of(input), options.groups);
+  packer.run(queue);
 
-  // The weights' jobs are the longer and less equal. They go first if the others go to whichever multiprocessor is
-  // free.
+  // The weight gradient's jobs are the longer and less equal. They go first if the input gradient is not persistent,
+  // since its blocks then fill whichever multiprocessors fall free.
   const bool weights_first = input_plan && !input_plan->plan.persistent;
   std::optional<SparseProduct> of_input, of_weight;
   std::optional<RowSum> of_bias;
@@ -159,7 +160,7 @@ void multiply_for_grads(Queue& queue, const DeviceMap& map, const View& input, c
     of_input.emplace(queue, *input_plan, Gathered{table, repeats, output_rows}, for_input, *grads.input, options);
   }
   if (grads.weight) {
-    const Planned planned(queue, Product::kWeights, map.table, dtype, input.shape[1], *grads.weight, options,
+    const Planned planned(queue, Product::kWgrad, map.table, dtype, input.shape[1], *grads.weight, options,
                           {.followed = weights_first});
     of_weight.emplace(queue, planned, Gathered{map.table, {}, input_rows}, for_weight, *grads.weight, options);
   }
@@ -168,19 +169,19 @@ void multiply_for_grads(Queue& queue, const DeviceMap& map, const View& input, c
 
   std::array products{&of_input, &of_weight};
   if (weights_first) std::swap(products[0], products[1]);
-  bool beside = false;
-  if (int{of_input.has_value()} + int{of_weight.has_value()} + int{of_bias.has_value()} > 1) queue.settle();
+  bool pdl_skip_wait = false;
+  if (int{of_input.has_value()} + int{of_weight.has_value()} + int{of_bias.has_value()} > 1) queue.pdl_fence();
   for (auto* product : products) {
-    if (*product) (*product)->start(std::exchange(beside, true));
+    if (*product) (*product)->start(std::exchange(pdl_skip_wait, true));
   }
-  if (of_bias) of_bias->start(beside);
-  beside = false;
+  if (of_bias) of_bias->start(pdl_skip_wait);
+  pdl_skip_wait = false;
   const auto adds = [](const std::optional<SparseProduct>& product) { return product && product->has_parts(); };
-  if (int{adds(of_input)} + int{adds(of_weight)} + int{of_bias.has_value()} > 1) queue.settle();
+  if (int{adds(of_input)} + int{adds(of_weight)} + int{of_bias.has_value()} > 1) queue.pdl_fence();
   for (const auto* product : products) {
-    if (adds(*product)) (*product)->finish(std::exchange(beside, true));
+    if (adds(*product)) (*product)->finish(std::exchange(pdl_skip_wait, true));
   }
-  if (of_bias && grads.bias) of_bias->finish(*grads.bias, beside);
+  if (of_bias && grads.bias) of_bias->finish(*grads.bias, pdl_skip_wait);
 }
 
 }  // namespace
@@ -188,19 +189,19 @@ void multiply_for_grads(Queue& queue, const DeviceMap& map, const View& input, c
 void conv(Queue& queue, const DeviceMap& map, const View& input, const View& weight, const std::optional<View>& bias,
           const View& output, const ConvOptions& options, const Epilogue& epilogue) {
   if (map.output_rows == 0) return;
-  const bool direct = is_depthwise(weight, options) && map.input_rows > 0;
-  const int groups = direct ? 1 : options.groups;
+  const bool channelwise = is_depthwise(weight, options) && map.input_rows > 0;
+  const int groups = channelwise ? 1 : options.groups;
   Matrix rows;
   Problem operands;
-  Finish& finish = operands.finish;
-  finish.relu = epilogue.activation == Activation::kRelu;
-  Preparation preparation(input.dtype);
-  preparation.add_rows(rows, rows_of(input), groups);
-  if (!direct) preparation.add_rows(operands.dense, rows_of(weight));
-  if (bias) preparation.add_rows(finish.bias, rows_of(*bias), groups);
-  if (epilogue.residual) preparation.add_rows(finish.residual, rows_of(*epilogue.residual), groups);
-  preparation.run(queue);
-  if (direct) return depthwise(queue, {map.table, {}, rows}, weight, false, finish, output);
+  DeviceEpilogue& packed = operands.epilogue;
+  packed.relu = epilogue.activation == Activation::kRelu;
+  OperandPacker packer(input.dtype);
+  packer.add_rows(rows, rows_of(input), groups);
+  if (!channelwise) packer.add_rows(operands.dense, rows_of(weight));
+  if (bias) packer.add_rows(packed.bias, rows_of(*bias), groups);
+  if (epilogue.residual) packer.add_rows(packed.residual, rows_of(*epilogue.residual), groups);
+  packer.run(queue);
+  if (channelwise) return depthwise(queue, {map.table, {}, rows}, weight, false, packed, output);
   const Planned planned(queue, Product::kFeatures, map.table, input.dtype, input.shape[1], output, options,
                         {.submanifold = map.submanifold});
   SparseProduct(queue, planned, {map.table, {}, rows}, operands, output, options).run();
@@ -208,7 +209,8 @@ void conv(Queue& queue, const DeviceMap& map, const View& input, const View& wei
 
 void conv_grads(Queue& queue, const DeviceMap& map, const View& input, const View& weight, const View& output_grad,
                 ConvGrads grads, const ConvOptions& options) {
-  // Each special way takes its gradients off the list.
+  // Each special case below computes a gradient and removes it from `grads`. The implicit GEMMs compute those that
+  // remain.
   const auto take = [](std::optional<View>& grad) { return *std::exchange(grad, {}); };
   const auto clear = [&](std::optional<View>& grad) {
     if (grad) queue.fill(grad->data, 0, grad->bytes());

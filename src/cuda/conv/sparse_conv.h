@@ -1,4 +1,5 @@
-// A sparse convolution's three passes as matrix products.
+// A sparse convolution's three passes, as implicit GEMMs unless the layer is depthwise or the explicit algorithm is
+// asked for.
 #pragma once
 
 #include <optional>

@@ -1,5 +1,5 @@
-// Adds up a tile's splits, which are the blocks of one cluster, through their shared memory. That spares a small layer
-// the parts in global memory and the launch that adds them.
+// Split-K within a cluster: a tile's splits are the cluster's blocks, and add up their sums through distributed shared
+// memory. That spares a small layer the partial sums in global memory and the launch that reduces them.
 #pragma once
 
 #include "cuda/gemm/tile.cuh"
@@ -8,21 +8,22 @@
 
 namespace tapconv::cuda {
 
-/// The tile's strips of 16 rows are dealt among the blocks. Each leaves its sums for the others' strips where its
-/// stages were, and they fetch them. Writing into another block's stages would be as safe, but racecheck reports it.
+/// The tile's accumulators, of 16 rows each, are dealt among the blocks. A block writes those that it does not own over
+/// its own stages, and their owners fetch them. Writing into another block's stages would be as safe, but racecheck
+/// reports it.
 template <class Tile>
 class ClusterSum {
-  static constexpr int kSums = Tile::kWidth / 2;
-  static constexpr int kStripBytes = 32 * kSums * sizeof(float);
-  static_assert(Tile::kHeight / 16 * kStripBytes <= Tile::kStages * Tile::kStageBytes);
+  static constexpr int kSums = Tile::kBlockN / 2;
+  static constexpr int kAccumulatorBytes = 32 * kSums * sizeof(float);
+  static_assert(Tile::kBlockM / 16 * kAccumulatorBytes <= Tile::kStages * Tile::kStageBytes);
 
  public:
-  /// For the strip at `top`, in the block of this `split`.
+  /// Serves the accumulator whose first row is `top`, in the block that runs this `split`.
   __device__ ClusterSum(std::uint32_t stages, int splits, int split, int top)
       : splits_(splits),
         split_(split),
         own_((top / 16 & (splits - 1)) == split),
-        place_(stages + top / 16 * kStripBytes + threadIdx.x % 32 * sizeof(float4)) {}
+        place_(stages + top / 16 * kAccumulatorBytes + threadIdx.x % 32 * sizeof(float4)) {}
 
   [[nodiscard]] __device__ bool is_own() const { return own_; }
 
@@ -50,27 +51,28 @@ class ClusterSum {
   std::uint32_t place_;
 };
 
-/// Returns a bit for each of the warp's strips that another block has taken. The others then hold whole sums.
-template <class Tile, class Strip, int kStrips, class Top>
-__device__ __forceinline__ unsigned add_in_cluster(Strip (&strips)[kStrips], Top top, std::uint32_t stages, int splits,
-                                                   int split) {
+/// Returns a bit for each of the warp's accumulators that another block owns. The warp's other accumulators then hold
+/// whole sums.
+template <class Tile, class Accumulator, int kAccumulators, class Top>
+__device__ __forceinline__ unsigned add_in_cluster(Accumulator (&accumulators)[kAccumulators], Top top,
+                                                   std::uint32_t stages, int splits, int split) {
   const auto sum = [&](int i) { return ClusterSum<Tile>(stages, splits, split, ptx::keep(top(i))); };
   unsigned taken = 0;
   ptx::sync_cluster();
 #pragma unroll
-  for (int i = 0; i < kStrips; ++i) {
-    if (!sum(i).is_own()) sum(i).leave(strips[i].sums), taken |= 1 << i;
+  for (int i = 0; i < kAccumulators; ++i) {
+    if (!sum(i).is_own()) sum(i).leave(accumulators[i].sums), taken |= 1 << i;
   }
   ptx::sync_cluster();
 #pragma unroll
-  for (int i = 0; i < kStrips; ++i) {
-    if (sum(i).is_own()) sum(i).fetch(strips[i].sums);
+  for (int i = 0; i < kAccumulators; ++i) {
+    if (sum(i).is_own()) sum(i).fetch(accumulators[i].sums);
   }
   ptx::sync_cluster();  // No block may end while another reads from it.
   return taken;
 }
 
-/// What a thread without strips does meanwhile.
+/// The producer's threads, which have no accumulators, call this to join the three barriers of `add_in_cluster`.
 __device__ inline void await_adding_in_cluster() { ptx::sync_cluster(), ptx::sync_cluster(), ptx::sync_cluster(); }
 
 }  // namespace tapconv::cuda

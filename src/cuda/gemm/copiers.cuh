@@ -1,4 +1,5 @@
-// The copies that fill a stage of a convolution's products. Each kind of map has a loader that only says which rows.
+// The copies that fill a stage of an implicit GEMM. The sparse and dense loaders derive from these classes, and only
+// work out which rows to copy.
 #pragma once
 
 #include "cuda/gemm/tile.cuh"
@@ -6,7 +7,7 @@
 
 namespace tapconv::cuda {
 
-/// A thread of a loader.
+/// One thread's place in a loader: its team, which copies a line, and its lane, which copies one chunk of that line.
 class Copier {
  protected:
   __device__ explicit Copier(int thread)
@@ -16,7 +17,7 @@ class Copier {
   const std::uint32_t offset_;  ///< Of this thread's first chunk in a stage.
 };
 
-/// For `gathered rows * weights`.
+/// Copies the operands of `gathered rows * weights`: the forward pass, or the input's gradient.
 ///
 /// The sum runs over taps and, within each, over its channels, a chunk at a time. Each thread of a team keeps its own
 /// place in that sequence, so several narrow taps fold into one stage and no width needs padding beyond a chunk.
@@ -28,23 +29,23 @@ class FeatureCopier : public Copier {
   struct Step {
     Pack<int, kTeamRows> rows[Tile::kSlabs];
     const std::byte* source;  ///< This thread's chunk of row 0.
-    int weight_chunk;         ///< Its place in a row of the weights.
-    int weight_row;           ///< The first of the tile.
+    int weight_chunk;         ///< The same chunk's place in a row of the weights.
+    int weight_row;           ///< The tile's first row of the weights.
     unsigned live;            ///< A bit for each slab that has this thread's tap.
   };
 
   __device__ FeatureCopier(const Problem& problem, int thread) : Copier(thread), problem_(problem) {}
 
-  [[nodiscard]] __device__ bool has_turned_weights() const { return problem_.turned; }
+  [[nodiscard]] __device__ bool has_transposed_weights() const { return problem_.transposed; }
 
-  /// On chips with a copy engine, every warp calls this before `copy`.
-  __device__ void copy_box(int warp, const Step& step, std::uint32_t stage, std::uint32_t barrier) const {
-    if (!problem_.boxed || warp != 0 || !ptx::is_elected()) return;
-    if constexpr (Tile::kTurnsWeights) {
-      if (problem_.turned) return copy_turned_boxes(step, stage, barrier);
+  /// Starts the TMA load of the weights. In the sm90 pipeline every loading warp calls this before `copy`.
+  __device__ void tma_load(int warp, const Step& step, std::uint32_t stage, std::uint32_t barrier) const {
+    if (!problem_.uses_tma || warp != 0 || !ptx::is_elected()) return;
+    if constexpr (Tile::kTransposesWeights) {
+      if (problem_.transposed) return tma_load_transposed(step, stage, barrier);
     }
-    ptx::copy_box(stage + Tile::kABytes, problem_.boxes, {step.weight_chunk * Tile::kChunkElements, step.weight_row, 0},
-                  Tile::kBBytes, barrier);
+    ptx::tma_load(stage + Tile::kABytes, problem_.tensor_map,
+                  {step.weight_chunk * Tile::kChunkElements, step.weight_row, 0}, Tile::kBBytes, barrier);
   }
 
   __device__ void copy(const Step& step, std::uint32_t stage) const {
@@ -65,7 +66,7 @@ class FeatureCopier : public Copier {
   }
 
   __device__ void copy_weights(const Step& step, std::uint32_t stage) const {
-    if (problem_.boxed) return;
+    if (problem_.uses_tma) return;
     // Rows of the next group are harmless: they reach only sums that are never stored.
     const int row = step.weight_row + team_;
     const int rows = step.live != 0 ? problem_.groups * problem_.width - row : 0;
@@ -73,21 +74,21 @@ class FeatureCopier : public Copier {
     const uint4* weights =
         reinterpret_cast<const uint4*>(problem_.dense.data) + std::int64_t{pitch} * row + step.weight_chunk;
 #pragma unroll
-    for (int line = 0; line < Tile::kWidth; line += kTeams) {
+    for (int line = 0; line < Tile::kBlockN; line += kTeams) {
       ptx::copy16(stage + offset_ + Tile::kABytes + line * kLineBytes, displaced(weights, line * kChunkBytes, pitch),
                   line < rows);
     }
   }
 
  private:
-  /// Columns of the next tap are harmless too.
-  __device__ void copy_turned_boxes(const Step& step, std::uint32_t stage, std::uint32_t barrier) const {
+  /// A box may reach into the next tap's columns, which is harmless: they reach only sums that are never stored.
+  __device__ void tma_load_transposed(const Step& step, std::uint32_t stage, std::uint32_t barrier) const {
     int tap = step.weight_chunk;
     const int channel = problem_.chunks.take(tap) * Tile::kChunkElements;
     const int column = (problem_.mirrored ? problem_.taps - 1 - tap : tap) * problem_.width + step.weight_row;
 #pragma unroll
-    for (int panel = 0; panel < Tile::kWidth / Tile::kDepth; ++panel) {
-      ptx::copy_box(stage + Tile::kABytes + panel * Tile::kPanelBytes, problem_.boxes,
+    for (int panel = 0; panel < Tile::kBlockN / Tile::kDepth; ++panel) {
+      ptx::tma_load(stage + Tile::kABytes + panel * Tile::kPanelBytes, problem_.tensor_map,
                     {column + panel * Tile::kDepth, channel, 0}, Tile::kPanelBytes, barrier);
     }
   }
@@ -95,15 +96,15 @@ class FeatureCopier : public Copier {
   const Problem& problem_;
 };
 
-/// For `gathered rows, transposed * output gradient`.
+/// Copies the operands of `gathered rows, transposed * output gradient`: the weights' gradient.
 ///
 /// A tile covers a stretch of (tap, channel), so narrow layers share one load of the gradient among several taps. Lines
 /// past the last tap or channel hold the last tap again, or zeros: they reach only sums that are never stored.
 template <class Tile>
-class WeightCopier : public Copier {
+class WgradCopier : public Copier {
  public:
   static constexpr int kTeamRows = Tile::kDepth / kTeams;
-  static constexpr int kPanels = Tile::kHeight / Tile::kDepth;
+  static constexpr int kPanels = Tile::kBlockM / Tile::kDepth;
   static constexpr bool kMayBeNear = detail::kVariants[Tile::kIndex].addressing == Addressing::kDense;
   static constexpr int kTileChunks = kPanels * kLineChunks;
 
@@ -112,18 +113,18 @@ class WeightCopier : public Copier {
     Pack<int, kTeamRows> outputs;
     const std::byte* input_source[kPanels];  ///< This thread's chunk of row 0.
     const std::byte* output_source;
-    int output_chunks;  ///< From this thread's first to the end of the group.
+    int output_chunks;  ///< Chunks from this thread's first to the group's end.
     unsigned live;      ///< A bit for each slab of the tile that has something to multiply.
   };
 
-  __device__ WeightCopier(const Problem& problem, int thread) : Copier(thread), problem_(problem) {}
+  __device__ WgradCopier(const Problem& problem, int thread) : Copier(thread), problem_(problem) {}
 
   __device__ void announce(const ConvJob<Tile>& /*job*/) const {}
-  __device__ void copy_box(int /*warp*/, const Step& /*step*/, std::uint32_t /*stage*/,
+  __device__ void tma_load(int /*warp*/, const Step& /*step*/, std::uint32_t /*stage*/,
                            std::uint32_t /*barrier*/) const {}
 
   __device__ void copy(const Step& step, std::uint32_t stage) const {
-    constexpr int kWidthChunks = Tile::kWidth / Tile::kChunkElements;
+    constexpr int kWidthChunks = Tile::kBlockN / Tile::kChunkElements;
     stage += offset_;
     const auto copy_inputs = [&](auto near) {
 #pragma unroll
@@ -166,7 +167,7 @@ class WeightCopier : public Copier {
     output_chunks_ = problem_.dense.chunks() - chunk;
   }
 
-  /// A step that lacks only its rows.
+  /// Returns a step with all but its row numbers filled in.
   [[nodiscard]] __device__ Step aimed(bool done, unsigned live) const {
     Step step;
 #pragma unroll

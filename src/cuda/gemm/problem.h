@@ -1,4 +1,4 @@
-// The arguments of the matrix products, and the one way to launch each kind.
+// The arguments of the GEMM kernels, and the one way to launch each kind.
 #pragma once
 
 #include <cuda.h>
@@ -21,7 +21,7 @@ using detail::kLineBytes;
 using detail::Math;
 using detail::Window;
 
-/// The unit of every copy.
+/// A chunk is the unit of every copy: what one thread moves with one instruction.
 inline constexpr int kChunkBytes = 16;
 
 __host__ __device__ inline bool lies_on_chunk(const void* address) {
@@ -39,7 +39,8 @@ struct Matrix {
   [[nodiscard]] constexpr const std::byte* group(int index) const { return data + std::int64_t{group_bytes} * index; }
 };
 
-/// The matrix [slots, taps * channels] of the rows that a table names, for each group. It is never stored.
+/// The matrix [slots, taps * channels] of the rows that a table names, for each group. An implicit GEMM reads it
+/// through the table and never stores it.
 struct Gathered {
   Table table;
   Repeats repeats;  ///< Empty unless the table is an adjoint's.
@@ -47,7 +48,7 @@ struct Gathered {
 };
 
 /// What a forward pass adds to its sums, and then does to them. Either matrix may be absent.
-struct Finish {
+struct DeviceEpilogue {
   Matrix bias, residual;
   bool relu = false;
 };
@@ -61,31 +62,31 @@ struct Results {
   bool channels_first = false;   ///< Whether a dense layer's features go to [samples, pitch, cells] instead.
 };
 
-/// One of the two products of a convolution, without its map.
+/// The implicit GEMM of a convolution (see `Product`), without its map.
 struct Problem {
   Matrix source;  ///< The rows that the map names.
   int taps = 0;
-  /// For features, the weights [groups * width, taps * channels], in which a "row" is one tap's channels.
-  /// For weights, the output's gradient [rows, groups * width].
+  /// The operand that is not gathered. For `kFeatures` it is the weights [groups * width, taps * channels], in which a
+  /// "row" is one tap's channels. For `kWgrad` it is the output's gradient [rows, groups * width].
   Matrix dense;
   /// For an input's gradient, `dense` may instead be the layer's weights as they lie, [channels, taps * width], and
-  /// `mirrored` reverses their taps. See `Variant::turns_weights`.
-  bool turned = false, mirrored = false;
+  /// `mirrored` reverses their taps. See `Variant::transposes_weights`.
+  bool transposed = false, mirrored = false;
   int groups = 1;
-  int width = 0;  ///< Of one group's results.
-  Finish finish;  ///< A dense product has only the bias.
-  /// [rows, groups * width] for features; [groups * width, taps * channels] for weights.
+  int width = 0;            ///< The GEMM's N: the columns of one group's results.
+  DeviceEpilogue epilogue;  ///< A dense product has only the bias.
+  /// [rows, groups * width] for features; [groups * width, taps * channels] for a weight gradient.
   Results results;
-  bool beside = false;  ///< As in `Launch`.
+  bool pdl_skip_wait = false;  ///< As in `Launch`.
 
   // Set by `multiply`.
   Divisor tiles_across, group_count, tiles_down, splits, chunks;
   int jobs = 0;
   bool tapered = false;  ///< Whether later splits of a sparse weight gradient are shorter, so that all end together.
   bool by_split = false, clustered = false;  ///< The plan's `regrouped` and `clustered`.
-  bool near = false;   ///< Whether rows are so short that they are better read through the nearest cache.
-  bool boxed = false;  ///< Whether the copy engine loads `dense`, through `boxes`.
-  CUtensorMap boxes{};
+  bool near = false;      ///< Whether rows are so short that they are better read through the L1 cache.
+  bool uses_tma = false;  ///< Whether TMA loads `dense`, through `tensor_map`.
+  CUtensorMap tensor_map{};
 };
 
 struct SparseProblem : Problem {
@@ -105,12 +106,12 @@ void multiply(const Queue& queue, const detail::Plan& plan, Math math, DenseProb
 /// Runs the plan's kernel on a problem of its kind, which has this many jobs. A resident kernel needs
 /// room for the weights.
 void launch(const Queue& queue, const detail::Plan& plan, Math math, int jobs, void* problem, int weight_bytes = 0,
-            bool beside = false);
+            bool pdl_skip_wait = false);
 
-/// Describes an array to the copy engine, in swizzled boxes of `lines` lines. `extent` starts with the contiguous axis,
-/// and `pitch` has the other two axes' bytes.
-CUtensorMap make_boxes(const void* data, int element_bytes, const std::array<cuuint64_t, 3>& extent,
-                       const std::array<cuuint64_t, 2>& pitch, int lines);
+/// Makes a TMA tensor map whose boxes are `lines` swizzled lines. `extent` starts with the contiguous axis, and `pitch`
+/// has the other two axes' strides in bytes.
+CUtensorMap make_tensor_map(const void* data, int element_bytes, const std::array<cuuint64_t, 3>& extent,
+                            const std::array<cuuint64_t, 2>& pitch, int lines);
 
 /// One instantiation of a pipeline.
 struct Kernel {
@@ -119,8 +120,7 @@ struct Kernel {
   int shared_bytes = 0;
 };
 
-/// Each is defined in the folder of its kind, by the file that is compiled for its chips. `variant` indexes
-/// `kVariants`.
+/// Each of these finds a kernel, and is defined in the folder of its addressing. `variant` indexes `kVariants`.
 Kernel sparse_sm90_kernel(int variant, Math math);
 Kernel sparse_sm80_kernel(int variant, Math math);
 Kernel resident_kernel(int variant, Math math);

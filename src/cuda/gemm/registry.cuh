@@ -1,9 +1,9 @@
 // Instantiates a pipeline for each row of the table of variants.
 //
 // A pipeline is a template over a tile, to which each kind of addressing adds its `Problem`, `Job`, `Loader` and
-// `Strip`. A loader works in two steps, which lets a pipeline read a map ahead of the rows that it names: `next` finds
-// what one stage holds, and `copy` starts that stage's copies. A lone warp issues an instruction only every few cycles,
-// so both are kept short and free of branches.
+// `Accumulator`. A loader works in two steps, which lets a pipeline read a map ahead of the rows that it names: `next`
+// finds what one stage holds, and `copy` starts that stage's copies. A lone warp issues an instruction only every few
+// cycles, so both are kept short and free of branches.
 #pragma once
 
 #include <array>
@@ -15,10 +15,10 @@ namespace tapconv::cuda {
 
 inline constexpr int kMaths = static_cast<int>(Math::kFloat64) + 1;
 
-/// Only a sparse product is ever launched beside another kernel.
+/// Whether a kernel skips PDL's wait. Only a sparse product is ever launched so.
 template <class Tile>
-__device__ bool runs_beside(const typename Tile::Problem& problem) {
-  if constexpr (Tile::kAddressing == Addressing::kSparse) return problem.beside;
+__device__ bool pdl_skips_wait(const typename Tile::Problem& problem) {
+  if constexpr (Tile::kAddressing == Addressing::kSparse) return problem.pdl_skip_wait;
   return false;
 }
 

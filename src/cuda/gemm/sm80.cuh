@@ -1,5 +1,5 @@
-// The pipeline for every other chip, and for true float32 and float64 on Hopper too.
-// A block of four warps runs one job. All of them load, a few stages ahead, and all multiply with mma.sync.
+// The multistage pipeline, for every chip but Hopper, and for true float32 and float64 on Hopper too. A block of four
+// warps runs one job. All of them load with cp.async, a few stages ahead, and all multiply with mma.sync.
 #pragma once
 
 #include "cuda/gemm/registry.cuh"
@@ -19,22 +19,23 @@ struct Fragment {
 
   std::conditional_t<kSize == 8, double[2], std::uint32_t[4]> values;
 
-  /// `flag` is the one that says whether this operand is transposed, where that varies.
+  /// `flag` says whether this operand is transposed, in a tile where that varies from stage to stage.
   __device__ void load(std::uint32_t operand, int top, int slice, bool flag) {
-    const bool turned = Tile::kMixed ? flag : Tile::kTransposed;
+    const bool transposed = Tile::kMixed ? flag : Tile::kTransposed;
     const int lane = threadIdx.x % 32;
     const auto at = [&](int row, int depth) {
-      return operand + offset(top + row, slice * kSliceDepth + depth, turned);
+      return operand + offset(top + row, slice * kSliceDepth + depth, transposed);
     };
     if constexpr (kSize == 8) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) ptx::load_shared(values[i], at(8 * i + lane / 4, lane % 4));
-    } else if (!turned) {
+    } else if (!transposed) {
       ptx::load_matrices<false>(values, at(lane % 16, lane / 16 * kSliceDepth / 2));
     } else if constexpr (kSize == 2) {
       ptx::load_matrices<true>(values, at(lane & 8, lane % 8 + lane / 16 * 8));
     } else {
-      // If both operands come this way they may walk the slice in any one order, and the second meets no bank twice.
+      // Two transposed operands may walk the slice in any order that they share, so they take one without bank
+      // conflicts.
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         ptx::load_shared(values[i],
@@ -45,10 +46,10 @@ struct Fragment {
   }
 
  private:
-  __device__ static std::uint32_t offset(unsigned row, unsigned depth, bool turned) {
-    const unsigned panel = turned ? row / Tile::kDepth : 0;
-    const unsigned byte = (turned ? row % Tile::kDepth : depth) * kSize;
-    return panel * Tile::kPanelBytes + swizzled(turned ? depth : row, byte / kChunkBytes) + byte % kChunkBytes;
+  __device__ static std::uint32_t offset(unsigned row, unsigned depth, bool transposed) {
+    const unsigned panel = transposed ? row / Tile::kDepth : 0;
+    const unsigned byte = (transposed ? row % Tile::kDepth : depth) * kSize;
+    return panel * Tile::kPanelBytes + swizzled(transposed ? depth : row, byte / kChunkBytes) + byte % kChunkBytes;
   }
 };
 
@@ -82,44 +83,44 @@ template <class Tile>
 class WarpTile {
   using Problem = typename Tile::Problem;
   using Job = typename Tile::Job;
-  static constexpr int kWarpsAcross = Tile::kWidth >= 128 ? 2 : 1;
-  static constexpr int kColumns = Tile::kWidth / kWarpsAcross;
-  static constexpr int kStrips = Tile::kHeight * kWarpsAcross / 4 / 16;
-  // Three products to a slice are work enough for one turn of the loop.
+  static constexpr int kWarpsAcross = Tile::kBlockN >= 128 ? 2 : 1;
+  static constexpr int kColumns = Tile::kBlockN / kWarpsAcross;
+  static constexpr int kAccumulators = Tile::kBlockM * kWarpsAcross / 4 / 16;
+  // True float32 takes three products for each slice, which is work enough for one iteration without unrolling.
   static constexpr int kUnroll = Tile::kMath == Math::kFloat32 ? 1 : kSlices;
 
  public:
   __device__ WarpTile(const Problem& problem, const Job& job)
-      : top_(threadIdx.x / 32 / kWarpsAcross * kStrips * 16), left_(threadIdx.x / 32 % kWarpsAcross * kColumns) {
+      : top_(threadIdx.x / 32 / kWarpsAcross * kAccumulators * 16), left_(threadIdx.x / 32 % kWarpsAcross * kColumns) {
 #pragma unroll
-    for (int i = 0; i < kStrips; ++i) strips_[i].start(problem, job, top_ + 16 * i, left_);
+    for (int i = 0; i < kAccumulators; ++i) accumulators_[i].start(problem, job, top_ + 16 * i, left_);
   }
 
   __device__ void multiply(std::uint32_t stage, unsigned flags) {
     if ((flags >> top_ / kSlabRows & 1) == 0) return;
 #pragma unroll kUnroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      Fragment<Tile> a[kStrips];
+      Fragment<Tile> a[kAccumulators];
 #pragma unroll
-      for (int i = 0; i < kStrips; ++i) a[i].load(stage, top_ + 16 * i, slice, flags & kATransposed);
+      for (int i = 0; i < kAccumulators; ++i) a[i].load(stage, top_ + 16 * i, slice, flags & kATransposed);
 #pragma unroll
       for (int n = 0; n < kColumns; n += 16) {
         Fragment<Tile> b;
         b.load(stage + Tile::kABytes, left_ + n, slice, flags & kBTransposed);
 #pragma unroll
-        for (int i = 0; i < kStrips; ++i) multiply_fragments(strips_[i].sums + n / 2, a[i], b);
+        for (int i = 0; i < kAccumulators; ++i) multiply_fragments(accumulators_[i].sums + n / 2, a[i], b);
       }
     }
   }
 
   __device__ void store(const Problem& problem, const Job& job) {
 #pragma unroll
-    for (int i = 0; i < kStrips; ++i) strips_[i].store(problem, job, top_ + 16 * i, left_);
+    for (int i = 0; i < kAccumulators; ++i) accumulators_[i].store(problem, job, top_ + 16 * i, left_);
   }
 
  private:
   const int top_, left_;
-  typename Tile::template Strip<kColumns> strips_[kStrips];
+  typename Tile::template Accumulator<kColumns> accumulators_[kAccumulators];
 };
 
 template <class Tile>
@@ -127,14 +128,14 @@ __global__ void __launch_bounds__(kLoadThreads, Tile::kBlocks)
     product(const __grid_constant__ typename Tile::Problem problem) {
   extern __shared__ __align__(1024) std::byte shared[];
   const auto base = ptx::keep(__cvta_generic_to_shared(shared));
-  ptx::follow_earlier_kernels(runs_beside<Tile>(problem));
+  ptx::pdl_wait_and_trigger(pdl_skips_wait<Tile>(problem));
   const typename Tile::Job job(problem, blockIdx.x);
   typename Tile::Loader loader(problem, threadIdx.x);
   loader.start(job);
   auto step = loader.next();
   WarpTile<Tile> tile(problem, job);
 
-  // Each turn loads one stage and multiplies the oldest. `live` queues their flags, a byte to a stage; it empties
+  // Each iteration loads one stage and multiplies the oldest. `live` queues their flags, a byte to a stage; it empties
   // only at the end, since every step of a job has a live slab.
   unsigned live = 0;
   int index = 0;
@@ -151,7 +152,7 @@ __global__ void __launch_bounds__(kLoadThreads, Tile::kBlocks)
   } while (live != 0);
   tile.store(problem, job);
   ptx::wait_for_copies<0>();
-  if (runs_beside<Tile>(problem)) ptx::outlast_earlier_kernels();
+  if (pdl_skips_wait<Tile>(problem)) ptx::pdl_wait_before_exit();
 }
 
 template <class Tile>

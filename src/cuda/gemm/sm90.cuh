@@ -1,5 +1,6 @@
-// The Hopper pipeline. One warpgroup loads stages into a ring, and the others multiply them with wgmma.
-// A block may run many jobs, and the loader runs ahead into the next while the last one is being stored.
+// The warp-specialised pipeline for Hopper. A producer warpgroup loads stages into a ring, with cp.async and TMA, and
+// the math warpgroups multiply them with wgmma. A persistent block runs many jobs, and its producer runs ahead into the
+// next job while the last one is being stored.
 #pragma once
 
 #include "cuda/gemm/cluster_sum.cuh"
@@ -13,9 +14,9 @@
 
 namespace tapconv::cuda::sm90 {
 
-/// The stages, and behind them each one's two barriers and header, which holds its flags.
-/// `full` opens when the loader's copies have landed and it has written the header; `empty` when every multiplying
-/// warp of the cluster has finished with the stage.
+/// The ring of stages in shared memory. Behind the stages lie each one's two mbarriers and its header, which holds its
+/// flags. `full` completes when the producer's copies have landed and it has written the header; `empty` completes when
+/// every math warp of the cluster has finished with the stage.
 template <class Tile>
 class Ring {
   static constexpr int kControlBytes = 24;
@@ -26,7 +27,7 @@ class Ring {
   __device__ explicit Ring(void* shared) : base_(ptx::keep(__cvta_generic_to_shared(shared))) {
     if (threadIdx.x < Tile::kStages) {
       ptx::barrier_init(control(threadIdx.x), (Tile::kMixed ? 2 : 1) * kLoadThreads + 1);
-      ptx::barrier_init(control(threadIdx.x) + 8, Tile::kCluster * Tile::kGroups * kGroupThreads / 32);
+      ptx::barrier_init(control(threadIdx.x) + 8, Tile::kCluster * Tile::kMathWarpgroups * kWarpgroupThreads / 32);
     }
     ptx::fence_async_proxy();
     Tile::kCluster == 1 ? __syncthreads() : ptx::sync_cluster();
@@ -65,16 +66,16 @@ template <class Tile, class Step>
 __device__ __forceinline__ void fill_stage(const typename Tile::Loader& loader, const Step& step, bool last,
                                            Ring<Tile>& ring, int warp) {
   unsigned header = __reduce_or_sync(kWholeWarp, step.live) | (last ? kLastStage : 0);
-  if constexpr (Tile::kTurnsWeights) header |= loader.has_turned_weights() ? kBTransposed : 0;
+  if constexpr (Tile::kTransposesWeights) header |= loader.has_transposed_weights() ? kBTransposed : 0;
   ring.wait_until_empty();
-  loader.copy_box(warp, step, ring.stage(), ring.full());
+  loader.tma_load(warp, step, ring.stage(), ring.full());
   if (threadIdx.x % kLoadThreads == kLoadThreads - 1) {
     ptx::store_shared(ring.header(), header);
     ptx::barrier_arrive(ring.full());
   }
   if constexpr (Tile::kMixed) {
-    // Some of its copies may be ordinary stores, which only an ordinary arrival publishes.
-    const bool copies = (header & kAllBoxed) == 0;
+    // Some of the tiled loader's copies may be ordinary stores, which only an ordinary arrival publishes.
+    const bool copies = (header & kTmaOnly) == 0;
     if (copies) loader.copy(step, ring.stage()), ptx::barrier_arrive_after_copies(ring.full());
     ptx::barrier_arrive_as_warp(ring.full(), copies ? 32 : 64);
   } else {
@@ -92,7 +93,7 @@ __device__ void load_stages(const typename Tile::Problem& problem, Ring<Tile> ri
   const int warp = __shfl_sync(kWholeWarp, thread / 32, 0);
   int round = 0;
   bool started = false;
-  // Each turn reads the map for one stage and copies the stage before it, so the first has nothing to copy.
+  // Each iteration reads the map for one stage and copies the stage before it, so the first has nothing to copy.
   const auto turn = [&](const Step& step, Step& following) {
     const bool last = loader.done();
     const bool more = !last || job_in<Tile>(round) < problem.jobs;
@@ -106,7 +107,7 @@ __device__ void load_stages(const typename Tile::Problem& problem, Ring<Tile> ri
   };
   Step even, odd;
   if constexpr (Tile::kAddressing == Addressing::kSparse && !Tile::kTransposed) {
-    // Copying a step would wait for its reads of the table.
+    // The two steps swap roles, because assigning one to the other would wait for its loads from the table.
     while (turn(even, odd) && turn(odd, even)) {
     }
   } else {
@@ -119,33 +120,36 @@ __device__ void load_stages(const typename Tile::Problem& problem, Ring<Tile> ri
   }
 }
 
-/// Starts one group of products. A group must not span a branch, or the compiler breaks it up.
-template <class Tile, bool kTurnA, bool kTurnB>
-__device__ void multiply_slab(float (&sums)[Tile::kWidth / 2], std::uint32_t stage, int slab) {
+/// Starts one commit group of wgmmas. A group must not span a branch, or the compiler breaks it up.
+template <class Tile, bool kTransposeA, bool kTransposeB>
+__device__ void multiply_slab(float (&sums)[Tile::kBlockN / 2], std::uint32_t stage, int slab) {
   const auto offset = [](bool transposed, int slice) {
     return slice * (transposed ? Tile::kPanelBytes : kLineBytes) / kSlices >> 4;
   };
-  if constexpr (Tile::kCluster > 1 || Tile::kClustersSplits) stage %= 1 << 18;  // The bits above name the block.
+  // In a cluster, an address's higher bits name the block.
+  if constexpr (Tile::kCluster > 1 || Tile::kClustersSplits) stage %= 1 << 18;
   const std::uint64_t a = ptx::matrix_descriptor(stage + slab * Tile::kSlabBytes, Tile::kPanelBytes);
   const std::uint64_t b = ptx::matrix_descriptor(stage + Tile::kABytes, Tile::kPanelBytes);
   ptx::wgmma_begin();
 #pragma unroll
   for (int slice = 0; slice < kSlices; ++slice) {
-    ptx::wgmma<Tile::kMath, kTurnA, kTurnB>(sums, a + offset(kTurnA, slice), b + offset(kTurnB, slice));
+    ptx::wgmma<Tile::kMath, kTransposeA, kTransposeB>(sums, a + offset(kTransposeA, slice),
+                                                      b + offset(kTransposeB, slice));
   }
   ptx::wgmma_commit();
 }
 
-/// TF32 goes in several groups to a stage, and in more where the sums leave few registers.
+/// The slices in one commit group of `multiply_rounded`: fewer where the accumulators leave few registers for operand
+/// A.
 template <class Tile>
-inline constexpr int kGroupSlices = Tile::kWidth >= 96 || Tile::kBlocks > 2 ? 1 : 2;
+inline constexpr int kGroupSlices = Tile::kBlockN >= 96 || Tile::kBlocks > 2 ? 1 : 2;
 
-/// The same for TF32 rows that are yet to be rounded, from one slice on. They pass through registers for that. The
-/// weights arrive rounded already.
+/// `multiply_slab` for rows that are yet to be rounded to TF32, from `first_slice` on. The rows pass through registers
+/// to be rounded. The weights arrive rounded already.
 template <class Tile>
-__device__ void multiply_rounded(float (&sums)[Tile::kWidth / 2], std::uint32_t stage, int slab, int first_slice) {
+__device__ void multiply_rounded(float (&sums)[Tile::kBlockN / 2], std::uint32_t stage, int slab, int first_slice) {
   const int lane = static_cast<int>(threadIdx.x % 32);
-  const int line = static_cast<int>(threadIdx.x % kGroupThreads) / 32 * 16 + lane % 16;
+  const int line = static_cast<int>(threadIdx.x % kWarpgroupThreads) / 32 * 16 + lane % 16;
   const std::uint32_t own = stage + slab * Tile::kSlabBytes + swizzled(line, lane / 16);
   std::uint32_t a[kGroupSlices<Tile>][4];
 #pragma unroll
@@ -164,13 +168,14 @@ __device__ void multiply_rounded(float (&sums)[Tile::kWidth / 2], std::uint32_t 
 }
 
 template <class Tile>
-__device__ void multiply_stages(const typename Tile::Problem& problem, Ring<Tile> ring, int group) {
-  // Groups take alternate slabs, since neighbours tend to be skipped together.
-  constexpr int kOwnSlabs = Tile::kSlabs / Tile::kGroups;
-  const auto slab = [&](int i) { return i * Tile::kGroups + group; };
-  const auto top = [&](int i) { return slab(i) * kSlabRows + threadIdx.x % kGroupThreads / 32 * 16; };
-  const unsigned own_slabs = (Tile::kGroups == 1 ? 0b1111 : 0b0101) << group & Tile::kAllSlabs;
-  const auto lane = static_cast<int>(ptx::keep_own(threadIdx.x % 32));  // Or each stage would wait to read it.
+__device__ void multiply_stages(const typename Tile::Problem& problem, Ring<Tile> ring, int warpgroup) {
+  // The math warpgroups take alternate slabs, since neighbouring slabs tend to be skipped together.
+  constexpr int kOwnSlabs = Tile::kSlabs / Tile::kMathWarpgroups;
+  const auto slab = [&](int i) { return i * Tile::kMathWarpgroups + warpgroup; };
+  const auto top = [&](int i) { return slab(i) * kSlabRows + threadIdx.x % kWarpgroupThreads / 32 * 16; };
+  const unsigned own_slabs = (Tile::kMathWarpgroups == 1 ? 0b1111 : 0b0101) << warpgroup & Tile::kAllSlabs;
+  // The lane's number is kept in a register, because reading it from `threadIdx` again would stall every stage.
+  const auto lane = static_cast<int>(ptx::keep_own(threadIdx.x % 32));
   const auto release = [lane](std::uint32_t& empty) {
     if (empty != 0 && lane < Tile::kCluster)
       Tile::kCluster == 1 ? ptx::barrier_arrive(empty) : ptx::barrier_arrive_in(lane, empty);
@@ -179,22 +184,23 @@ __device__ void multiply_stages(const typename Tile::Problem& problem, Ring<Tile
 
   for (int round = 0; job_in<Tile>(round) < problem.jobs; ++round) {
     typename Tile::Job job(problem, job_in<Tile>(round));
-    typename Tile::template Strip<Tile::kWidth> strips[kOwnSlabs];
+    typename Tile::template Accumulator<Tile::kBlockN> accumulators[kOwnSlabs];
 #pragma unroll
     for (int i = 0; i < kOwnSlabs; ++i) {
-      strips[i].start(problem, job, top(i), 0);
-      ptx::pin(strips[i].sums);
+      accumulators[i].start(problem, job, top(i), 0);
+      ptx::pin(accumulators[i].sums);
     }
 
-    // One slab's products stay in flight while the next stage is awaited, so each stage is released a turn late.
+    // One slab's products stay in flight while the next stage is awaited, so each stage is released one iteration late.
     std::uint32_t header = 0;
     std::uint32_t previous = 0;
     do {
       ring.wait_until_full();
-      // The lane that will release the stage reads it. Sharing it tells the compiler that the branches are uniform.
+      // The lane that will release the stage reads its header. The shuffle tells the compiler that the branches on the
+      // header are uniform.
       if (lane == Tile::rank()) ptx::load_shared(header, ring.header());
       header = __shfl_sync(kWholeWarp, header, Tile::rank());
-      if (!Tile::kMixed || (header & kAllBoxed) == 0) ptx::fence_async_proxy();
+      if (!Tile::kMixed || (header & kTmaOnly) == 0) ptx::fence_async_proxy();
 #pragma unroll
       for (int i = 0; i < kOwnSlabs; ++i) {
         if ((header >> slab(i) & 1) == 0) continue;
@@ -202,15 +208,16 @@ __device__ void multiply_stages(const typename Tile::Problem& problem, Ring<Tile
           if (!problem.source_rounded) {
 #pragma unroll
             for (int slice = 0; slice < kSlices; slice += kGroupSlices<Tile>) {
-              multiply_rounded<Tile>(strips[i].sums, ring.stage(), slab(i), slice);
+              multiply_rounded<Tile>(accumulators[i].sums, ring.stage(), slab(i), slice);
               ptx::wgmma_wait<1>();
               if (slice == 0) release(previous);
             }
             continue;
           }
         }
-        with_layouts<Tile>(
-            header, [&](auto a, auto b) { multiply_slab<Tile, a(), b()>(strips[i].sums, ring.stage(), slab(i)); });
+        with_layouts<Tile>(header, [&](auto a, auto b) {
+          multiply_slab<Tile, a(), b()>(accumulators[i].sums, ring.stage(), slab(i));
+        });
         ptx::wgmma_wait<1>();
         release(previous);
       }
@@ -227,45 +234,48 @@ __device__ void multiply_stages(const typename Tile::Problem& problem, Ring<Tile
     release(previous);
 
 #pragma unroll
-    for (auto& strip : strips) ptx::pin(strip.sums);
-    unsigned taken = 0;  // What a block keeps, it stores as if it were the only split.
+    for (auto& accumulator : accumulators) ptx::pin(accumulator.sums);
+    // After a cluster's reduction, a block stores the accumulators that it owns as if it were the only split.
+    unsigned taken = 0;
     if constexpr (Tile::kClustersSplits) {
       if (problem.clustered)
-        taken = add_in_cluster<Tile>(strips, top, ring.stages(), problem.splits.value, std::exchange(job.split, 0));
+        taken =
+            add_in_cluster<Tile>(accumulators, top, ring.stages(), problem.splits.value, std::exchange(job.split, 0));
     }
 #pragma unroll
     for (int i = 0; i < kOwnSlabs; ++i) {
-      if ((taken >> i & 1) == 0) strips[i].store(problem, job, top(i), 0);
+      if ((taken >> i & 1) == 0) accumulators[i].store(problem, job, top(i), 0);
     }
   }
 }
 
 template <class Tile>
-inline constexpr int kThreads = (Tile::kGroups + 1) * kGroupThreads;
+inline constexpr int kThreads = (Tile::kMathWarpgroups + 1) * kWarpgroupThreads;
 
 template <class Tile>
 __global__ void __launch_bounds__(kThreads<Tile>, Tile::kBlocks)
     product(const __grid_constant__ typename Tile::Problem problem) {
-  // If an even share of the registers cannot hold the sums, the loader gives up some of its own.
+  // If an even share of the registers cannot hold the sums, the producer gives up some of its own.
   constexpr int kEven = 65536 / (kThreads<Tile> * Tile::kBlocks) / 8 * 8;
-  constexpr int kBesideSums = Tile::kBlocks == 1 ? 56 : Tile::kClustersSplits ? 48 : 40;
-  constexpr int kToMultiply = Tile::kSlabs / Tile::kGroups * Tile::kWidth / 2 + kBesideSums;
-  constexpr int kToLoad = kEven - (kToMultiply - kEven) * Tile::kGroups;
+  constexpr int kOtherRegisters = Tile::kBlocks == 1 ? 56 : Tile::kClustersSplits ? 48 : 40;
+  constexpr int kToMultiply = Tile::kSlabs / Tile::kMathWarpgroups * Tile::kBlockN / 2 + kOtherRegisters;
+  constexpr int kToLoad = kEven - (kToMultiply - kEven) * Tile::kMathWarpgroups;
   constexpr bool kTrade = kToMultiply > kEven;
 
   extern __shared__ __align__(1024) std::byte shared[];
   const Ring<Tile> ring(shared);
-  ptx::follow_earlier_kernels(runs_beside<Tile>(problem));
-  const int group = __shfl_sync(kWholeWarp, threadIdx.x / kGroupThreads, 0);
-  if (group == Tile::kGroups) {
+  ptx::pdl_wait_and_trigger(pdl_skips_wait<Tile>(problem));
+  const int warpgroup = __shfl_sync(kWholeWarp, threadIdx.x / kWarpgroupThreads, 0);
+  if (warpgroup == Tile::kMathWarpgroups) {
     if constexpr (kTrade) ptx::shrink_registers<kToLoad>();
-    load_stages<Tile>(problem, ring, threadIdx.x % kGroupThreads);
+    load_stages<Tile>(problem, ring, threadIdx.x % kWarpgroupThreads);
   } else {
     if constexpr (kTrade) ptx::grow_registers<kToMultiply>();
-    multiply_stages<Tile>(problem, ring, group);
-    if (runs_beside<Tile>(problem)) ptx::outlast_earlier_kernels();
+    multiply_stages<Tile>(problem, ring, warpgroup);
+    if (pdl_skips_wait<Tile>(problem)) ptx::pdl_wait_before_exit();
   }
-  if constexpr (Tile::kCluster > 1) ptx::sync_cluster();  // The others may still arrive at this block's barriers.
+  // A block must not exit while the cluster's other blocks may still arrive at its barriers.
+  if constexpr (Tile::kCluster > 1) ptx::sync_cluster();
 }
 
 template <class Tile>

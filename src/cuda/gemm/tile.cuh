@@ -1,9 +1,9 @@
 // A tile's shape and types, and how one stage of it lies in shared memory.
 //
 // A stage holds operand A and then operand B, as 128-byte lines whose eight chunks are swizzled by the line's number.
-//   Features: a line is one row's next 128 bytes of (tap, channel). A has `kHeight` lines and B `kWidth`,
-//             unless B is turned weights, which are in the next form.
-//   Weights:  the sum runs over rows, so both operands arrive transposed. Each is cut into panels one line wide and
+//   Features: a line is one row's next 128 bytes of (tap, channel). A has `kBlockM` lines and B `kBlockN`,
+//             unless B is transposed weights, which are in the next form.
+//   Wgrad:    the sum runs over rows, so both operands arrive transposed. Each is cut into panels one line wide and
 //             `kDepth` rows deep.
 //   Tiled:    each operand is in one form or the other, which may change from stage to stage.
 #pragma once
@@ -19,7 +19,7 @@
 
 namespace tapconv::cuda {
 
-inline constexpr int kGroupThreads = 128;
+inline constexpr int kWarpgroupThreads = 128;
 /// Threads that load a stage: 16 teams of 8, a team to a line and a thread to a chunk.
 inline constexpr int kLoadThreads = 128;
 inline constexpr int kLineChunks = kLineBytes / kChunkBytes;
@@ -28,10 +28,10 @@ inline constexpr int kTeamsBytes = kTeams * kLineBytes;
 /// A matrix instruction consumes a quarter of a stage.
 inline constexpr int kSlices = 4;
 
-/// A stage's flags: a bit for each slab that is live, and above those these.
+/// A stage's flags. The low four bits say which slabs are live, that is, have something to multiply; these follow them.
 inline constexpr unsigned kLastStage = 1 << 4, kATransposed = 1 << 5, kBTransposed = 1 << 6;
-/// The stage needs no copies but the copy engine's.
-inline constexpr unsigned kAllBoxed = 1 << 7;
+/// TMA loads the whole stage, so the threads copy nothing.
+inline constexpr unsigned kTmaOnly = 1 << 7;
 
 template <int kVariant, Math kTileMath>
 struct Tile {
@@ -40,44 +40,45 @@ struct Tile {
   using Element = std::tuple_element_t<static_cast<int>(kMath), std::tuple<half, nv_bfloat16, float, float, double>>;
   using Sum = std::conditional_t<kMath == Math::kFloat64, double, float>;
 
-  static constexpr int kHeight = detail::kVariants[kVariant].height;
-  static constexpr int kWidth = detail::kVariants[kVariant].width;
+  static constexpr int kBlockM = detail::kVariants[kVariant].block_m;
+  static constexpr int kBlockN = detail::kVariants[kVariant].block_n;
   static constexpr int kStages = detail::kVariants[kVariant].stages;
   static constexpr int kBlocks = detail::kVariants[kVariant].blocks;
-  static constexpr int kGroups = detail::kVariants[kVariant].groups;
+  static constexpr int kMathWarpgroups = detail::kVariants[kVariant].math_warpgroups;
   static constexpr int kCluster = detail::kVariants[kVariant].cluster;
-  static constexpr bool kTransposed = detail::kVariants[kVariant].product == detail::Product::kWeights;
-  /// Whether the flags of each stage say what is transposed, instead.
+  static constexpr bool kTransposed = detail::kVariants[kVariant].product == detail::Product::kWgrad;
+  /// Whether each stage's flags say which operands are transposed, in place of `kTransposed`.
   static constexpr bool kMixed = detail::kVariants[kVariant].addressing == Addressing::kTiled;
-  /// Whether they say so of the weights alone.
-  static constexpr bool kTurnsWeights = detail::kVariants[kVariant].turns_weights(kMath);
-  /// Rounding would cost sparse layers a seventh of their speed, and they use TF32 only when they are asked to.
+  /// Whether each stage's flags say if the weights are transposed.
+  static constexpr bool kTransposesWeights = detail::kVariants[kVariant].transposes_weights(kMath);
+  /// Whether the kernel rounds its operands to TF32, which the tensor cores would truncate. Rounding would cost sparse
+  /// layers a seventh of their speed, and they use TF32 only when they are asked to.
   static constexpr bool kRoundsTf32 =
       kMath == Math::kTf32 && detail::kVariants[kVariant].addressing != Addressing::kSparse;
   static constexpr bool kClustersSplits = detail::kVariants[kVariant].clusters_splits();
 
-  static constexpr int kSlabs = kHeight / kSlabRows;
+  static constexpr int kSlabs = kBlockM / kSlabRows;
   static constexpr unsigned kAllSlabs = (1 << kSlabs) - 1;
   static constexpr int kDepth = kLineBytes / sizeof(Element);
   static constexpr int kChunkElements = kChunkBytes / sizeof(Element);
   static constexpr int kSlabBytes = kSlabRows * kLineBytes;
   static constexpr int kPanelBytes = kDepth * kLineBytes;
-  static constexpr int kABytes = kHeight * kLineBytes;
-  static constexpr int kBBytes = (kTransposed ? round_up(kWidth, kDepth) : kWidth) * kLineBytes;
+  static constexpr int kABytes = kBlockM * kLineBytes;
+  static constexpr int kBBytes = (kTransposed ? round_up(kBlockN, kDepth) : kBlockN) * kLineBytes;
   static constexpr int kStageBytes = kABytes + kBBytes;
 
   /// This block's place in its cluster.
   __device__ static int rank() { return static_cast<int>(blockIdx.x % kCluster); }
 
-  static_assert(kHeight % kSlabRows == 0 && kRunSlots % kHeight == 0 && kWidth % 16 == 0);
+  static_assert(kBlockM % kSlabRows == 0 && kRunSlots % kBlockM == 0 && kBlockN % 16 == 0);
 };
 
 __device__ inline std::uint32_t swizzled(int line, int chunk) {
   return line * kLineBytes + (chunk ^ (line % 8)) * kChunkBytes;
 }
 
-/// This form becomes one instruction, where plain C++ or `mad.wide` may take up to five. A negative index gives
-/// nonsense.
+/// Returns `base` moved on by `index * bytes` bytes. This PTX becomes one instruction, where plain C++ or `mad.wide`
+/// may take up to five. A negative index gives nonsense.
 template <class T>
 __device__ inline const T* displaced(const T* base, int index, int bytes) {
   asm("{ .reg .b32 low, high; mov.b64 {low, high}, %0; mad.lo.cc.u32 low, %1, %2, low; madc.hi.u32 high, %1, %2, high;"
@@ -93,7 +94,7 @@ __device__ void with_layouts(unsigned flags, Body body) {
   if constexpr (Tile::kMixed) {
     const auto with_b = [&](auto a) { flags& kBTransposed ? body(a, std::true_type{}) : body(a, std::false_type{}); };
     flags& kATransposed ? with_b(std::true_type{}) : with_b(std::false_type{});
-  } else if constexpr (Tile::kTurnsWeights) {
+  } else if constexpr (Tile::kTransposesWeights) {
     flags& kBTransposed ? body(std::false_type{}, std::true_type{}) : body(std::false_type{}, std::false_type{});
   } else {
     body(std::bool_constant<Tile::kTransposed>{}, std::bool_constant<Tile::kTransposed>{});
@@ -107,18 +108,19 @@ struct ConvJob {
   int left;  ///< The tile's first column, within its group.
 
   __device__ ConvJob(const Problem& problem, int index) {
-    // Jobs that read the same run together: a tile's for features, but a split's if it has rows or weights of its own.
+    // Jobs that read the same data get neighbouring numbers, so that they run together. Those are the splits of one
+    // tile, unless each split has rows or weights of its own: then they are the tiles of one split.
     const bool by_split = Tile::kTransposed || problem.by_split;
     if (!by_split) split = problem.splits.take(index);
-    left = problem.tiles_across.take(index) * Tile::kWidth;
+    left = problem.tiles_across.take(index) * Tile::kBlockN;
     group = problem.group_count.take(index);
     down = by_split ? problem.tiles_down.take(index) : index;
     if (by_split) split = index;
   }
 };
 
-/// The job that one of `count` takers has in a round. Maps put costly tiles first, so dealing them back and forth evens
-/// out the takers.
+/// The tile scheduler: the job that one of `count` takers (blocks, clusters or warpgroups) has in a round. Maps put
+/// costly tiles first, so dealing them back and forth evens out the takers' work.
 __device__ inline int dealt(int round, unsigned taker, unsigned count) {
   return static_cast<int>(round * count + (round % 2 == 0 ? taker : count - 1 - taker));
 }
@@ -129,7 +131,7 @@ __device__ inline int split_start(const Problem& problem, int count, int split) 
   return count * split + min(split, spare);
 }
 
-/// Values that are read as one.
+/// Values that one vector load reads.
 template <class T, int kCount>
 struct alignas(kCount * sizeof(T)) Pack {
   T at[kCount];

@@ -21,13 +21,14 @@ using detail::Stencil;
 
 constexpr int kRunWarps = kRunSlots / 32;
 static_assert(kRunSlots == Queue::kThreads, "a block fills one run");
-/// Grouping makes most tiles cheaper and a few dearer. With fewer rows than this, a layer waits for its dearest.
+/// Grouping makes most tiles cheaper and a few dearer. A layer with fewer rows than this takes as long as its dearest
+/// tile, so its rows are not grouped.
 constexpr int kFewestGrouped = 24000;
 
 /// One direction of a map, and everything that goes into building it.
 struct Side {
   SiteIndex own;    ///< The sites that fill the slots. Without entries, repeats go unnoticed.
-  SiteIndex other;  ///< The sites that they read.
+  SiteIndex other;  ///< The sites that the slots read.
   Stencil stencil;
   RowOrder order;
   int slots = 0;
@@ -54,7 +55,7 @@ struct Side {
   [[nodiscard]] __host__ __device__ std::uint32_t* unsorted_keys() const {
     return reinterpret_cast<std::uint32_t*>(inputs);
   }
-  /// So do the rows' masks, if the keys lose bits of them. The table then has many taps.
+  /// The rows' masks borrow the table too, if the keys lose bits of them. The table then has taps enough for both.
   [[nodiscard]] __device__ std::uint32_t* unsorted_masks() const { return unsorted_keys() + slots; }
   [[nodiscard]] __device__ int repeat_count() const { return own.entries != nullptr ? *own.repeat_count : 0; }
 };
@@ -197,7 +198,7 @@ __device__ int rank_run(const Side& side, int run) {
   return first + __reduce_add_sync(kWholeWarp, threadIdx.x % 32 < kRunWarps ? by_warp[threadIdx.x % 32] : 0);
 }
 
-/// The most passes that any row has which this thread's slab names. The thread has written its slot.
+/// The most extra passes of any row that this thread's slab reads. The thread must have written its slot.
 __device__ int slab_depth(const Side& side, const Side& opposite, int slot) {
   if (opposite.repeat_count() == 0) return 0;
   int depth = 0;
@@ -319,7 +320,7 @@ Buffer build(Queue& queue, Sides& sides) {
     }
   });
   for (Side& side : list) side.crowds.none = side.crowds.room > 0 ? Signal(queue) : Signal();
-  if (!std::ranges::all_of(list, is_boxed, &Side::stencil)) {
+  if (!std::ranges::all_of(list, suits_box_walk, &Side::stencil)) {
     fill_tables<LineWalk>(queue, sides);
   } else {
     list[0].stencil.taps() == 27 ? fill_tables<BoxWalk<true>>(queue, sides) : fill_tables<BoxWalk<false>>(queue, sides);

@@ -16,16 +16,16 @@ class Halving {
   static constexpr int kThreadRows = RowBits::kWords;
   static constexpr int kThreads = kRows / kThreadRows;
 
-  /// A thread's rows. Any with all bits set, if they come last in the block, stay last.
+  /// A thread's rows. Rows whose masks have all bits set stay last in the block if they start there.
   struct Rows {
     std::uint32_t taps[kThreadRows];
     int numbers[kThreadRows];
   };
 
-  /// Where those lie among the block's.
+  /// The place of one of this thread's rows among the block's.
   __device__ static int place(int item) { return warp_index() * RowBits::kRows + 32 * item + lane_index(); }
 
-  /// The whole block calls this. Only the first `count` rows matter.
+  /// Reorders the block's rows, of which only the first `count` matter. The whole block calls this.
   __device__ static void reorder(Rows& rows, int count) {
     __shared__ uint2 moved[kRows];
 #pragma unroll 1
@@ -77,14 +77,16 @@ class Halving {
     return sums;
   }
 
-  /// The first half takes the rows that lack one more tap, and as many that have it as it needs. Both keep their order.
+  /// Moves each row to its half. The first half takes the rows that lack the most rare taps, and fills up with rows
+  /// that have only the last of those. Both halves keep their order.
   __device__ void scatter(const Rows& rows, uint2 (&to)[kRows]) const {
     __shared__ Counts counts[2];
     const RowBits by_tap = RowBits::by_tap(rows.taps);
     const int tap = sorted(add_up(by_tap, counts[0]).x * 32 + lane_index()) % 32;
     const RowBits with_rarest = by_tap.of_lane(tap).accumulated();
     const auto [all, earlier] = add_up(with_rarest, counts[1]);
-    const int taps = __popc(__ballot_sync(kWholeWarp, all <= half_));  // `kNoTap` at least, and never `kEveryTap`.
+    // The count always includes `kNoTap`, and never `kEveryTap`.
+    const int taps = __popc(__ballot_sync(kWholeWarp, all <= half_));
 
     const RowBits dropped = with_rarest.of_lane(taps - 1);
     const RowBits spare = with_rarest.of_lane(taps).without(dropped);

@@ -21,7 +21,7 @@
 namespace tapconv::cuda {
 
 using detail::kSlabRows;
-/// Slots come in runs of this many, which every tile height divides.
+/// Slots come in runs of this many, which every tile's `block_m` divides.
 inline constexpr int kRunSlots = 256;
 
 struct Patch;
@@ -31,7 +31,7 @@ struct Table {
   const int* outputs = nullptr;          ///< [slots]: the slot's own row, or -1.
   const std::uint32_t* masks = nullptr;  ///< [words, slabs]: one bit a tap. If null, every slab has every tap.
   const Patch* patches = nullptr;        ///< Only in a channelwise map of few taps.
-  const int* patch_ranking = nullptr;    ///< Those by falling cost, if they are few.
+  const int* patch_ranking = nullptr;    ///< The patches' numbers by falling cost, if they are few.
   int taps = 0;
   int slots = 0;        ///< A whole number of runs; zero without rows.
   bool packed = false;  ///< Whether `outputs` is [taps, slots] too. Slabs then hold only the taps in their masks.
@@ -66,7 +66,8 @@ struct Repeats {
 
     [[nodiscard]] constexpr bool is_crowd() const { return count >= kSmallestCrowd; }
     [[nodiscard]] constexpr int first_term() const { return first / kRowsPerTerm; }
-    /// Its repeats, or a crowd's terms. Two terms give the precision, and more the range that float16 lacks.
+    /// The extra passes that the site takes: one for each repeat or, in a crowd, for each term. Two terms give the
+    /// precision, and more give the range that float16 lacks.
     [[nodiscard]] constexpr int passes() const {
       return is_crowd() ? std::min(count / kRowsPerTerm, kSmallestCrowd + count / 16384) : count;
     }
@@ -142,8 +143,8 @@ struct Adjoint {
 
 struct DeviceMap : detail::MapData {
   Table table;
-  Adjoint adjoint;             ///< Only if `reversible`.
-  Adjoint transposed_adjoint;  ///< That of the transposed map. Its table is `table`.
+  Adjoint adjoint;             ///< Set only if the map is `reversible`.
+  Adjoint transposed_adjoint;  ///< The adjoint of the transposed map. Its table is `table`.
   Buffer memory;
 };
 

@@ -19,7 +19,7 @@ __global__ void pack_stretches(Table table, int* inputs, int* outputs, std::uint
   const int warp = static_cast<int>(threadIdx.x / 32);
   const int lane = static_cast<int>(threadIdx.x % 32);
   const bool inside = warp * kWarpSlots < table.slots - first;
-  ptx::follow_earlier_kernels();
+  ptx::pdl_wait_and_trigger();
 
   int2 pairs[kWarpSlots / 32];
   int count = 0;

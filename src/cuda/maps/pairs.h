@@ -5,7 +5,8 @@
 
 namespace tapconv::cuda {
 
-/// The same pairs of rows, in the queue's scratch memory. Each tap has its own `outputs`, and fills its slabs.
+/// Returns a table of the same pairs of rows, in the queue's scratch memory. Each tap has its own `outputs`, and fills
+/// its slabs.
 Table pack_pairs(Queue& queue, const Table& table);
 
 }  // namespace tapconv::cuda

@@ -32,7 +32,7 @@ struct RowSet {
   }
 };
 
-/// How many of the keys of this thread's stretch are below its own, added to where that starts. They must differ.
+/// The place of a key when its stretch of `kSize` is sorted. The keys must all differ.
 template <int kSize>
 __device__ int rank_among(const int (&keys)[Patch::kSlots], int place) {
   const int first = place / kSize * kSize;

@@ -15,29 +15,31 @@ struct Patch {
   /// A patch on a surface names about 240 rows, and one in a solid about 360.
   static constexpr int kMostRows = 448;
   static constexpr int kMaskSlots = 4;
-  /// More patches than this even out by their number, and are better taken in the order in which they share rows.
+  /// The most patches that are ranked by cost. More even out by their number, and are better taken in the order in
+  /// which they share rows.
   static constexpr int kMostRanked = 2048;
 
   struct alignas(16) Heading {
-    int count;        ///< Of the list's rows. If above `kMostRows`, the patch is of no use.
+    int count;        ///< The number of the list's rows. If above `kMostRows`, the patch is of no use.
     int has_repeats;  ///< Whether an adjoint must visit repeats, which only the table can.
     std::int64_t number;
   };
 
-  /// What it takes to fetch the rows.
+  /// What a block needs to fetch the patch's rows.
   struct List {
     Heading heading;
     std::array<int, kSlots> outputs;
     std::array<int, kMostRows> rows;  ///< The first is -1, and so are any after the last.
   };
 
-  /// What it takes to use them. The slots are in an order of the patch's own, which groups like taps.
+  /// What a block needs to use the fetched rows. The slots are in an order of the patch's own, which groups like taps.
   struct alignas(16) Index {
     std::array<std::uint32_t, kSlots / kMaskSlots> masks;
-    /// The masks by how many taps they have, but the upper half from the top: warps 4 apart share a scheduler.
+    /// Which mask each team takes. They are sorted by their number of taps, with the upper half reversed, which evens
+    /// out the schedulers: warps 4 apart share one.
     std::array<std::uint8_t, kSlots / kMaskSlots> turns;
     std::array<int, kSlots> outputs;
-    /// By tap, after a line of zeros for no tap: the place in `rows`.
+    /// For each tap and slot, the row's place in `List::rows`. A first line of zeros stands for no tap.
     std::array<std::array<std::uint16_t, kSlots>, 1 + kMostTaps> places;
   };
 

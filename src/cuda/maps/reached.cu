@@ -35,7 +35,7 @@ struct Reach {
 struct Strips {
   int count = 0;
   std::uint32_t* bitmap = nullptr;
-  std::uint64_t* cells = nullptr;  ///< If there is no bitmap. `kNone` comes last.
+  std::uint64_t* cells = nullptr;  ///< The sorted cells, if there is no bitmap. `kNone` comes last.
 
   static constexpr std::uint64_t kNone = ~0ULL;
 

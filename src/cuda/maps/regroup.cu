@@ -50,7 +50,8 @@ struct Entry {
     for (int i = 0; i < kMostPartTaps; ++i) inputs[i] = inside && i < taps ? *work.table.at(first_tap + i, slot) : -1;
 #pragma unroll
     for (int i = 0; i < kMostPartTaps; ++i) {
-      // Repeats lose their own slabs, and so must lose the taps that an adjoint skips in those.
+      // Regrouping mixes repeats with other rows, so it must itself drop the taps that an adjoint skips in a slab of
+      // repeats.
       if (depth < 0 && first_tap + i != work.repeats.own_tap) inputs[i] = -1;
       mask |= inputs[i] >= 0 ? 1U << i : 0;
     }
@@ -59,12 +60,12 @@ struct Entry {
   [[nodiscard]] __device__ unsigned key() const { return detail::gray_rank(mask ^ ((1U << taps) - 1)); }
 };
 
-/// Also clears the masks and depths.
+/// Ranks each slot among its block's slots of the same key. It also clears the new masks and depths.
 __global__ void __launch_bounds__(kThreads) rank_slots(const __grid_constant__ Regrouping work) {
   __shared__ alignas(16) std::uint16_t by_warp[kThreads / 32][kBins];
   auto& own_bins = by_warp[threadIdx.x / 32];
   for (unsigned bin = threadIdx.x % 32 * 8; bin < kBins; bin += 32 * 8) reinterpret_cast<uint4&>(own_bins[bin]) = {};
-  ptx::follow_earlier_kernels();
+  ptx::pdl_wait_and_trigger();
   const Entry entry(work);
   const unsigned key = entry.key();
   const unsigned peers = __match_any_sync(kWholeWarp, key);
@@ -90,7 +91,7 @@ __global__ void __launch_bounds__(kThreads) rank_slots(const __grid_constant__ R
 __global__ void __launch_bounds__(kThreads) move_slots(const __grid_constant__ Regrouping work) {
   __shared__ int warp_sums[kThreads / 32];
   __shared__ int starts[kBins];
-  ptx::follow_earlier_kernels();
+  ptx::pdl_wait_and_trigger();
   const Entry entry(work);
   const std::int64_t part_start = std::int64_t{entry.part} * work.table.slots;
   const int rank = entry.inside ? work.ranks[part_start + entry.slot] : 0;
@@ -115,7 +116,7 @@ __global__ void __launch_bounds__(kThreads) move_slots(const __grid_constant__ R
   for (int i = 0; i < kMostPartTaps; ++i) {
     if (i < entry.taps) work.inputs[std::int64_t{entry.first_tap + i} * work.table.slots + slot] = entry.inputs[i];
   }
-  // Any other slot follows one of its own key in its slab.
+  // Slots of one key have the same mask, so only the first of them in a slab need add it.
   if (rank == 0 || slot % kSlabRows == 0)
     atomicOr(work.masks + (part_start + slot) / kSlabRows, entry.mask << entry.first_tap);
   if (entry.depth > 0) atomicMax(work.depths + slot / kSlabRows, entry.depth);

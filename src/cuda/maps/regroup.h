@@ -8,8 +8,8 @@
 
 namespace tapconv::cuda {
 
-/// The same sum, with its table in the queue's scratch memory and `regrouped` in this many parts. `Plan` has the
-/// limits.
+/// Returns `gathered` with a new table, in the queue's scratch memory, that is `regrouped` in this many parts. plan.h
+/// has the limits.
 Gathered regroup(Queue& queue, const Gathered& gathered, int parts);
 
 }  // namespace tapconv::cuda

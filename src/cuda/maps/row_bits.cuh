@@ -10,7 +10,7 @@ namespace tapconv::cuda {
 
 __device__ inline int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 
-/// A set of those rows. Row `32 * word + lane` is that lane's.
+/// A set of a warp's 128 rows. Row `32 * word + lane` belongs to that lane.
 struct RowBits {
   static constexpr int kWords = 4;
   static constexpr int kRows = 32 * kWords;
@@ -36,7 +36,7 @@ struct RowBits {
   [[nodiscard]] __device__ RowBits without(const RowBits& other) const {
     return each([&](int i) { return words[i] & ~other.words[i]; });
   }
-  /// With the sets of all lower lanes.
+  /// The union of this lane's set with those of all lower lanes.
   [[nodiscard]] __device__ RowBits accumulated() const {
     return each([&](int i) {
       std::uint32_t word = words[i];
@@ -47,7 +47,7 @@ struct RowBits {
   }
 
   [[nodiscard]] __device__ bool has_own(int word) const { return (words[word] >> lane_index() & 1) != 0; }
-  /// How many come before this lane's row of a word.
+  /// How many of the set's rows come before this lane's row of a word.
   [[nodiscard]] __device__ int before_own(int word) const {
     int count = __popc(words[word] & ((1U << lane_index()) - 1));
 #pragma unroll

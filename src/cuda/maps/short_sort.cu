@@ -60,7 +60,7 @@ __device__ int rank_in_warp(unsigned digit, bool present, std::uint16_t (&bins)[
   return before + earlier;
 }
 
-/// The keys in this thread's pair of bins: in all blocks, and in those before one.
+/// Counts the keys in this thread's pair of bins: in all blocks, and in the blocks before a given one.
 struct Tally {
   int2 all{}, before{};
 

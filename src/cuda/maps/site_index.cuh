@@ -63,7 +63,7 @@ struct SiteIndex {
   [[nodiscard]] __device__ std::array<Occupancy, kCount> find(
       const std::array<unsigned long long, kCount>& bricks) const {
     const IndexEntry* table = ptx::keep(entries);
-    int found[kCount][4];  // Entries.
+    int found[kCount][4];  // The entries that the probes read, as words.
     unsigned at[kCount];
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {

@@ -11,7 +11,7 @@
 
 namespace tapconv::cuda {
 
-/// For any stencil. It probes again wherever a line of taps enters a brick.
+/// The walk for any stencil. It probes again wherever a line of taps enters a brick.
 class LineWalk {
  public:
   static constexpr bool kFewTaps = false;
@@ -45,7 +45,7 @@ class LineWalk {
 };
 
 /// Whether a stencil stays within two bricks on each axis, by a rule that needs no division.
-inline bool is_boxed(const detail::Stencil& stencil) {
+inline bool suits_box_walk(const detail::Stencil& stencil) {
   for (int axis = 0; axis < kMaxDimensions; ++axis) {
     if ((stencil.size[axis] - 1) * stencil.dilation[axis] > (axis == 0 ? 0 : 2)) return false;
     if (stencil.transposed && stencil.stride[axis] > 2) return false;
@@ -53,12 +53,13 @@ inline bool is_boxed(const detail::Stencil& stencil) {
   return true;
 }
 
-/// For such a stencil, which if `kCube` has all 27 taps. Four probes are in flight together. Instructions are what
-/// limits it, so conditions are held as words of all ones or zeros: a thread has only seven predicates.
+/// The walk for a stencil that `suits_box_walk`, and with `kCube` has all 27 taps. Four probes are in flight together.
+/// The walk is bound by its instructions, so conditions are held as words of all ones or zeros: a thread has only seven
+/// predicates.
 template <bool kCube>
 class BoxWalk {
  public:
-  static constexpr bool kFewTaps = true;  ///< Each has a bit of its own in a key.
+  static constexpr bool kFewTaps = true;  ///< Each tap has a bit of its own in a key.
   static constexpr bool may_be_centre(int tap) { return !kCube || tap == 13; }
 
   BoxWalk(const detail::Stencil& stencil, const detail::Grid& grid) {
@@ -136,7 +137,7 @@ class BoxWalk {
   /// Along one axis, tap `i` reads `(position * scale + offsets[i]) >> halving`, if that shift drops nothing.
   struct Rule {
     int size, scale, halving;
-    std::array<int, 3> offsets;  ///< The last tap's stands in for those beyond it.
+    std::array<int, 3> offsets;  ///< The last tap's offset stands in for any beyond it.
     int lowest;                  ///< The offset that gives the lowest position, rounded up.
   };
 
@@ -144,10 +145,11 @@ class BoxWalk {
 
   /// What one site reads along one axis. A cell outside the grid needs no test: its brick is missed, or it is vacant.
   struct Reach {
-    int start;      ///< Of the nearer brick.
-    int misses[2];  ///< Either brick.
+    int start;      ///< The first position of the nearer brick.
+    int misses[2];  ///< For each of the two bricks, all ones if it need not be probed.
     int farther[3];
-    int shifts[3];  ///< Those of the three axes together move a tap's bit to the top of a word, or out of it.
+    /// The shifts of the three axes together move a tap's bit to the top of a word, or out of it.
+    int shifts[3];
 
     __device__ Reach(const Rule& rule, int axis, const detail::Site& site, const detail::Grid& grid) {
       const int base = site.position[axis] * rule.scale;

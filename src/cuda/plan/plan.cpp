@@ -13,7 +13,7 @@ namespace {
 
 /// The share of a sum's stages that a tile does not skip. Only the GPU knows the real one.
 constexpr double kTypicalDensity = 0.55;
-/// In no order do this few rows make tiles of features that lack many taps.
+/// With at most this many rows, tiles of features skip few taps, whatever the order of the rows.
 constexpr int kMostFullRows = 1024;
 /// What a block that has a multiprocessor to itself waits for, in each stage and in each job.
 constexpr double kStageLatency = 290;
@@ -45,20 +45,21 @@ constexpr double kRegroupedWaves = 5;
 /// With fewer waves of whole tiles, those jobs would be too short to pay for their parts.
 constexpr double kLeastRegroupedWaves = 0.75;
 
-/// A line costs more when threads gather it than when the copy engine brings it.
+/// A line costs more when threads gather it than when TMA loads it.
 double loading_cycles(const Variant& variant) {
-  if (variant.addressing == Addressing::kTiled) return 1.5 * (variant.height + 1.0 * variant.width / variant.cluster);
-  return 2.2 * variant.height + (variant.product == Product::kFeatures ? 0.4 : 1.6) * variant.width;
+  if (variant.addressing == Addressing::kTiled)
+    return 1.5 * (variant.block_m + 1.0 * variant.block_n / variant.cluster);
+  return 2.2 * variant.block_m + (variant.product == Product::kFeatures ? 0.4 : 1.6) * variant.block_n;
 }
 
 double stage_cycles(const Variant& variant, Math math) {
   const double slowdown = variant.pipeline == Pipeline::kSm90 ? 1 : math == Math::kFloat32 ? 9 : 2.3;
-  const double multiplying = variant.height * variant.width / 32.0 * slowdown;
+  const double multiplying = variant.block_m * variant.block_n / 32.0 * slowdown;
   const double loading = loading_cycles(variant);
   return std::sqrt(multiplying * multiplying + loading * loading);
 }
 
-/// How many tiles of `size` cover the extents, or without them the whole.
+/// How many tiles of `size` cover the `extents` one by one or, if there are no extents, cover `whole`.
 double tiles_over(std::span<const int> extents, double whole, double size) {
   double tiles = extents.empty() ? std::ceil(whole / size) : 0;
   for (const int extent : extents) tiles += std::ceil(extent / size);
@@ -79,10 +80,10 @@ class Tiling {
     const auto rows = static_cast<double>(std::max<std::int64_t>(shape.rows, 1));
     const double height = features ? rows : fan_in;
     const auto width = static_cast<double>(shape.width);
-    tiles_ = tiles_over(shape.heights, height, variant.job_height()) * variant.cluster *
-             tiles_over(shape.widths, width, variant.width) * shape.groups;
+    tiles_ = tiles_over(shape.heights, height, variant.cluster_m()) * variant.cluster *
+             tiles_over(shape.widths, width, variant.block_n) * shape.groups;
     stages_ = (features ? fan_in : rows) * size_of(shape.math) / kLineBytes;
-    result_bytes_ = 4 * (is_tiled() ? tiles_ * variant.height * variant.width : height * width * shape.groups);
+    result_bytes_ = 4 * (is_tiled() ? tiles_ * variant.block_m * variant.block_n : height * width * shape.groups);
   }
 
   /// The most splits that give each block's place on the chip this many jobs, and each job two stages.
@@ -111,7 +112,7 @@ class Tiling {
     const double resident = std::min<double>(std::ceil(jobs), blocks_);
     const double stages = job_stages(splits);
     const double busy =
-        stages * stage_cycles_ * cache_slowdown(splits) + kCyclesPerResult * variant_.height * variant_.width;
+        stages * stage_cycles_ * cache_slowdown(splits) + kCyclesPerResult * variant_.block_m * variant_.block_n;
     const double job = busy * resident + stages * kStageLatency + kJobLatency;
     // Jobs of unequal length fill a second wave's gaps only in part.
     double waves = std::max(jobs / resident, 1.0);
@@ -129,9 +130,9 @@ class Tiling {
            (!is_sparse() || job_stages(splits) <= kShortJobStages);
   }
 
-  /// A tile must lie within one tap.
+  /// Whether a sparse weight gradient packs its table, which it can only if each tile lies within one tap.
   [[nodiscard]] bool packs() const {
-    return is_sparse() && shape_.product == Product::kWeights && shape_.channels % variant_.height == 0 &&
+    return is_sparse() && shape_.product == Product::kWgrad && shape_.channels % variant_.block_m == 0 &&
            shape_.width >= kNarrowestPacked;
   }
 
@@ -139,7 +140,7 @@ class Tiling {
   [[nodiscard]] bool is_sparse() const { return shape_.addressing == Addressing::kSparse; }
   [[nodiscard]] bool is_tiled() const { return shape_.addressing == Addressing::kTiled; }
   [[nodiscard]] bool skips() const {
-    return is_sparse() && (shape_.product == Product::kWeights || shape_.rows > kMostFullRows);
+    return is_sparse() && (shape_.product == Product::kWgrad || shape_.rows > kMostFullRows);
   }
 
   /// The tiles of one split of a weight gradient read the same rows, each at its own pace.
@@ -164,7 +165,7 @@ int allowed_splits(int wanted, Product product, const ConvOptions& options) {
   const Algorithm algorithm = options.algorithm;
   if (algorithm == Algorithm::kImplicitSplitK || algorithm == Algorithm::kMaskedSplitK) return std::max(wanted, 2);
   // A weight gradient has too few tiles to fill a GPU, whatever the algorithm.
-  return algorithm == Algorithm::kAuto || product == Product::kWeights ? wanted : 1;
+  return algorithm == Algorithm::kAuto || product == Product::kWgrad ? wanted : 1;
 }
 
 bool can_run(const Variant& variant, const Chip& chip, const ProductShape& shape, const ConvOptions& options) {
@@ -174,9 +175,9 @@ bool can_run(const Variant& variant, const Chip& chip, const ProductShape& shape
   if (variant.pipeline != Pipeline::kResident) return true;
   const std::int64_t row_bytes = shape.channels * size_of(shape.math);
   const bool whole = allowed_splits(1, shape.product, options) == 1 && options.algorithm != Algorithm::kExplicit;
-  return whole && shape.groups == 1 && shape.width <= variant.width && row_bytes <= kBundleBytes &&
+  return whole && shape.groups == 1 && shape.width <= variant.block_n && row_bytes <= kBundleBytes &&
          variant.resident_bytes(shape.taps, static_cast<int>(row_bytes)) <
-             chip.shared_bytes_for(1);  // With room for the bias.
+             chip.shared_bytes_for(1);  // Strictly less, which leaves room for the bias.
 }
 
 /// Into how many parts to regroup a product, or zero.
@@ -195,7 +196,7 @@ int regrouped_parts(const Tiling& tiling, const ProductShape& shape, const ConvO
 }  // namespace
 
 int blocks_on(const Chip& chip, const Variant& variant) {
-  const int bytes = variant.stages * (variant.height + variant.width) * kLineBytes;
+  const int bytes = variant.stages * (variant.block_m + variant.block_n) * kLineBytes;
   int blocks = variant.blocks;
   while (blocks > 1 && chip.shared_bytes_for(blocks) < bytes) --blocks;
   return blocks;
@@ -219,7 +220,7 @@ Plan plan_product(const Chip& chip, const ProductShape& shape, const ConvOptions
   for (int index = 0; index < std::ssize(kVariants); ++index) {
     const Variant& variant = kVariants[index];
     if (any_named ? !named(variant) : !usable(variant)) continue;
-    // These come first in the table, narrowest first, and beat the others wherever they fit.
+    // The resident variants come first in the table, narrowest first, and beat the others wherever they fit.
     if (variant.pipeline == Pipeline::kResident) return {index, 1, true};
     const Tiling tiling(chip, variant, shape);
     const int fewest = options.splits > 0 ? 1 : tiling.fewest_splits();

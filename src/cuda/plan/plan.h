@@ -15,7 +15,7 @@ namespace tapconv::detail {
 struct Chip {
   int multiprocessors = 0;
   bool hopper = false;
-  int shared_bytes = 0, threads = 0;  ///< Of a multiprocessor.
+  int shared_bytes = 0, threads = 0;  ///< What one multiprocessor has.
 
   /// The most shared memory that each of this many blocks on a multiprocessor can have. The driver keeps some.
   [[nodiscard]] constexpr int shared_bytes_for(int blocks) const { return shared_bytes / blocks - 1024; }
@@ -27,8 +27,8 @@ struct ProductShape {
   Math math = Math::kFloat16;
   std::int64_t rows = 0;
   int taps = 0;
-  std::int64_t channels = 0;  ///< Of the gathered rows, with their padding.
-  std::int64_t width = 0;     ///< Channels on the other side.
+  std::int64_t channels = 0;  ///< The gathered rows' channels, with their padding.
+  std::int64_t width = 0;     ///< The GEMM's N: the channels that are not gathered.
   int groups = 1;             ///< `channels` and `width` are those of one.
   bool followed = false;      ///< Whether another product will fill the gaps at this one's end.
   bool submanifold = false;
@@ -37,8 +37,9 @@ struct ProductShape {
 };
 
 struct Plan {
-  int variant = 0;          ///< Indexes `kVariants`.
-  int splits = 1;           ///< Each sum is divided among this many jobs, whose results are then added in order.
+  int variant = 0;  ///< Indexes `kVariants`.
+  /// Split-K: each sum is divided among this many jobs, whose results are then added in order.
+  int splits = 1;
   bool persistent = false;  ///< Whether a block runs many jobs, or the GPU deals them out one by one.
   bool packed = false;      ///< Whether a sparse weight gradient first closes the gaps in its table.
   bool clustered = false;   ///< Whether a tile's splits, a power of two, run as a cluster and add themselves up.
@@ -50,7 +51,7 @@ inline constexpr int kLongestSum = 1024;
 inline constexpr int kMostClusteredSplits = 8;
 /// A regrouped table has at most 32 taps, and from one to this many in each split.
 inline constexpr int kMostPartTaps = 9;
-/// More rows are grouped well enough by their map, and their parts would take much memory.
+/// Larger maps are not regrouped: their own order groups the rows well enough, and their parts would take much memory.
 inline constexpr int kMostRegroupedRows = 32000;
 
 /// How many of a variant's blocks share one of the chip's multiprocessors.

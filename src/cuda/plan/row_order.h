@@ -28,9 +28,10 @@ struct RowOrder {
   std::array<std::uint32_t, kMaxMaskBits> bits{};  ///< Each run's bit.
   bool by_place = false;
   int dimensions = 0;
-  int rank_bits = 0;    ///< Of a key, below the window's number.
-  int lost_bits = 0;    ///< The lowest of a rank, which give way to the numbers of very many windows.
-  int key_bits = 0;     ///< Enough for a row's number too, and at most 31.
+  int rank_bits = 0;  ///< The bits of a key that lie below the window's number.
+  /// A rank's lowest bits, which are dropped to make room for the numbers of very many windows.
+  int lost_bits = 0;
+  int key_bits = 0;     ///< The bits of a whole key: enough for a row's number too, and at most 31.
   Divisor window_rows;  ///< A multiple of the granule.
 
   RowOrder() = default;

@@ -9,22 +9,22 @@
 namespace tapconv::detail {
 
 enum class Pipeline : std::uint8_t {
-  kSm90,      ///< wgmma, with a warpgroup that only loads. Hopper alone.
+  kSm90,      ///< wgmma, with a producer warpgroup. Hopper alone.
   kSm80,      ///< mma.sync, within 99 KB of shared memory. Every chip from Ampere on.
   kResident,  ///< wgmma on rows in registers, with all weights in shared memory. Narrow sparse layers on Hopper.
 };
 
 /// How a kernel finds its operands.
 enum class Addressing : std::uint8_t {
-  kSparse,  ///< By a table of rows.
-  kDense,   ///< By arithmetic.
-  kTiled,   ///< By a grid of pointers. It has only the product for features.
+  kSparse,  ///< An implicit GEMM that gathers its rows through a map's table.
+  kDense,   ///< An implicit GEMM that computes its rows' addresses.
+  kTiled,   ///< A plain GEMM on a grid of matrices. Its only product is `kFeatures`.
 };
 
-/// The two products of a convolution. With G the matrix of gathered rows, [rows, taps * channels]:
+/// The two implicit GEMMs of a convolution. With G the matrix of gathered rows, [rows, taps * channels]:
 enum class Product : std::uint8_t {
-  kFeatures,  ///< G times the weights: the output, and the input's gradient.
-  kWeights,   ///< G transposed times the output's gradient: the weights' gradient.
+  kFeatures,  ///< G times the weights: the output (fprop), and the input's gradient (dgrad).
+  kWgrad,     ///< G transposed times the output's gradient: the weights' gradient.
 };
 
 /// What the tensor cores multiply. `kFloat32` takes three TF32 products, and is as accurate as float32.
@@ -37,7 +37,7 @@ constexpr int size_of(Math math) {
 
 /// Rows are loaded, multiplied or skipped a slab at a time.
 inline constexpr int kSlabRows = 64;
-/// A stage is this deep along the axis that is summed over.
+/// A stage is this deep along K, the axis that is summed over: `block_k`, in bytes.
 inline constexpr int kLineBytes = 128;
 /// The resident pipeline reads rows in bundles of this size, and takes none that is longer.
 inline constexpr int kBundleBytes = 64;
@@ -52,21 +52,23 @@ struct Variant {
   Addressing addressing;
   Pipeline pipeline;
   Product product;
-  int height, width;  ///< Of the tile of results.
+  int block_m, block_n;  ///< The rows and columns of a block's tile of results.
   int stages;
-  int blocks;       ///< How many share a multiprocessor.
-  int groups = 1;   ///< Warpgroups that multiply.
-  int cluster = 1;  ///< Blocks with tiles one below the other that share the loads of the other operand. Tiled only.
+  int blocks;               ///< The blocks that share a multiprocessor.
+  int math_warpgroups = 1;  ///< The warpgroups that multiply.
+  /// The blocks of a cluster, whose tiles lie along M and share operand B by TMA multicast. Only tiled products have
+  /// more than one.
+  int cluster = 1;
 
-  [[nodiscard]] constexpr int job_height() const { return cluster * height; }
+  [[nodiscard]] constexpr int cluster_m() const { return cluster * block_m; }
   /// The shared memory that the weights take, if they stay there.
   [[nodiscard]] constexpr int resident_bytes(int taps, int row_bytes) const {
-    return pipeline == Pipeline::kResident ? ((taps - 1) / bundle_taps(row_bytes) + 1) * kBundleBytes * width : 0;
+    return pipeline == Pipeline::kResident ? ((taps - 1) / bundle_taps(row_bytes) + 1) * kBundleBytes * block_n : 0;
   }
-  /// Whether it can read weights transposed, which spares an input's gradient a copy of them.
-  [[nodiscard]] constexpr bool turns_weights(Math math) const {
+  /// Whether the kernel can read weights transposed, which spares an input's gradient a copy of them.
+  [[nodiscard]] constexpr bool transposes_weights(Math math) const {
     return addressing == Addressing::kSparse && pipeline == Pipeline::kSm90 && product == Product::kFeatures &&
-           size_of(math) == 2 && width % 128 == 0;
+           size_of(math) == 2 && block_n % 128 == 0;
   }
   /// Whether the splits of a tile can be a cluster, which adds them up itself.
   [[nodiscard]] constexpr bool clusters_splits() const {
@@ -74,9 +76,9 @@ struct Variant {
   }
   [[nodiscard]] constexpr bool supports(Math math) const {
     if (pipeline == Pipeline::kResident) return size_of(math) == 2;
-    const bool may_transpose = product == Product::kWeights || addressing == Addressing::kTiled;
+    const bool may_transpose = product == Product::kWgrad || addressing == Addressing::kTiled;
     if (pipeline == Pipeline::kSm90) return size_of(math) == 2 || (math == Math::kTf32 && !may_transpose);
-    return (math == Math::kFloat64) == (height == kSlabRows);  // Doubles take twice the registers.
+    return (math == Math::kFloat64) == (block_m == kSlabRows);  // Doubles take twice the registers.
   }
 };
 
@@ -86,55 +88,55 @@ inline constexpr auto kVariants = [] {
   using enum Pipeline;
   using enum Product;
   const Variant rows[] = {  // Named, because nvcc 12.4 cannot convert a temporary at compile time.
-    //                                          height width stages blocks groups cluster
-    {"sm90/resident16", kSparse, kResident, kFeatures, 64, 16,  0,     1,     8},
-    {"sm90/resident32", kSparse, kResident, kFeatures, 64, 32,  0,     1,     7},
-    {"sm90/resident64", kSparse, kResident, kFeatures, 64, 64,  0,     1,     5},
-    {"sm90/128x256",   kSparse, kSm90, kFeatures, 128,   256,  4,     1,     2},
-    {"sm90/256x128",   kSparse, kSm90, kFeatures, 256,   128,  4,     1,     2},
-    {"sm90/128x128",   kSparse, kSm90, kFeatures, 128,   128,  3,     2,     1},
-    {"sm90/128x96",    kSparse, kSm90, kFeatures, 128,   96,   4,     2,     1},
-    {"sm90/128x64",    kSparse, kSm90, kFeatures, 128,   64,   4,     2,     1},
-    {"sm90/128x32",    kSparse, kSm90, kFeatures, 128,   32,   3,     3,     1},
-    {"sm90/128x16",    kSparse, kSm90, kFeatures, 128,   16,   3,     4,     1},
-    {"sm90/128x256",   kSparse, kSm90, kWeights,  128,   256,  4,     1,     2},
-    {"sm90/256x128",   kSparse, kSm90, kWeights,  256,   128,  4,     1,     2},
-    {"sm90/128x128",   kSparse, kSm90, kWeights,  128,   128,  3,     2,     1},
-    {"sm90/256x96",    kSparse, kSm90, kWeights,  256,   96,   4,     1,     2},
-    {"sm90/128x64",    kSparse, kSm90, kWeights,  128,   64,   4,     2,     1},
-    {"sm90/128x32",    kSparse, kSm90, kWeights,  128,   32,   3,     3,     1},
-    {"sm80/128x128",   kSparse, kSm80, kFeatures, 128,   128,  3,     2},
-    {"sm80/128x64",    kSparse, kSm80, kFeatures, 128,   64,   3,     3},
-    {"sm80/128x32",    kSparse, kSm80, kFeatures, 128,   32,   3,     3},
-    {"sm80/128x16",    kSparse, kSm80, kFeatures, 128,   16,   3,     4},
-    {"sm80/64x32",     kSparse, kSm80, kFeatures, 64,    32,   3,     4},
-    {"sm80/128x128",   kSparse, kSm80, kWeights,  128,   128,  3,     2},
-    {"sm80/128x64",    kSparse, kSm80, kWeights,  128,   64,   3,     3},
-    {"sm80/128x32",    kSparse, kSm80, kWeights,  128,   32,   3,     3},
-    {"sm80/64x32",     kSparse, kSm80, kWeights,  64,    32,   3,     4},
-    {"sm90/128x256",   kDense,  kSm90, kFeatures, 128,   256,  4,     1,     2},
-    {"sm90/256x128",   kDense,  kSm90, kFeatures, 256,   128,  4,     1,     2},
-    {"sm90/128x128",   kDense,  kSm90, kFeatures, 128,   128,  3,     2,     1},
-    {"sm90/128x64",    kDense,  kSm90, kFeatures, 128,   64,   4,     2,     1},
-    {"sm90/128x32",    kDense,  kSm90, kFeatures, 128,   32,   3,     3,     1},
-    {"sm90/64x64",     kDense,  kSm90, kFeatures, 64,    64,   6,     2,     1},
-    {"sm90/64x32",     kDense,  kSm90, kFeatures, 64,    32,   6,     3,     1},
-    {"sm90/128x256",   kDense,  kSm90, kWeights,  128,   256,  4,     1,     2},
-    {"sm90/256x128",   kDense,  kSm90, kWeights,  256,   128,  4,     1,     2},
-    {"sm90/128x128",   kDense,  kSm90, kWeights,  128,   128,  3,     2,     1},
-    {"sm90/128x64",    kDense,  kSm90, kWeights,  128,   64,   4,     2,     1},
-    {"sm90/64x64",     kDense,  kSm90, kWeights,  64,    64,   4,     3,     1},
-    {"sm80/128x128",   kDense,  kSm80, kFeatures, 128,   128,  3,     2},
-    {"sm80/128x32",    kDense,  kSm80, kFeatures, 128,   32,   3,     3},
-    {"sm80/64x32",     kDense,  kSm80, kFeatures, 64,    32,   3,     4},
-    {"sm80/128x64",    kDense,  kSm80, kWeights,  128,   64,   3,     3},
-    {"sm80/64x32",     kDense,  kSm80, kWeights,  64,    32,   3,     4},
-    {"sm90/128x256",   kTiled,  kSm90, kFeatures, 128,   256,  4,     1,     2},
-    {"sm90/2x128x256", kTiled,  kSm90, kFeatures, 128,   256,  4,     1,     2,     2},
-    {"sm90/256x128",   kTiled,  kSm90, kFeatures, 256,   128,  4,     1,     2},
-    {"sm90/64x64",     kTiled,  kSm90, kFeatures, 64,    64,   12,    1,     1},
-    {"sm80/128x64",    kTiled,  kSm80, kFeatures, 128,   64,   3,     2},
-    {"sm80/64x32",     kTiled,  kSm80, kFeatures, 64,    32,   3,     3},
+    //                                                 block_m  block_n  stages  blocks  math_warpgroups  cluster
+    {"sm90/resident16", kSparse, kResident, kFeatures, 64,      16,      0,      1,      8},
+    {"sm90/resident32", kSparse, kResident, kFeatures, 64,      32,      0,      1,      7},
+    {"sm90/resident64", kSparse, kResident, kFeatures, 64,      64,      0,      1,      5},
+    {"sm90/128x256",    kSparse, kSm90,     kFeatures, 128,     256,     4,      1,      2},
+    {"sm90/256x128",    kSparse, kSm90,     kFeatures, 256,     128,     4,      1,      2},
+    {"sm90/128x128",    kSparse, kSm90,     kFeatures, 128,     128,     3,      2,      1},
+    {"sm90/128x96",     kSparse, kSm90,     kFeatures, 128,     96,      4,      2,      1},
+    {"sm90/128x64",     kSparse, kSm90,     kFeatures, 128,     64,      4,      2,      1},
+    {"sm90/128x32",     kSparse, kSm90,     kFeatures, 128,     32,      3,      3,      1},
+    {"sm90/128x16",     kSparse, kSm90,     kFeatures, 128,     16,      3,      4,      1},
+    {"sm90/128x256",    kSparse, kSm90,     kWgrad,    128,     256,     4,      1,      2},
+    {"sm90/256x128",    kSparse, kSm90,     kWgrad,    256,     128,     4,      1,      2},
+    {"sm90/128x128",    kSparse, kSm90,     kWgrad,    128,     128,     3,      2,      1},
+    {"sm90/256x96",     kSparse, kSm90,     kWgrad,    256,     96,      4,      1,      2},
+    {"sm90/128x64",     kSparse, kSm90,     kWgrad,    128,     64,      4,      2,      1},
+    {"sm90/128x32",     kSparse, kSm90,     kWgrad,    128,     32,      3,      3,      1},
+    {"sm80/128x128",    kSparse, kSm80,     kFeatures, 128,     128,     3,      2},
+    {"sm80/128x64",     kSparse, kSm80,     kFeatures, 128,     64,      3,      3},
+    {"sm80/128x32",     kSparse, kSm80,     kFeatures, 128,     32,      3,      3},
+    {"sm80/128x16",     kSparse, kSm80,     kFeatures, 128,     16,      3,      4},
+    {"sm80/64x32",      kSparse, kSm80,     kFeatures, 64,      32,      3,      4},
+    {"sm80/128x128",    kSparse, kSm80,     kWgrad,    128,     128,     3,      2},
+    {"sm80/128x64",     kSparse, kSm80,     kWgrad,    128,     64,      3,      3},
+    {"sm80/128x32",     kSparse, kSm80,     kWgrad,    128,     32,      3,      3},
+    {"sm80/64x32",      kSparse, kSm80,     kWgrad,    64,      32,      3,      4},
+    {"sm90/128x256",    kDense,  kSm90,     kFeatures, 128,     256,     4,      1,      2},
+    {"sm90/256x128",    kDense,  kSm90,     kFeatures, 256,     128,     4,      1,      2},
+    {"sm90/128x128",    kDense,  kSm90,     kFeatures, 128,     128,     3,      2,      1},
+    {"sm90/128x64",     kDense,  kSm90,     kFeatures, 128,     64,      4,      2,      1},
+    {"sm90/128x32",     kDense,  kSm90,     kFeatures, 128,     32,      3,      3,      1},
+    {"sm90/64x64",      kDense,  kSm90,     kFeatures, 64,      64,      6,      2,      1},
+    {"sm90/64x32",      kDense,  kSm90,     kFeatures, 64,      32,      6,      3,      1},
+    {"sm90/128x256",    kDense,  kSm90,     kWgrad,    128,     256,     4,      1,      2},
+    {"sm90/256x128",    kDense,  kSm90,     kWgrad,    256,     128,     4,      1,      2},
+    {"sm90/128x128",    kDense,  kSm90,     kWgrad,    128,     128,     3,      2,      1},
+    {"sm90/128x64",     kDense,  kSm90,     kWgrad,    128,     64,      4,      2,      1},
+    {"sm90/64x64",      kDense,  kSm90,     kWgrad,    64,      64,      4,      3,      1},
+    {"sm80/128x128",    kDense,  kSm80,     kFeatures, 128,     128,     3,      2},
+    {"sm80/128x32",     kDense,  kSm80,     kFeatures, 128,     32,      3,      3},
+    {"sm80/64x32",      kDense,  kSm80,     kFeatures, 64,      32,      3,      4},
+    {"sm80/128x64",     kDense,  kSm80,     kWgrad,    128,     64,      3,      3},
+    {"sm80/64x32",      kDense,  kSm80,     kWgrad,    64,      32,      3,      4},
+    {"sm90/128x256",    kTiled,  kSm90,     kFeatures, 128,     256,     4,      1,      2},
+    {"sm90/2x128x256",  kTiled,  kSm90,     kFeatures, 128,     256,     4,      1,      2,               2},
+    {"sm90/256x128",    kTiled,  kSm90,     kFeatures, 256,     128,     4,      1,      2},
+    {"sm90/64x64",      kTiled,  kSm90,     kFeatures, 64,      64,      12,     1,      1},
+    {"sm80/128x64",     kTiled,  kSm80,     kFeatures, 128,     64,      3,      2},
+    {"sm80/64x32",      kTiled,  kSm80,     kFeatures, 64,      32,      3,      3},
   };
   return std::to_array(rows);
 }();

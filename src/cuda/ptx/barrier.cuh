@@ -1,4 +1,4 @@
-// Hopper's shared-memory barriers. Shared memory is addressed by 32-bit offsets throughout.
+// Hopper's mbarriers, and the cluster's barrier. Shared memory is addressed by 32-bit offsets throughout.
 #pragma once
 
 #include <cstdint>
@@ -42,7 +42,7 @@ __device__ inline void barrier_arrive_after_copies(std::uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
-/// Where a block of the cluster has what this one has at `address`.
+/// Maps a shared-memory address of this block to the same place in the cluster's block `rank`.
 __device__ inline std::uint32_t address_in(int rank, std::uint32_t address) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
@@ -51,7 +51,7 @@ __device__ inline std::uint32_t address_in(int rank, std::uint32_t address) {
 /// Waits for every thread of the cluster.
 __device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-/// Orders ordinary shared-memory writes before reads by the tensor cores and writes by the copy engine.
+/// Orders ordinary shared-memory writes before reads by the tensor cores and writes by TMA.
 __device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 }  // namespace tapconv::cuda::ptx

@@ -10,7 +10,7 @@ namespace tapconv::cuda::ptx {
 /// Hides how a value was made, so that it stays in a register and is not computed again at each use.
 __device__ inline std::uint32_t keep(std::uint32_t value) { return __shfl_sync(0xffffffff, value, 0); }
 
-/// The same for a value that differs from lane to lane.
+/// `keep` for a value that differs from lane to lane.
 __device__ inline std::uint32_t keep_own(std::uint32_t value) { return __shfl_xor_sync(0xffffffff, value, 0); }
 
 template <class T>
@@ -19,7 +19,7 @@ __device__ inline const T* keep(const T* pointer) {
   return pointer;
 }
 
-/// The same at no cost, which is enough to keep the compiler from spreading a value's making over its uses.
+/// A weaker `keep` that costs no instruction. It stops the compiler from folding a value's computation into its uses.
 __device__ inline std::uint32_t opaque(std::uint32_t value) {
   asm("" : "+r"(value));
   return value;
@@ -42,15 +42,15 @@ __device__ inline const T* advance(const T* pointer, std::int64_t elements) {
   return pointer;
 }
 
-/// -1 if there is none. The compiler would find this with three more instructions.
+/// The position of the highest set bit, or -1 if there is none. The compiler would take three more instructions.
 __device__ inline int highest_bit(unsigned bits) {
   int place = 0;
   asm("bfind.u32 %0, %1;" : "=r"(place) : "r"(bits));
   return place;
 }
 
-/// Starts copying 16 bytes to shared memory. If not `present`, it writes zeros and never reads `from`.
-/// `kNear` keeps the line in the multiprocessor's own cache.
+/// Starts a cp.async of 16 bytes to shared memory. If not `present`, it writes zeros and never reads `from`. `kNear`
+/// keeps the line in the L1 cache.
 template <bool kNear = false>
 __device__ inline void copy16(std::uint32_t to, const void* from, bool present) {
 #define TAPCONV_COPY16(cache)                                                    \
@@ -79,13 +79,13 @@ __device__ inline bool is_elected() {
   return elected != 0;
 }
 
-/// Has Hopper's copy engine fetch the box of `bytes` at `corner`. `barrier` stays open until it has landed.
-/// In a cluster each block fetches one such box, and all get all of them.
+/// Starts a TMA load of the tensor map's box at `corner`, which has `bytes`. The phase of `barrier` cannot end until
+/// the box has landed. In a cluster each block loads one such box and multicasts it to all.
 template <int kCluster = 1>
-__device__ inline void copy_box(std::uint32_t to, const CUtensorMap& from, int3 corner, int bytes,
+__device__ inline void tma_load(std::uint32_t to, const CUtensorMap& from, int3 corner, int bytes,
                                 std::uint32_t barrier) {
   asm volatile("mbarrier.expect_tx.shared.b64 [%0], %1;" ::"r"(barrier), "r"(kCluster * bytes) : "memory");
-#define TAPCONV_COPY_BOX(modifier, blocks)                                                                 \
+#define TAPCONV_TMA_LOAD(modifier, blocks)                                                                 \
   asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes" modifier      \
                " [%0], [%1, {%2, %3, %4}], [%5]" blocks ";"                                                \
                :                                                                                           \
@@ -93,11 +93,11 @@ __device__ inline void copy_box(std::uint32_t to, const CUtensorMap& from, int3 
                : "memory")
   constexpr std::uint16_t kAll = (1 << kCluster) - 1;
   if constexpr (kCluster == 1) {
-    TAPCONV_COPY_BOX("", "");
+    TAPCONV_TMA_LOAD("", "");
   } else {
-    TAPCONV_COPY_BOX(".multicast::cluster", ", %6");
+    TAPCONV_TMA_LOAD(".multicast::cluster", ", %6");
   }
-#undef TAPCONV_COPY_BOX
+#undef TAPCONV_TMA_LOAD
 }
 
 __device__ inline void prefetch_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
@@ -110,7 +110,7 @@ __device__ inline void reload_global(int (&to)[4], const void* from, bool presen
       : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3])
       : "l"(from), "r"(static_cast<int>(present)));
 }
-/// The same, but each is then `otherwise`.
+/// Loads words that no kernel is writing. If not `present`, each word becomes `otherwise`.
 __device__ inline void load_global(int (&to)[2], const void* from, bool present, int otherwise = 0) {
   to[0] = to[1] = otherwise;
   asm volatile("{ .reg .pred present; setp.ne.b32 present, %3, 0; @present ld.global.nc.v2.b32 {%0, %1}, [%2]; }"

@@ -1,22 +1,23 @@
-// Overlapping a kernel's launch with the end of the one before it, on Hopper.
+// Programmatic dependent launch (PDL): on Hopper, a kernel's launch can overlap the end of the kernel before it.
 #pragma once
 
 namespace tapconv::cuda::ptx {
 
-/// Every kernel that an overlapping `Queue` launches calls this before it touches global memory. It waits until the
-/// earlier kernels are done, unless this one runs `beside` them, and then lets the next one start as far as this call.
+/// Every kernel that a `Queue` launches with PDL calls this before it touches global memory. It waits until the earlier
+/// kernels are done, unless `pdl_skip_wait`, and then lets the next kernel start and run as far as its own such call.
 ///
-/// PTX makes earlier kernels' writes visible only to a grid that waits here. So a kernel beside others reads only what
-/// was complete before the first of them started: see `Queue::settle`.
-__device__ inline void follow_earlier_kernels(bool beside = false) {
+/// PTX makes earlier kernels' writes visible only to a grid that waits here. So a kernel that skips the wait may read
+/// only what was complete at the last `Queue::pdl_fence`.
+__device__ inline void pdl_wait_and_trigger(bool pdl_skip_wait = false) {
 #if __CUDA_ARCH__ >= 900
-  if (!beside) asm volatile("griddepcontrol.wait;" ::: "memory");
+  if (!pdl_skip_wait) asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-/// A kernel that may run beside others ends with this, so that whatever follows it follows them too.
-__device__ inline void outlast_earlier_kernels() {
+/// A kernel that skipped its wait ends with this, so that a later kernel that waits for it waits for the earlier ones
+/// too.
+__device__ inline void pdl_wait_before_exit() {
 #if __CUDA_ARCH__ >= 900
   if (blockIdx.x + 1 == gridDim.x) asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif

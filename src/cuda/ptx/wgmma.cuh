@@ -15,7 +15,7 @@ __device__ inline std::uint64_t matrix_descriptor(std::uint32_t address, int pan
   return address >> 4 | std::uint64_t(panel_bytes >> 4) << 16 | (kGroupBytes >> 4) << 32 | kSwizzle128 << 62;
 }
 
-/// The same for an operand in planes, each of which has one chunk of every line, without swizzling.
+/// Describes an unswizzled operand that lies in planes, each of which has one chunk of every line.
 __device__ inline std::uint64_t plane_descriptor(std::uint32_t address, int plane_bytes) {
   constexpr std::uint64_t kGroupBytes = 128;
   return address >> 4 | std::uint64_t(plane_bytes >> 4) << 16 | (kGroupBytes >> 4) << 32;
@@ -80,23 +80,24 @@ __device__ inline void grow_registers() {
                " {" TAPCONV_NAMES_##width "}, %0, %1, 1, 1, 1" layout ";"   \
                : "+l"(a), "+l"(b), TAPCONV_COLUMNS_##width(0))
 
-#define TAPCONV_WGMMA_16(width, types)                                     \
-  if constexpr (kTurnA && kTurnB) TAPCONV_WGMMA(width, types, ", 1, 1");   \
-  if constexpr (kTurnA && !kTurnB) TAPCONV_WGMMA(width, types, ", 1, 0");  \
-  if constexpr (!kTurnA && kTurnB) TAPCONV_WGMMA(width, types, ", 0, 1");  \
-  if constexpr (!kTurnA && !kTurnB) TAPCONV_WGMMA(width, types, ", 0, 0")
+#define TAPCONV_WGMMA_16(width, types)                                              \
+  if constexpr (kTransposeA && kTransposeB) TAPCONV_WGMMA(width, types, ", 1, 1");  \
+  if constexpr (kTransposeA && !kTransposeB) TAPCONV_WGMMA(width, types, ", 1, 0"); \
+  if constexpr (!kTransposeA && kTransposeB) TAPCONV_WGMMA(width, types, ", 0, 1"); \
+  if constexpr (!kTransposeA && !kTransposeB) TAPCONV_WGMMA(width, types, ", 0, 0")
 
-#define TAPCONV_DEFINE_WGMMA(width)                                                                               \
-  template <detail::Math kMath, bool kTurnA, bool kTurnB>                                                         \
-  __device__ inline void wgmma(float(&sums)[(width) / 2], std::uint64_t a, std::uint64_t b) {                     \
-    if constexpr (kMath == detail::Math::kFloat16) {                                                              \
-      TAPCONV_WGMMA_16(width, "k16.f32.f16.f16");                                                                 \
-    } else if constexpr (kMath == detail::Math::kBFloat16) {                                                      \
-      TAPCONV_WGMMA_16(width, "k16.f32.bf16.bf16");                                                               \
-    } else {                                                                                                      \
-      static_assert(kMath == detail::Math::kTf32 && !kTurnA && !kTurnB, "wgmma transposes 16-bit operands only"); \
-      TAPCONV_WGMMA(width, "k8.f32.tf32.tf32", "");                                                               \
-    }                                                                                                             \
+#define TAPCONV_DEFINE_WGMMA(width)                                                           \
+  template <detail::Math kMath, bool kTransposeA, bool kTransposeB>                           \
+  __device__ inline void wgmma(float(&sums)[(width) / 2], std::uint64_t a, std::uint64_t b) { \
+    if constexpr (kMath == detail::Math::kFloat16) {                                          \
+      TAPCONV_WGMMA_16(width, "k16.f32.f16.f16");                                             \
+    } else if constexpr (kMath == detail::Math::kBFloat16) {                                  \
+      TAPCONV_WGMMA_16(width, "k16.f32.bf16.bf16");                                           \
+    } else {                                                                                  \
+      static_assert(kMath == detail::Math::kTf32 && !kTransposeA && !kTransposeB,             \
+                    "wgmma transposes 16-bit operands only");                                 \
+      TAPCONV_WGMMA(width, "k8.f32.tf32.tf32", "");                                           \
+    }                                                                                         \
   }
 
 // sums[64 x width] += a[64 x 32 bytes] * b[width x 32 bytes], asynchronously.
@@ -107,7 +108,7 @@ TAPCONV_DEFINE_WGMMA(96)
 TAPCONV_DEFINE_WGMMA(128)
 TAPCONV_DEFINE_WGMMA(256)
 
-// The same for an `a` in registers, laid out as for `mma`. Its four words are the operands after the sums.
+// The wgmma whose `a` is in registers, laid out as for `mma`. Its four words are the operands after the sums.
 #define TAPCONV_WGMMA_HELD(width, types, words, layout)                                      \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #width types                              \
                " {" TAPCONV_NAMES_##width "}, {" words "}, %1, 1, 1, 1" layout ";"           \

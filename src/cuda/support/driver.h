@@ -7,7 +7,8 @@
 
 namespace tapconv::cuda {
 
-/// The function as it was in CUDA 12.0. Throws `std::runtime_error` if there is none.
+/// Looks up a driver function with the signature that it had in CUDA 12.0. Throws `std::runtime_error` if there is
+/// none.
 void* driver_function(const char* name);
 
 /// Makes a GPU current while it lives. It puts back the thread's context and not its device, since going back to a

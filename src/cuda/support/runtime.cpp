@@ -37,8 +37,8 @@ detail::Chip chip_of(Device device) {
   return chip;
 }
 
-Queue::Queue(const Context& context, Device device, bool overlap)
-    : context_(context), device_(device), chip_(chip_of(device)), overlap_(overlap && chip_.hopper), guard_(device) {}
+Queue::Queue(const Context& context, Device device, bool pdl)
+    : context_(context), device_(device), chip_(chip_of(device)), pdl_(pdl && chip_.hopper), guard_(device) {}
 
 Buffer Queue::allocate(std::size_t bytes) const {
   bytes = std::max<std::size_t>(bytes, 1);
@@ -55,7 +55,8 @@ Buffer Queue::allocate(std::size_t bytes) const {
 }
 
 Buffer Queue::borrow_mailbox() {
-  // Pinning takes a millisecond and freeing waits for the GPU, so they are kept: one for each call that ran at once.
+  // Pinning memory takes a millisecond and freeing it waits for the GPU, so mailboxes are reused. There are as many as
+  // calls have ever run at once.
   static std::mutex mutex;
   static std::vector<void*> spare;
   const auto give_back = [](void* mailbox) {
@@ -99,8 +100,8 @@ void Queue::launch_blocks(const void* kernel, const Launch& launch, void** argum
   };
   const bool crowds = launch.shared_bytes == 0 && would_crowd(launch.blocks);
   const bool crowded = std::exchange(crowded_, crowds);
-  const bool settles = std::exchange(must_settle_, false);
-  if (overlap_ && !settles && (launch.beside || (!crowds && !crowded)))
+  const bool fenced = std::exchange(pdl_fenced_, false);
+  if (pdl_ && !fenced && (launch.pdl_skip_wait || (!crowds && !crowded)))
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
   if (launch.cluster > 1)
     add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(launch.cluster), 1, 1};

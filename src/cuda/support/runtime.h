@@ -48,17 +48,17 @@ class Arena {
 struct Launch {
   int blocks, threads, shared_bytes = 0;
   int cluster = 1;  ///< Blocks that run together.
-  /// Whether it need not wait: it reads nothing that was written since the last `Queue::settle`. The kernel must be
-  /// told too, or it waits all the same.
-  bool beside = false;
+  /// Whether the kernel may run alongside those before it, because it reads nothing that was written since the last
+  /// `Queue::pdl_fence`. The kernel must also pass this to `ptx::pdl_wait_and_trigger`, or it waits all the same.
+  bool pdl_skip_wait = false;
 };
 
 /// Makes the device current while it lives, and holds the call's scratch memory.
 class Queue {
  public:
-  /// With `overlap`, a kernel may start before the one ahead of it has ended, which saves a microsecond or two. All
-  /// that such a queue launches must call `ptx::follow_earlier_kernels`.
-  Queue(const Context& context, Device device, bool overlap = false);
+  /// With `pdl`, kernels use programmatic dependent launch where the chip has it: each may start before the one ahead
+  /// of it has ended, which saves a microsecond or two. They must then all call `ptx::pdl_wait_and_trigger`.
+  Queue(const Context& context, Device device, bool pdl = false);
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
 
@@ -91,12 +91,13 @@ class Queue {
 
   /// Lets a kernel ask for all of the shared memory that a block may have.
   void allow_shared_memory(const void* kernel) const;
-  /// The blocks of a kernel that starts early pile up on whichever multiprocessors are free. That costs more than the
-  /// overlap gains if they are many and small, or if many small ones before them leave few free.
+  /// Whether a grid of small blocks is too large for PDL. The blocks of a kernel that starts early pile up on whichever
+  /// multiprocessors are free. That costs more than the overlap gains if they are many and small, or if many small
+  /// blocks before them leave few multiprocessors free.
   [[nodiscard]] bool would_crowd(int small_blocks) const { return small_blocks > chip_.multiprocessors / 2; }
-  /// Keeps the next kernel from starting until all before it have ended, as on any stream. Kernels that run beside that
-  /// one never wait, and only this makes the earlier writes visible to them.
-  void settle() const { must_settle_ = true; }
+  /// Launches the next kernel without PDL, so that it starts only when all before it have ended. Later kernels that
+  /// skip their wait rely on this to see the earlier writes.
+  void pdl_fence() const { pdl_fenced_ = true; }
   void launch_blocks(const void* kernel, const Launch& launch, void** arguments) const;
 
   void fill(void* data, int byte, std::size_t bytes) const;
@@ -156,9 +157,9 @@ class Queue {
   const Context& context_;
   Device device_;
   detail::Chip chip_;
-  bool overlap_;
-  mutable bool crowded_ = false;  // By the last launch.
-  mutable bool must_settle_ = false;
+  bool pdl_;
+  mutable bool crowded_ = false;  // Whether the last launch `would_crowd`.
+  mutable bool pdl_fenced_ = false;
   DeviceGuard guard_;
   std::vector<Buffer> scratch_;
   Buffer mailbox_;

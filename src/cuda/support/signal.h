@@ -13,9 +13,9 @@ namespace tapconv::cuda {
 /// a kernel that outlives its signal does no harm.
 class Signal {
  public:
-  /// Is never seen.
+  /// Makes a signal that is never seen.
   Signal() = default;
-  /// Within a capture it is never seen either, because each replay of the graph may find other facts.
+  /// A signal that is made during a graph's capture is never seen, because each replay may find other facts.
   explicit Signal(const Queue& queue);
 
   [[nodiscard]] bool is_raised() const { return slot_ != nullptr && *slot_ == ticket_; }

@@ -7,11 +7,12 @@
 namespace tapconv::cuda {
 namespace {
 
-/// A block takes neighbouring chunks, and `lanes` of its threads, a power of two, share the parts of each.
+/// The split-K reduction. A block takes neighbouring chunks, and `lanes` of its threads, a power of two, share the
+/// parts of each.
 template <class Element, class Chunk = Vector<SumOf<Element>>>
 __global__ void add_chunks(const Chunk* from, int parts, int lanes, std::int64_t count, Divisor chunks, int width,
-                           Divisor cells, bool rectify, bool beside, Element* to) {
-  ptx::follow_earlier_kernels(beside);
+                           Divisor cells, bool rectify, bool pdl_skip_wait, Element* to) {
+  ptx::pdl_wait_and_trigger(pdl_skip_wait);
   const int across = Queue::kThreads >> (__ffs(lanes) - 1);
   const std::int64_t index = std::int64_t{blockIdx.x} * across + (threadIdx.x & (across - 1));
   const int lane = static_cast<int>(threadIdx.x) >> (__ffs(across) - 1);
@@ -58,7 +59,7 @@ __global__ void add_chunks(const Chunk* from, int parts, int lanes, std::int64_t
     for (int other = static_cast<int>(threadIdx.x) + step; lane == 0 && other < Queue::kThreads; other += step)
       add_chunk(shared[other]);
   }
-  if (beside) ptx::outlast_earlier_kernels();
+  if (pdl_skip_wait) ptx::pdl_wait_before_exit();
   if (index >= count || lane != 0) return;
 
   Vector<Element, Chunk::kSize> rounded;
@@ -78,9 +79,9 @@ __global__ void add_chunks(const Chunk* from, int parts, int lanes, std::int64_t
 
 /// A block sums a band `across` chunks wide, over every `parts`-th group of rows, into one part.
 template <class Element, class Chunk = Vector<Element>>
-__global__ void add_bands(const Chunk* from, std::int64_t rows, int chunks, int across, int parts, bool beside,
+__global__ void add_bands(const Chunk* from, std::int64_t rows, int chunks, int across, int parts, bool pdl_skip_wait,
                           SumOf<Element>* to) {
-  ptx::follow_earlier_kernels(beside);
+  ptx::pdl_wait_and_trigger(pdl_skip_wait);
   const int down = Queue::kThreads / across;
   const int part = blockIdx.x % parts;
   const int column = blockIdx.x / parts * across + threadIdx.x % across;
@@ -105,14 +106,14 @@ __global__ void add_bands(const Chunk* from, std::int64_t rows, int chunks, int 
     for (int j = 0; j < down; ++j) sum += shared[j * across + i / Chunk::kSize].values[i % Chunk::kSize];
     to[part * pitch + left + i] = sum;
   }
-  if (beside) ptx::outlast_earlier_kernels();
+  if (pdl_skip_wait) ptx::pdl_wait_before_exit();
 }
 
 /// A block sums every `parts`-th batch of one channel's vectors into [parts, pitch], or alone into the result.
 template <class Element, int kCount, class Cells = Vector<Element, kCount>>
 __global__ void add_cells(const Cells* from, int samples, int channels, Divisor vectors, int parts, int pitch,
                           SumOf<Element>* sums, Element* result) {
-  ptx::follow_earlier_kernels();
+  ptx::pdl_wait_and_trigger();
   const int channel = static_cast<int>(blockIdx.x / parts);
   const int part = static_cast<int>(blockIdx.x % parts);
   SumOf<Element> sum = 0;
@@ -148,13 +149,13 @@ void add_parts(const Queue& queue, const void* data, int parts, int pitch, const
     int lanes = 1;
     while (lanes < 128 && lanes * 5 < parts && count * lanes < queue.chip().multiprocessors * 1024) lanes *= 2;
     const auto blocks_for = [&] { return static_cast<int>(ceil_div<std::int64_t>(count * lanes, Queue::kThreads)); };
-    // With half as many it may start early, and one batch of loads still does.
+    // Half as many lanes are better if the kernel can then use PDL, and each lane still needs only one batch of loads.
     if (lanes > 1 && lanes * 5 >= parts && queue.would_crowd(blocks_for()) && !queue.would_crowd(blocks_for() / 2 + 1))
       lanes /= 2;
     const int blocks = blocks_for();
-    queue.launch_as({.blocks = blocks, .threads = Queue::kThreads, .beside = adding.beside}, add_chunks<Element>,
-                    static_cast<const Chunk*>(data), parts, lanes, count, Divisor(chunks),
-                    static_cast<int>(result.shape.back()), Divisor(adding.cells), adding.relu, adding.beside,
+    queue.launch_as({.blocks = blocks, .threads = Queue::kThreads, .pdl_skip_wait = adding.pdl_skip_wait},
+                    add_chunks<Element>, static_cast<const Chunk*>(data), parts, lanes, count, Divisor(chunks),
+                    static_cast<int>(result.shape.back()), Divisor(adding.cells), adding.relu, adding.pdl_skip_wait,
                     result.as<Element>());
   });
 }
@@ -172,12 +173,13 @@ RowSum::RowSum(Queue& queue, const Matrix& rows, const View& array)
   sums_ = queue.scratch(std::int64_t{parts_} * pitch_ * size_of(sum_dtype(array.dtype)));
 }
 
-void RowSum::start(bool beside) const {
+void RowSum::start(bool pdl_skip_wait) const {
   with_element(array_.dtype, [&]<class Element>(Element) {
-    const Launch launch{
-        .blocks = ceil_div(rows_.chunks(), across_) * parts_, .threads = Queue::kThreads, .beside = beside};
+    const Launch launch{.blocks = ceil_div(rows_.chunks(), across_) * parts_,
+                        .threads = Queue::kThreads,
+                        .pdl_skip_wait = pdl_skip_wait};
     queue_.launch_as(launch, add_bands<Element>, reinterpret_cast<const Vector<Element>*>(rows_.data), array_.shape[0],
-                     rows_.chunks(), across_, parts_, beside, static_cast<SumOf<Element>*>(sums_));
+                     rows_.chunks(), across_, parts_, pdl_skip_wait, static_cast<SumOf<Element>*>(sums_));
   });
 }
 

@@ -12,7 +12,7 @@ constexpr DType sum_dtype(DType dtype) { return dtype == DType::kFloat64 ? dtype
 struct Adding {
   int cells = 1;  ///< If above 1, every that many rows of the result are stored transposed.
   bool relu = false;
-  bool beside = false;  ///< As in `Launch`.
+  bool pdl_skip_wait = false;  ///< As in `Launch`.
 };
 
 /// Adds up `parts` matrices of `sum_dtype(result.dtype)` into `result`, taken as rows of its last axis.
@@ -20,16 +20,16 @@ struct Adding {
 void add_parts(const Queue& queue, const void* data, int parts, int pitch, const View& result,
                const Adding& adding = {});
 
-/// Adds up the rows of an array that has some, in two steps.
+/// Adds up the rows of an array that is not empty, in two launches.
 class RowSum {
  public:
-  /// `rows` holds the array.
+  /// `rows` is the packed form of `array`.
   RowSum(Queue& queue, const Matrix& rows, const View& array);
 
-  /// `beside` is as in `Launch`.
-  void start(bool beside = false) const;
-  void finish(const View& result, bool beside = false) const {
-    add_parts(queue_, sums_, parts_, pitch_, result, {.beside = beside});
+  /// `pdl_skip_wait` is as in `Launch`.
+  void start(bool pdl_skip_wait = false) const;
+  void finish(const View& result, bool pdl_skip_wait = false) const {
+    add_parts(queue_, sums_, parts_, pitch_, result, {.pdl_skip_wait = pdl_skip_wait});
   }
 
  private:
@@ -40,7 +40,7 @@ class RowSum {
   void* sums_;
 };
 
-/// Both steps.
+/// Adds up the rows of `matrix`, with both launches of a `RowSum`.
 void add_rows(Queue& queue, const View& matrix, const View& result);
 /// Adds up each channel of [samples, channels, cells].
 void add_planes(Queue& queue, const View& planes, const View& result);

@@ -1,5 +1,5 @@
-// The loaders of a dense convolution, which work their rows out from a `Window`.
-// The threads of a team read the same rows, so each works out one and they trade.
+// The loaders of the dense implicit GEMM, which compute their rows' numbers from a `Window`. The threads of a team read
+// the same rows, so each thread computes one row and they share them by shuffles.
 #pragma once
 
 #include "cuda/gemm/copiers.cuh"
@@ -28,7 +28,7 @@ class DenseFeatureLoader : public FeatureCopier<Tile> {
     const Window::Phase& phase = window.phases[window.phase_count.take(down)];
 #pragma unroll
     for (int first = 0; first < kRows; first += kLineChunks) {
-      const auto own = window.row(phase, down * Tile::kHeight + (first + this->lane_) * kTeams + this->team_);
+      const auto own = window.row(phase, down * Tile::kBlockM + (first + this->lane_) * kTeams + this->team_);
 #pragma unroll
       for (int i = first; i < min(first + kLineChunks, kRows); ++i) rows_[i] = row_of_lane(own, i - first);
     }
@@ -70,15 +70,15 @@ class DenseFeatureLoader : public FeatureCopier<Tile> {
 };
 
 template <class Tile>
-class DenseWeightLoader : public WeightCopier<Tile> {
-  using Base = WeightCopier<Tile>;
+class DenseWgradLoader : public WgradCopier<Tile> {
+  using Base = WgradCopier<Tile>;
   using Base::kPanels;
   using Base::kTeamRows;
 
  public:
   using typename Base::Step;
 
-  __device__ DenseWeightLoader(const DenseProblem& problem, int thread) : Base(problem, thread), problem_(problem) {}
+  __device__ DenseWgradLoader(const DenseProblem& problem, int thread) : Base(problem, thread), problem_(problem) {}
 
   __device__ void start(const ConvJob<Tile>& job) {
     const Window& window = problem_.window;

@@ -1,14 +1,14 @@
-// What the pipelines need for a dense convolution.
+// The parts from which a pipeline makes the implicit GEMM of a dense convolution.
 #pragma once
 
+#include "cuda/gemm/accumulator.cuh"
 #include "cuda/gemm/dense/loaders.cuh"
-#include "cuda/gemm/epilogue.cuh"
 
 namespace tapconv::cuda {
 
-/// A strip of the output, in either layout.
+/// An accumulator of the output, which has its channels first or last.
 template <class Tile, int kColumns>
-struct DenseStrip : FeatureStrip<Tile, kColumns> {
+struct DenseAccumulator : FeatureAccumulator<Tile, kColumns> {
   using Element = typename Tile::Element;
 
   __device__ void start(const DenseProblem& problem, const ConvJob<Tile>& job, int /*top*/, int left) {
@@ -20,7 +20,7 @@ struct DenseStrip : FeatureStrip<Tile, kColumns> {
     const Results& results = problem.results;
     int down = job.down;
     const Window::Phase& phase = window.phases[window.phase_count.take(down)];
-    const auto place = [&](unsigned row) { return window.result(phase, down * Tile::kHeight + top + row); };
+    const auto place = [&](unsigned row) { return window.result(phase, down * Tile::kBlockM + top + row); };
     const int column = job.group * problem.width + job.left + left;
     const int columns = problem.width - job.left - left;
     const auto plane = [&](Window::Place at) {
@@ -51,9 +51,10 @@ struct DenseTile : Tile<kVariant, kMath> {
 
   using Problem = DenseProblem;
   using Job = ConvJob<Base>;
-  using Loader = std::conditional_t<Base::kTransposed, DenseWeightLoader<Base>, DenseFeatureLoader<Base>>;
+  using Loader = std::conditional_t<Base::kTransposed, DenseWgradLoader<Base>, DenseFeatureLoader<Base>>;
   template <int kColumns>
-  using Strip = std::conditional_t<Base::kTransposed, WeightStrip<Base, kColumns>, DenseStrip<Base, kColumns>>;
+  using Accumulator =
+      std::conditional_t<Base::kTransposed, WgradAccumulator<Base, kColumns>, DenseAccumulator<Base, kColumns>>;
 };
 
 }  // namespace tapconv::cuda

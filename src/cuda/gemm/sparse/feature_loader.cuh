@@ -1,4 +1,5 @@
-// Finds the rows of a sparse `gathered rows * weights`.
+// The loader of the sparse implicit GEMM for features: it finds the rows of `gathered rows * weights` in the map's
+// table.
 //
 // The sum runs over the taps that the tile has. They are taken in batches: the 32 of one mask word, and in an adjoint
 // those again for each repeat.
@@ -58,7 +59,7 @@ class SparseFeatureLoader : public FeatureCopier<Tile> {
 
   [[nodiscard]] __device__ bool done() const { return steps_ == 0; }
 
-  /// Once done, this gives steps in which no slab is live. A job with nothing to sum takes one of those.
+  /// Once the job is done, `next` gives steps in which no slab is live. A job with nothing to sum takes one such step.
   __device__ Step next() {
     unsigned entry = __shfl_sync(kWholeWarp, entries_, entry_);
     if (entry_ >= 32 || done()) entry = 0;
@@ -161,7 +162,7 @@ class SparseFeatureLoader : public FeatureCopier<Tile> {
   }
 
   const SparseProblem& problem_;
-  int entry_stride_ = kLineChunks, chunk_stride_ = 0;  // From one step to the next.
+  int entry_stride_ = kLineChunks, chunk_stride_ = 0;  // How far `entry_` and `chunk_` move in a step.
 
   // The job.
   int first_slab_ = 0, split_ = 0, weight_row_ = 0;

@@ -1,20 +1,20 @@
-// What the pipelines need for a sparse convolution.
+// The parts from which a pipeline makes the implicit GEMM of a sparse convolution.
 #pragma once
 
-#include "cuda/gemm/epilogue.cuh"
+#include "cuda/gemm/accumulator.cuh"
 #include "cuda/gemm/sparse/feature_loader.cuh"
-#include "cuda/gemm/sparse/weight_loader.cuh"
+#include "cuda/gemm/sparse/wgrad_loader.cuh"
 #include "cuda/support/elements.cuh"
 
 namespace tapconv::cuda {
 
-/// A strip of the output. Each row goes to the one that its slot stands for.
+/// An accumulator of the output. Each of its rows is scattered to the output row that its slot stands for.
 template <class Tile, int kColumns>
-struct SparseStrip : FeatureStrip<Tile, kColumns> {
+struct SparseAccumulator : FeatureAccumulator<Tile, kColumns> {
   int rows[2];
 
   __device__ void start(const SparseProblem& problem, const ConvJob<Tile>& job, int top, int left) {
-    const int* outputs = problem.table.outputs + job.down * Tile::kHeight;
+    const int* outputs = problem.table.outputs + job.down * Tile::kBlockM;
     if (problem.table.regrouped) outputs += std::int64_t{job.split} * problem.table.slots;
     rows[0] = __ldg(outputs + slot_of_line(top + threadIdx.x % 32 / 4));
     rows[1] = __ldg(outputs + slot_of_line(top + threadIdx.x % 32 / 4 + 8));
@@ -23,8 +23,8 @@ struct SparseStrip : FeatureStrip<Tile, kColumns> {
 
   __device__ void store(const SparseProblem& problem, const ConvJob<Tile>& job, int /*top*/, int left) {
     left += job.left;
-    if (problem.finish.residual.data != nullptr && job.split == 0) add_residual(problem, job.group, left);
-    if (problem.finish.relu) {
+    if (problem.epilogue.residual.data != nullptr && job.split == 0) add_residual(problem, job.group, left);
+    if (problem.epilogue.relu) {
 #pragma unroll
       for (auto& sum : this->sums) sum = relu(sum);
     }
@@ -35,7 +35,7 @@ struct SparseStrip : FeatureStrip<Tile, kColumns> {
  private:
   __device__ void add_residual(const SparseProblem& problem, int group, int left) {
     using Element = typename Tile::Element;
-    const Matrix& residual = problem.finish.residual;
+    const Matrix& residual = problem.epilogue.residual;
     const int column = left + threadIdx.x % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -62,9 +62,10 @@ struct SparseTile : Tile<kVariant, kMath> {
 
   using Problem = SparseProblem;
   using Job = ConvJob<Base>;
-  using Loader = std::conditional_t<Base::kTransposed, SparseWeightLoader<Base>, SparseFeatureLoader<Base>>;
+  using Loader = std::conditional_t<Base::kTransposed, SparseWgradLoader<Base>, SparseFeatureLoader<Base>>;
   template <int kColumns>
-  using Strip = std::conditional_t<Base::kTransposed, WeightStrip<Base, kColumns>, SparseStrip<Base, kColumns>>;
+  using Accumulator =
+      std::conditional_t<Base::kTransposed, WgradAccumulator<Base, kColumns>, SparseAccumulator<Base, kColumns>>;
 };
 
 }  // namespace tapconv::cuda

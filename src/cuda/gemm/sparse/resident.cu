@@ -19,18 +19,18 @@ namespace resident {
 /// A step multiplies a line of each slot.
 constexpr int kStepBundles = kLineBytes / detail::kBundleBytes;
 
-/// A lane's place in every bundle.
+/// A lane's place within every bundle.
 struct Lane {
-  int taps;  ///< Of a bundle: 1, 2 or 4.
+  int taps;  ///< The taps of a bundle: 1, 2 or 4.
   int tap;
-  int byte;  ///< In that tap's row, or past its end.
+  int byte;  ///< The lane's offset in its tap's row, which may be past the end.
 
   __device__ explicit Lane(const Matrix& source)
       : taps(detail::bundle_taps(source.group_bytes)),
         tap(static_cast<int>(threadIdx.x % 4) * taps / 4),
         byte((static_cast<int>(threadIdx.x % 4) * taps % 4 >> taps / 2) * kChunkBytes) {}
 
-  /// A bit for the first tap of each bundle that has any of these.
+  /// A bit for the first tap of each bundle that has any of the taps in `mask`.
   [[nodiscard]] __device__ unsigned bundles(unsigned mask) const {
     if (taps >= 2) mask = (mask | mask >> 1) & 0x55555555;
     if (taps == 4) mask = (mask | mask >> 2) & 0x11111111;
@@ -40,10 +40,10 @@ struct Lane {
 
 template <class Tile>
 __device__ void load_weights(const SparseProblem& problem, const Lane& lane, int* to) {
-  constexpr int kPlaneWords = Tile::kWidth * 4;
+  constexpr int kPlaneWords = Tile::kBlockN * 4;
   const int row_bytes = problem.source.group_bytes;
   const unsigned count = ceil_div(problem.taps, lane.taps) * kPlaneWords;
-  constexpr int kThreads = Tile::kGroups * kGroupThreads;
+  constexpr int kThreads = Tile::kMathWarpgroups * kWarpgroupThreads;
   constexpr int kBatch = 4;
   for (unsigned first = threadIdx.x; first < count; first += kBatch * kThreads) {
     int words[kBatch][4];
@@ -67,7 +67,7 @@ __device__ void load_weights(const SparseProblem& problem, const Lane& lane, int
 /// Adds the products of up to 32 taps to a lane's two slots. The table is read two steps ahead, and the rows one.
 template <class Tile, bool kRepeats>
 class Sum {
-  static constexpr int kPlaneBytes = Tile::kWidth * kChunkBytes;
+  static constexpr int kPlaneBytes = Tile::kBlockN * kChunkBytes;
 
  public:
   /// `mask` has the taps from `first_tap` on. With `kRepeats`, a later `pass` reads repeats of the rows that they name.
@@ -82,14 +82,14 @@ class Sum {
         unread_(lane.bundles(mask)),
         left_(unread_) {}
 
-  __device__ void add_to(float (&sums)[Tile::kWidth / 2], std::uint32_t weights) {
+  __device__ void add_to(float (&sums)[Tile::kBlockN / 2], std::uint32_t weights) {
     read_table();
     read_rows();
     while (left_ != 0) {
       std::uint32_t slices[kSlices][4];
 #pragma unroll
       for (int i = 0; i < kSlices * 4; ++i) slices[i / 4][i % 4] = words_[i / 8][i % 2][i / 2 % 4];
-      // A step that is short of a bundle has zeros for it, and takes the first one's weights.
+      // If a step has only one bundle left, its second has zeros for rows, and any valid weights.
       std::uint64_t bundles[kStepBundles];
 #pragma unroll
       for (std::uint64_t& bundle : bundles)
@@ -108,7 +108,7 @@ class Sum {
   }
 
  private:
-  /// Gives -1 when there is none left.
+  /// Clears the highest set bit and returns its position, or -1 if there is none.
   __device__ static int take_bit(unsigned& bits) {
     const int place = ptx::highest_bit(bits);
     bits &= __funnelshift_l(~1U, ~1U, place);
@@ -143,31 +143,32 @@ class Sum {
   const int* const slots_;
   const int first_tap_, tap_bytes_, pass_;
   const unsigned own_mask_;
-  unsigned unread_, left_;  // Bundles.
+  unsigned unread_, left_;  // The bundles still to be looked up, and to be multiplied.
   int rows_[kStepBundles][2];
   int words_[kStepBundles][2][4];
 };
 
-/// A warpgroup's slabs. Each lane holds what there is to know of one of them, so that no slab starts with a wait.
+/// A warpgroup's slabs. Each lane holds the mask and depth of one of the next 32, so that no slab starts by waiting for
+/// them.
 template <class Tile>
 class Slabs {
  public:
   __device__ explicit Slabs(const SparseProblem& problem)
-      : problem_(problem), taker_(ptx::keep(threadIdx.x / kGroupThreads) * gridDim.x + blockIdx.x) {
+      : problem_(problem), taker_(ptx::keep(threadIdx.x / kWarpgroupThreads) * gridDim.x + blockIdx.x) {
     look_ahead();
   }
 
   [[nodiscard]] __device__ int index(int ahead = 0) const {
-    return dealt(round_ + ahead, taker_, Tile::kGroups * gridDim.x);
+    return dealt(round_ + ahead, taker_, Tile::kMathWarpgroups * gridDim.x);
   }
   [[nodiscard]] __device__ bool done() const { return index() >= problem_.jobs; }
   [[nodiscard]] __device__ unsigned first_mask() const { return __shfl_sync(kWholeWarp, masks_, round_); }
   [[nodiscard]] __device__ int depth() const { return __shfl_sync(kWholeWarp, depths_, round_); }
 
-  /// The first two warps bring the next slab's part of the table nearer, a tap to a lane.
+  /// The first two warps prefetch the next slab's part of the table, a tap to a lane.
   __device__ void announce_next() const {
     const unsigned mask = __shfl_sync(kWholeWarp, masks_, round_ + 1);
-    const unsigned thread = threadIdx.x % kGroupThreads;
+    const unsigned thread = threadIdx.x % kWarpgroupThreads;
     if (thread < kSlabRows && round_ % 32 != 31 && (mask >> thread % 32 & 1) != 0)
       ptx::prefetch_l2(problem_.table.at(static_cast<int>(thread % 32), index(1) * kSlabRows + (thread & 32)));
   }
@@ -191,31 +192,32 @@ class Slabs {
 };
 
 template <class Tile>
-__global__ void __launch_bounds__(Tile::kGroups* kGroupThreads, 1)
+__global__ void __launch_bounds__(Tile::kMathWarpgroups* kWarpgroupThreads, 1)
     product(const __grid_constant__ SparseProblem problem) {
   extern __shared__ __align__(128) std::byte shared[];
-  __shared__ __align__(8) float bias[Tile::kWidth];
+  __shared__ __align__(8) float bias[Tile::kBlockN];
   const std::uint32_t weights = ptx::keep(__cvta_generic_to_shared(shared));
   const Table& table = problem.table;
   const Lane lane(problem.source);
 
-  ptx::follow_earlier_kernels();
+  ptx::pdl_wait_and_trigger();
   Slabs<Tile> slabs(problem);
-  const auto* given = reinterpret_cast<const typename Tile::Element*>(problem.finish.bias.data);
+  const auto* given = reinterpret_cast<const typename Tile::Element*>(problem.epilogue.bias.data);
   const auto own_bias = given != nullptr && threadIdx.x < problem.width ? given[threadIdx.x] : typename Tile::Element{};
   load_weights<Tile>(problem, lane, reinterpret_cast<int*>(shared));
-  if (threadIdx.x < Tile::kWidth) bias[threadIdx.x] = own_bias;
+  if (threadIdx.x < Tile::kBlockN) bias[threadIdx.x] = own_bias;
   ptx::fence_async_proxy();
   __syncthreads();
 
-  const typename Tile::Job job(problem, 0);  // Slabs differ only in their rows.
+  // One job serves every slab, since slabs differ only in their rows.
+  const typename Tile::Job job(problem, 0);
   for (; !slabs.done(); slabs.advance()) {
-    const int slot = slabs.index() * kSlabRows + static_cast<int>(threadIdx.x % kGroupThreads / 4 * 2);
+    const int slot = slabs.index() * kSlabRows + static_cast<int>(threadIdx.x % kWarpgroupThreads / 4 * 2);
     slabs.announce_next();
-    typename Tile::template Strip<Tile::kWidth> strip;
-    ptx::load_global(strip.rows, table.outputs + slot, true);
+    typename Tile::template Accumulator<Tile::kBlockN> accumulator;
+    ptx::load_global(accumulator.rows, table.outputs + slot, true);
 #pragma unroll
-    for (int i = 0; i < Tile::kWidth / 2; ++i) strip.sums[i] = bias[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2];
+    for (int i = 0; i < Tile::kBlockN / 2; ++i) accumulator.sums[i] = bias[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2];
     const int depth = slabs.depth();
     const auto add_pass = [&]<bool kRepeats>(std::bool_constant<kRepeats>, int pass) {
       int word = 0;
@@ -223,12 +225,12 @@ __global__ void __launch_bounds__(Tile::kGroups* kGroupThreads, 1)
         const unsigned taps = word == 0 ? slabs.first_mask() : table.mask(word, slabs.index());
         // Sharing the mask tells the compiler that the branches are uniform.
         const unsigned mask = ptx::keep(taps & problem.repeats.taps(word, depth, pass));
-        Sum<Tile, kRepeats>(problem, lane, slot, 32 * word, mask, pass).add_to(strip.sums, weights);
+        Sum<Tile, kRepeats>(problem, lane, slot, 32 * word, mask, pass).add_to(accumulator.sums, weights);
       } while (++word < table.words());
     };
     add_pass(std::false_type{}, 0);
     for (int pass = 1; __any_sync(kWholeWarp, pass <= depth); ++pass) add_pass(std::true_type{}, pass);
-    strip.store(problem, job, 0, 0);
+    accumulator.store(problem, job, 0, 0);
   }
 }
 
@@ -236,7 +238,9 @@ template <class Tile>
 struct Pipeline {
   static constexpr detail::Pipeline kPipeline = detail::Pipeline::kResident;
 
-  static Kernel kernel() { return {reinterpret_cast<const void*>(product<Tile>), Tile::kGroups * kGroupThreads}; }
+  static Kernel kernel() {
+    return {reinterpret_cast<const void*>(product<Tile>), Tile::kMathWarpgroups * kWarpgroupThreads};
+  }
 };
 
 }  // namespace resident

@@ -1,4 +1,5 @@
-// Loads the stages of a product of pieces. Each piece arrives as it lies, and the stage says which are transposed.
+// The loader of the tiled product. Each piece is copied in the layout that it has, and the stage's flags say which
+// operands are transposed.
 #pragma once
 
 #include "cuda/gemm/copiers.cuh"
@@ -13,18 +14,18 @@ struct TiledJob {
 
   /// Tiles go down each band of rows before they go across, so those that run together make a square.
   __device__ TiledJob(const TiledProblem& problem, unsigned index) {
-    constexpr int kHeight = Tile::kCluster * Tile::kHeight;
-    constexpr unsigned kBandTiles = 2048 / kHeight;
+    constexpr int kClusterM = Tile::kCluster * Tile::kBlockM;
+    constexpr unsigned kBandTiles = 2048 / kClusterM;
     const unsigned tiles = problem.tiles_down * problem.tiles_across;
     sample = static_cast<int>(index / tiles);
     split = problem.splits.take(sample);
     const unsigned band = index % tiles / problem.tiles_across / kBandTiles * kBandTiles;
     const unsigned within = index % tiles - band * problem.tiles_across;
-    const unsigned height = min(problem.tiles_down - band, kBandTiles);
-    rows = Stretch(problem.row_cuts(), problem.heights, static_cast<int>(band + within % height), kHeight);
-    rows.first += Tile::rank() * Tile::kHeight;
-    rows.extent -= Tile::rank() * Tile::kHeight;
-    columns = Stretch(problem.column_cuts(), problem.widths, static_cast<int>(within / height), Tile::kWidth);
+    const unsigned band_tiles = min(problem.tiles_down - band, kBandTiles);
+    rows = Stretch(problem.row_cuts(), problem.heights, static_cast<int>(band + within % band_tiles), kClusterM);
+    rows.first += Tile::rank() * Tile::kBlockM;
+    rows.extent -= Tile::rank() * Tile::kBlockM;
+    columns = Stretch(problem.column_cuts(), problem.widths, static_cast<int>(within / band_tiles), Tile::kBlockN);
   }
 };
 
@@ -36,12 +37,12 @@ class TiledLoader : public Copier {
  public:
   struct Operand {
     Piece piece;
-    int first, extent;  ///< On the axis that is not summed over.
+    int first, extent;  ///< Along M for `a`, and along N for `b`.
     int sample;
   };
   struct Step {
     Operand a, b;
-    int first, extent;  ///< On the axis that is.
+    int first, extent;  ///< Along K.
     unsigned live;
   };
 
@@ -76,16 +77,16 @@ class TiledLoader : public Copier {
     return step;
   }
 
-  __device__ void copy_box(int warp, const Step& step, std::uint32_t stage, std::uint32_t barrier) const {
+  __device__ void tma_load(int warp, const Step& step, std::uint32_t stage, std::uint32_t barrier) const {
     if (step.extent <= 0) return;
-    if (warp == 0) copy_boxes<Tile::kHeight, 1>(step.a, step, stage, barrier);
-    if (warp == 1) copy_boxes<Tile::kWidth, Tile::kCluster>(step.b, step, stage + Tile::kABytes, barrier);
+    if (warp == 0) tma_load_operand<Tile::kBlockM, 1>(step.a, step, stage, barrier);
+    if (warp == 1) tma_load_operand<Tile::kBlockN, Tile::kCluster>(step.b, step, stage + Tile::kABytes, barrier);
   }
 
   __device__ void copy(const Step& step, std::uint32_t stage) const {
     if (step.extent <= 0) return;
-    copy_lines<Tile::kHeight>(step.a, step, stage + offset_);
-    copy_lines<Tile::kWidth>(step.b, step, stage + offset_ + Tile::kABytes);
+    copy_lines<Tile::kBlockM>(step.a, step, stage + offset_);
+    copy_lines<Tile::kBlockN>(step.b, step, stage + offset_ + Tile::kABytes);
   }
 
  private:
@@ -101,24 +102,25 @@ class TiledLoader : public Copier {
     step_.extent = problem_.depth_cuts()[depth_cut_].extent - depth;
     const unsigned slabs = (1U << min(ceil_div(max(step_.a.extent, 0), kSlabRows), Tile::kSlabs)) - 1;
     step_.live = slabs | (step_.a.piece.transposed ? kATransposed : 0) | (step_.b.piece.transposed ? kBTransposed : 0);
-    if (step_.a.piece.boxes >= 0 && step_.b.piece.boxes >= 0) step_.live |= kAllBoxed;
+    if (step_.a.piece.tensor_map >= 0 && step_.b.piece.tensor_map >= 0) step_.live |= kTmaOnly;
   }
 
   /// `kCluster` blocks share the operand, and each fetches its part.
   template <int kLines, int kCluster>
-  __device__ void copy_boxes(const Operand& operand, const Step& step, std::uint32_t to, std::uint32_t barrier) const {
+  __device__ void tma_load_operand(const Operand& operand, const Step& step, std::uint32_t to,
+                                   std::uint32_t barrier) const {
     constexpr int kShare = kLines / kCluster;
-    if (operand.piece.boxes < 0 || !ptx::is_elected()) return;
-    const auto& boxes = reinterpret_cast<const CUtensorMap&>(problem_.space[operand.piece.boxes]);
+    if (operand.piece.tensor_map < 0 || !ptx::is_elected()) return;
+    const auto& tensor_map = reinterpret_cast<const CUtensorMap&>(problem_.space[operand.piece.tensor_map]);
     const int skipped = kCluster == 1 ? 0 : Tile::rank() * kShare;
     const int first = operand.first + skipped;
     to += skipped * kLineBytes;
     if (!operand.piece.transposed) {
-      return ptx::copy_box<kCluster>(to, boxes, {step.first, first, operand.sample}, kShare * kLineBytes, barrier);
+      return ptx::tma_load<kCluster>(to, tensor_map, {step.first, first, operand.sample}, kShare * kLineBytes, barrier);
     }
 #pragma unroll
     for (int line = 0; line < kShare; line += Tile::kDepth) {
-      ptx::copy_box<kCluster>(to + line * kLineBytes, boxes, {first + line, step.first, operand.sample},
+      ptx::tma_load<kCluster>(to + line * kLineBytes, tensor_map, {first + line, step.first, operand.sample},
                               Tile::kPanelBytes, barrier);
     }
   }
@@ -126,17 +128,17 @@ class TiledLoader : public Copier {
   template <int kLines>
   __device__ void copy_lines(const Operand& operand, const Step& step, std::uint32_t to) const {
     const Piece& piece = operand.piece;
-    if (piece.boxes >= 0) return;
-    const bool turned = piece.transposed;
+    if (piece.tensor_map >= 0) return;
+    const bool transposed = piece.transposed;
     const int inner = lane_ * Tile::kChunkElements;
-    const int lines = (turned ? step.extent : operand.extent) - team_;
-    const int elements = (turned ? operand.extent : step.extent) - inner;
+    const int lines = (transposed ? step.extent : operand.extent) - team_;
+    const int elements = (transposed ? operand.extent : step.extent) - inner;
     const Bits* first = reinterpret_cast<const Bits*>(piece.data) + operand.sample * problem_.b_sample_pitch +
-                        ((turned ? step.first : operand.first) + team_) * piece.line_pitch +
-                        ((turned ? operand.first : step.first) + inner) * piece.element_pitch;
+                        ((transposed ? step.first : operand.first) + team_) * piece.line_pitch +
+                        ((transposed ? operand.first : step.first) + inner) * piece.element_pitch;
     // Calls `move(to, from, how many elements there are)` for this thread's chunk of the stage's line `i`.
     const auto at_line = [&](unsigned i, auto move) {
-      const int line = static_cast<int>(turned ? i % Tile::kDepth : i);
+      const int line = static_cast<int>(transposed ? i % Tile::kDepth : i);
       const int element = static_cast<int>(i) - line;
       move(to + i * kLineBytes, first + line * piece.line_pitch + element * piece.element_pitch,
            line < lines ? min(max(elements - element, 0), Tile::kChunkElements) : 0);
@@ -170,7 +172,7 @@ class TiledLoader : public Copier {
   const TiledProblem& problem_;
   Step step_{};
   int row_cut_ = 0, column_cut_ = 0, depth_cut_ = 0;
-  int stages_ = 0;  // That the job has left.
+  int stages_ = 0;  // The stages that the job has left.
 };
 
 }  // namespace tapconv::cuda

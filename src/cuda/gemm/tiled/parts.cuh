@@ -1,13 +1,13 @@
-// What the pipelines need for a product of pieces.
+// The parts from which a pipeline makes the tiled product.
 #pragma once
 
-#include "cuda/gemm/epilogue.cuh"
+#include "cuda/gemm/accumulator.cuh"
 #include "cuda/gemm/tiled/loader.cuh"
 
 namespace tapconv::cuda {
 
 template <class Tile, int kColumns>
-struct TiledStrip : FeatureStrip<Tile, kColumns> {
+struct TiledAccumulator : FeatureAccumulator<Tile, kColumns> {
   using Element = typename Tile::Element;
   using Sum = typename Tile::Sum;
 
@@ -38,15 +38,15 @@ struct TiledStrip : FeatureStrip<Tile, kColumns> {
   __device__ void store_part(const TiledProblem& problem, const TiledJob<Tile>& job, int top, int left) const {
     const std::int64_t part = std::int64_t{job.sample} * problem.splits.value + job.split;
     const std::int64_t row =
-        (part * problem.tiles_down + problem.row_cuts()[job.rows.cut].first) * Tile::kCluster * Tile::kHeight;
-    const std::int64_t column = std::int64_t{problem.column_cuts()[job.columns.cut].first} * Tile::kWidth;
-    const std::int64_t pitch = std::int64_t{problem.tiles_across} * Tile::kWidth;
+        (part * problem.tiles_down + problem.row_cuts()[job.rows.cut].first) * Tile::kCluster * Tile::kBlockM;
+    const std::int64_t column = std::int64_t{problem.column_cuts()[job.columns.cut].first} * Tile::kBlockN;
+    const std::int64_t pitch = std::int64_t{problem.tiles_across} * Tile::kBlockN;
     this->store_wide(
         static_cast<Sum*>(problem.parts) + row * pitch + column + job.columns.first + left + threadIdx.x % 4 * 2, pitch,
         {row_of(job, top, 0), row_of(job, top, 1)}, kColumns);
   }
 
-  /// This lane's row of the piece in one half of the strip, or -1.
+  /// This lane's row of the piece in one half of the accumulator, or -1.
   __device__ static int row_of(const TiledJob<Tile>& job, int top, int half) {
     const int row = top + static_cast<int>(threadIdx.x % 32 / 4) + 8 * half;
     return row < job.rows.extent ? job.rows.first + row : -1;
@@ -62,7 +62,7 @@ struct TiledTile : Tile<kVariant, kMath> {
   using Job = TiledJob<Base>;
   using Loader = TiledLoader<Base>;
   template <int kColumns>
-  using Strip = TiledStrip<Base, kColumns>;
+  using Accumulator = TiledAccumulator<Base, kColumns>;
 };
 
 }  // namespace tapconv::cuda

@@ -5,16 +5,16 @@
 
 namespace tapconv::cuda {
 
-/// Field by field, or the compiler would copy it byte by byte.
+/// Copies a piece field by field, because the compiler would copy the whole struct byte by byte.
 __device__ inline Piece load(const Piece& piece) {
-  return {piece.data, piece.line_pitch, piece.element_pitch, piece.boxes, piece.transposed, piece.in_chunks};
+  return {piece.data, piece.line_pitch, piece.element_pitch, piece.tensor_map, piece.transposed, piece.in_chunks};
 }
 
 /// A tile's place on one axis.
 struct Stretch {
-  int cut;     ///< Which pieces it lies in.
-  int first;   ///< Within those.
-  int extent;  ///< From there to their end.
+  int cut;     ///< The cut of the axis that the tile lies in.
+  int first;   ///< The tile's first element within that cut.
+  int extent;  ///< The elements from `first` to the cut's end.
 
   Stretch() = default;
   __device__ Stretch(const Cut* cuts, int count, int tile, int size) : cut(0) {

@@ -14,7 +14,7 @@ namespace tapconv::cuda {
 struct alignas(16) Piece {
   std::byte* data = nullptr;
   std::int64_t line_pitch = 0, element_pitch = 0;  ///< In elements.
-  int boxes = -1;                                  ///< Where in the problem's `space` the copy engine's description is.
+  int tensor_map = -1;                             ///< The offset of its tensor map in the problem's `space`, or -1.
   bool transposed = false;
   bool in_chunks = false;  ///< Whether its lines are contiguous and start on chunks.
 };
@@ -26,7 +26,7 @@ struct Cut {
 };
 
 struct TiledProblem {
-  /// The directory and the boxes travel with the launch, as far as they fit. A launch takes 4 KB.
+  /// The directory and the tensor maps travel with the launch, as far as they fit. A launch takes 4 KB.
   alignas(CUtensorMap) std::array<std::byte, 3840> space;
   /// The pieces of a, b and c, each grid row by row, and then the cuts of the heights, widths and depths.
   /// If this is null, they are at the start of `space`.
@@ -35,7 +35,7 @@ struct TiledProblem {
 
   /// The product is repeated for each sample, with b and c moved on by these many elements.
   std::int64_t b_sample_pitch = 0, c_sample_pitch = 0;
-  const void* bias = nullptr;  ///< For each row of a piece of c.
+  const void* bias = nullptr;  ///< A value for each row of a piece of c.
 
   int tiles_down = 0, tiles_across = 0, stages = 0, jobs = 0;
 

@@ -17,13 +17,13 @@ using detail::TiledCall;
 
 /// A matrix of `lines` by `depth`, whose lines run along whichever axis is nearer to contiguous.
 Piece make_piece(void* data, std::int64_t line_pitch, std::int64_t depth_pitch, int lines, int depth, int size,
-                 bool may_turn) {
+                 bool may_transpose) {
   // The stride of an axis with one element means nothing.
-  if (depth == 1) depth_pitch = line_pitch == 1 && may_turn ? round_up(lines, kChunkBytes) : 1;
+  if (depth == 1) depth_pitch = line_pitch == 1 && may_transpose ? round_up(lines, kChunkBytes) : 1;
   if (lines == 1) line_pitch = round_up<std::int64_t>(depth * std::max<std::int64_t>(depth_pitch, 1), kChunkBytes);
-  const bool turned = may_turn && line_pitch < depth_pitch;
-  Piece piece{static_cast<std::byte*>(data), turned ? depth_pitch : line_pitch, turned ? line_pitch : depth_pitch, -1,
-              turned};
+  const bool transposed = may_transpose && line_pitch < depth_pitch;
+  Piece piece{static_cast<std::byte*>(data), transposed ? depth_pitch : line_pitch,
+              transposed ? line_pitch : depth_pitch, -1, transposed};
   piece.in_chunks = piece.element_pitch == 1 && piece.line_pitch * size % kChunkBytes == 0 && lies_on_chunk(data);
   return piece;
 }
@@ -31,11 +31,12 @@ Piece make_piece(void* data, std::int64_t line_pitch, std::int64_t depth_pitch, 
 using Page = std::array<uint4, Queue::kThreads - 1>;
 
 __global__ void write_page(const __grid_constant__ Page page, int chunks, uint4* to) {
-  ptx::follow_earlier_kernels();
+  ptx::pdl_wait_and_trigger();
   if (threadIdx.x < chunks) to[threadIdx.x] = page[threadIdx.x];
 }
 
-/// Copies by way of kernels' arguments, which a CUDA graph keeps, as it would not keep the source of a plain copy.
+/// Copies the directory to the device as kernel arguments. A CUDA graph keeps those, but it would not keep the host
+/// memory that a plain copy reads.
 const Piece* upload(Queue& queue, std::span<const uint4> directory) {
   auto* copy = queue.scratch<uint4>(std::ssize(directory));
   Page page{};
@@ -47,18 +48,18 @@ const Piece* upload(Queue& queue, std::span<const uint4> directory) {
   return reinterpret_cast<const Piece*>(copy);
 }
 
-/// Adds up a split product's parts in order, a thread to a result. Their tiles have this `height` and `width`.
+/// The tiled product's split-K reduction: adds up the parts in order, a thread to a result.
 template <class Element>
-__global__ void add_tiled_parts(const __grid_constant__ TiledProblem problem, int height, int width) {
-  const std::int64_t columns = std::int64_t{problem.tiles_across} * width;
-  const std::int64_t rows = std::int64_t{problem.tiles_down} * height;
+__global__ void add_tiled_parts(const __grid_constant__ TiledProblem problem, int block_m, int block_n) {
+  const std::int64_t columns = std::int64_t{problem.tiles_across} * block_n;
+  const std::int64_t rows = std::int64_t{problem.tiles_down} * block_m;
   const std::int64_t place = thread_index() % (rows * columns);
   const std::int64_t sample = thread_index() / (rows * columns);
-  ptx::follow_earlier_kernels();
-  const Stretch down(problem.row_cuts(), problem.heights, static_cast<int>(place / columns / height), height);
-  const Stretch across(problem.column_cuts(), problem.widths, static_cast<int>(place % columns / width), width);
-  const std::int64_t row = place / columns % height;
-  const std::int64_t column = place % width;
+  ptx::pdl_wait_and_trigger();
+  const Stretch down(problem.row_cuts(), problem.heights, static_cast<int>(place / columns / block_m), block_m);
+  const Stretch across(problem.column_cuts(), problem.widths, static_cast<int>(place % columns / block_n), block_n);
+  const std::int64_t row = place / columns % block_m;
+  const std::int64_t column = place % block_n;
   if (row >= down.extent || column >= across.extent) return;
 
   const auto* part = static_cast<const SumOf<Element>*>(problem.parts) + sample * problem.splits.value * rows * columns;
@@ -70,11 +71,11 @@ __global__ void add_tiled_parts(const __grid_constant__ TiledProblem problem, in
                                          (across.first + column) * piece.element_pitch] = sum;
 }
 
-/// Writes a problem's directory and boxes.
+/// Writes a problem's directory and tensor maps.
 class Builder {
  public:
   Builder(TiledProblem& problem, const TiledCall& call, const detail::Variant& variant)
-      : problem_(problem), size_(size_of(call.method.dtype)), boxed_(variant.pipeline == detail::Pipeline::kSm90) {
+      : problem_(problem), size_(size_of(call.method.dtype)), uses_tma_(variant.pipeline == detail::Pipeline::kSm90) {
     const std::size_t bytes = (call.a.size() + call.b.size() + call.c.size()) * sizeof(Piece) +
                               (call.heights.size() + call.widths.size() + call.depths.size()) * sizeof(Cut);
     if (bytes > problem.space.size()) spilled_.resize(ceil_div(bytes, sizeof(uint4)));
@@ -89,13 +90,13 @@ class Builder {
     const cuuint64_t length = piece.transposed ? lines : depth;
     const cuuint64_t count = piece.transposed ? depth : lines;
     const cuuint64_t pitch = piece.line_pitch * size_;
-    if (boxed_ && piece.in_chunks && pitch >= length * size_ && used_ < problem_.space.size()) {
-      const CUtensorMap boxes = make_boxes(piece.data, size_, {length, count, static_cast<cuuint64_t>(samples)},
-                                           {pitch, samples > 1 ? sample_pitch * size_ : pitch},
-                                           piece.transposed ? kLineBytes / size_ : tile_lines);
-      std::memcpy(problem_.space.data() + used_, &boxes, sizeof(boxes));
-      piece.boxes = static_cast<int>(used_);
-      used_ += sizeof(boxes);
+    if (uses_tma_ && piece.in_chunks && pitch >= length * size_ && used_ < problem_.space.size()) {
+      const CUtensorMap tensor_map = make_tensor_map(
+          piece.data, size_, {length, count, static_cast<cuuint64_t>(samples)},
+          {pitch, samples > 1 ? sample_pitch * size_ : pitch}, piece.transposed ? kLineBytes / size_ : tile_lines);
+      std::memcpy(problem_.space.data() + used_, &tensor_map, sizeof(tensor_map));
+      piece.tensor_map = static_cast<int>(used_);
+      used_ += sizeof(tensor_map);
     }
     // Threads copy whole chunks, which must not reach past a line's end.
     piece.in_chunks = piece.in_chunks && length * size_ % kChunkBytes == 0;
@@ -129,10 +130,10 @@ class Builder {
 
   TiledProblem& problem_;
   int size_;
-  bool boxed_;
+  bool uses_tma_;
   std::vector<uint4> spilled_;
   std::byte* next_;
-  std::size_t used_;  // Of the problem's space.
+  std::size_t used_;  // Bytes of the problem's `space`.
 };
 
 }  // namespace
@@ -162,28 +163,28 @@ void tiled_matmul(Queue& queue, const TiledCall& call, const Samples& samples) {
 
   Builder builder(problem, call, variant);
   for (std::size_t i = 0; i < a.size(); ++i) {
-    builder.add_operand(a[i], heights[i / depths.size()], depths[i % depths.size()], variant.height, 1, 0);
+    builder.add_operand(a[i], heights[i / depths.size()], depths[i % depths.size()], variant.block_m, 1, 0);
   }
   for (std::size_t i = 0; i < b.size(); ++i) {
     builder.add_operand({b[i].data, b[i].column_stride, b[i].row_stride}, widths[i % widths.size()],
-                        depths[i / widths.size()], variant.width / variant.cluster, samples.count, samples.b_pitch);
+                        depths[i / widths.size()], variant.block_n / variant.cluster, samples.count, samples.b_pitch);
   }
   for (std::size_t i = 0; i < c.size(); ++i)
     builder.add_result(c[i], heights[i / widths.size()], widths[i % widths.size()]);
-  problem.tiles_down = builder.add_cuts(heights, variant.job_height());
-  problem.tiles_across = builder.add_cuts(widths, variant.width);
+  problem.tiles_down = builder.add_cuts(heights, variant.cluster_m());
+  problem.tiles_across = builder.add_cuts(widths, variant.block_n);
   problem.stages = builder.add_cuts(depths, kLineBytes / size_of(method.dtype));
   builder.finish(queue);
 
   const int tiles = problem.tiles_down * problem.tiles_across * samples.count;
-  const std::int64_t results = std::int64_t{tiles} * variant.job_height() * variant.width;
+  const std::int64_t results = std::int64_t{tiles} * variant.cluster_m() * variant.block_n;
   problem.splits = Divisor(plan.splits);
   problem.jobs = tiles * plan.splits;
   if (plan.splits > 1) problem.parts = queue.scratch(plan.splits * results * size_of(sum_dtype(method.dtype)));
   launch(queue, plan, math_for(method.dtype, method.allow_tf32), problem.jobs, &problem);
   if (plan.splits == 1) return;
   with_element(method.dtype, [&]<class Element>(Element) {
-    queue.launch(add_tiled_parts<Element>, results, problem, variant.job_height(), variant.width);
+    queue.launch(add_tiled_parts<Element>, results, problem, variant.cluster_m(), variant.block_n);
   });
 }
 

@@ -12,7 +12,7 @@ namespace tapconv::cuda {
 struct Samples {
   int count = 1;
   std::int64_t b_pitch = 0, c_pitch = 0;
-  const void* bias = nullptr;  ///< For each row of c.
+  const void* bias = nullptr;  ///< A value for each row of c.
 };
 
 detail::Plan plan_tiled(const detail::Chip& chip, const detail::TiledCall& call, int samples);

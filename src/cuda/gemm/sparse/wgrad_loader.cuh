@@ -1,5 +1,5 @@
-// Finds the rows of a sparse `gathered rows, transposed * output gradient`.
-// The sum runs over the slabs of the map that have any of the tile's taps.
+// The loader of the sparse weight gradient: it finds the rows of `gathered rows, transposed * output gradient`. The sum
+// runs over the slabs of the map that have any of the tile's taps.
 #pragma once
 
 #include "cuda/gemm/copiers.cuh"
@@ -7,8 +7,8 @@
 namespace tapconv::cuda {
 
 template <class Tile>
-class SparseWeightLoader : public WeightCopier<Tile> {
-  using Base = WeightCopier<Tile>;
+class SparseWgradLoader : public WgradCopier<Tile> {
+  using Base = WgradCopier<Tile>;
   using Base::kPanels;
   using Base::kTeamRows;
   using Base::team_;
@@ -17,7 +17,7 @@ class SparseWeightLoader : public WeightCopier<Tile> {
  public:
   using typename Base::Step;
 
-  __device__ SparseWeightLoader(const SparseProblem& problem, int thread) : Base(problem, thread), problem_(problem) {}
+  __device__ SparseWgradLoader(const SparseProblem& problem, int thread) : Base(problem, thread), problem_(problem) {}
 
   __device__ void start(const ConvJob<Tile>& job) {
     first_tap_ = job.down * Base::kTileChunks;
@@ -86,7 +86,7 @@ class SparseWeightLoader : public WeightCopier<Tile> {
     }
   }
 
-  /// The four warps share the work: two halves of a slab, and two parities of tap.
+  /// Prefetches a slab's part of the table. The four warps divide it by halves of the slab, and by odd and even taps.
   __device__ void prefetch(int slab, unsigned taps) const {
     const int warp = team_ / 4;
     const int slot = slab * kSlabRows + warp % 2 * (kSlabRows / 2);
@@ -98,13 +98,15 @@ class SparseWeightLoader : public WeightCopier<Tile> {
 
   const SparseProblem& problem_;
 
-  // The job. Each panel has this thread's tap; each slab of the tile, its taps from `first_tap_` on.
+  // The job. `inputs_` has the table's line for this thread's tap in each panel, and `taps_of_` the taps of each slab
+  // of the tile, as bits from `first_tap_` on.
   int first_tap_ = 0, end_ = 0;
   const int* inputs_[kPanels] = {};
   const int* outputs_ = nullptr;
   unsigned taps_of_[Tile::kSlabs] = {};
 
-  // The batch of the map's slabs: those still to come, and `Step::live` for this lane's.
+  // The batch of 32 of the map's slabs: `pending_` has a bit for each that is still to come, and `live_` is
+  // `Step::live` for this lane's slab.
   int batch_ = 0;
   unsigned pending_ = 0, live_ = 0;
   int depth_ = 0;  // Rows already loaded of the current slab.

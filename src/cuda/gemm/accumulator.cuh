@@ -1,7 +1,7 @@
-// Starts a warp's sums, and stores them.
+// A warp's accumulators: how their sums start, and how they are stored.
 //
-// All pipelines hold sums in strips of 16 rows by `kColumns`. For every 8 columns a lane has four: columns
-// 2 * (lane % 4) and the next, in row lane / 4 and then in the row 8 below.
+// In every pipeline an accumulator has 16 rows by `kColumns`, in the layout of mma's C fragment. For every 8 columns a
+// lane has four sums: columns 2 * (lane % 4) and the next, in row lane / 4 and then in the row 8 below.
 #pragma once
 
 #include "cuda/gemm/tile.cuh"
@@ -26,10 +26,10 @@ __device__ inline std::uint32_t round_pair(float first, float second) {
   }
 }
 
-/// A strip of the output, and the ways to store it. Only its first `columns` exist, and no row that is negative or
-/// null. Each kind of addressing adds `start` and `store`, whose `top` and `left` place the strip in its tile.
+/// An accumulator of features, and the ways to store it. A store skips all but the first `columns`, and any row whose
+/// number is negative or whose pointer is null. Each kind of addressing adds `start` and `store`.
 template <class Tile, int kColumns>
-struct FeatureStrip {
+struct FeatureAccumulator {
   using Element = typename Tile::Element;
   using Sum = typename Tile::Sum;
 
@@ -37,8 +37,8 @@ struct FeatureStrip {
 
   __device__ void start_from_bias(const Problem& problem, const ConvJob<Tile>& job, int left) {
     const int column = job.left + left + threadIdx.x % 4 * 2;
-    const int biased = problem.finish.bias.data != nullptr && job.split == 0 ? problem.width - column : 0;
-    const Element* bias = reinterpret_cast<const Element*>(problem.finish.bias.group(job.group)) + column;
+    const int biased = problem.epilogue.bias.data != nullptr && job.split == 0 ? problem.width - column : 0;
+    const Element* bias = reinterpret_cast<const Element*>(problem.epilogue.bias.group(job.group)) + column;
 #pragma unroll
     for (int n = 0; n < kColumns; n += 8) {
       Pair<Element> pair{};
@@ -48,7 +48,7 @@ struct FeatureStrip {
     }
   }
 
-  /// For contiguous rows. `first` is where the strip's first column lies in row 0.
+  /// Stores into contiguous rows. `first` is where the accumulator's first column lies in row 0.
   __device__ void store_rows(const Results& results, std::int64_t first, const int (&rows)[2], int columns) const {
     const auto is_whole = [&]<class T>(const T* start) {
       return columns >= kColumns && lies_on_chunk(start) && results.pitch * sizeof(T) % kChunkBytes == 0;
@@ -67,8 +67,8 @@ struct FeatureStrip {
     store_wide(start + column, results.pitch, rows, columns - column);
   }
 
-  /// For 16-bit columns that lie in whole chunks. `first` is where the first column has the rows from `8 * (lane % 2)`
-  /// on.
+  /// Stores 16-bit results whose columns lie in whole chunks, as with channels first. `first` is where the first column
+  /// has the rows from `8 * (lane % 2)` on.
   __device__ void store_columns(Element* first, std::int64_t pitch, int columns) const {
     const int column = threadIdx.x % 32 / 4 + threadIdx.x % 4 / 2 * 8;
     columns = first != nullptr ? columns - column : 0;
@@ -85,7 +85,7 @@ struct FeatureStrip {
     }
   }
 
-  /// For any layout, an element at a time. `rows` are where this lane's two have the first column.
+  /// Stores into any layout, an element at a time. `rows` point at the first column of this lane's two rows.
   __device__ void store_apart(Element* const (&rows)[2], std::int64_t pitch, int columns) const {
     const int column = threadIdx.x % 4 * 2;
 #pragma unroll
@@ -100,7 +100,8 @@ struct FeatureStrip {
     }
   }
 
-  /// For sums that are not rounded. `first` is where this lane has its first column in row 0, and `own` counts from it.
+  /// Stores the sums without rounding them. `first` is where this lane has its first column in row 0, and `own` counts
+  /// the columns from there on.
   __device__ void store_wide(Sum* first, std::int64_t pitch, const int (&rows)[2], int own) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -121,7 +122,7 @@ struct FeatureStrip {
   }
 
  private:
-  /// For floats in whole chunks. Neighbouring lanes trade pairs until each holds one.
+  /// Stores floats in whole chunks. Neighbouring lanes trade pairs until each holds a chunk.
   __device__ void store_chunks(Sum* first, std::int64_t pitch, const int (&rows)[2]) const {
     const bool odd = threadIdx.x & 1;
 #pragma unroll
@@ -139,9 +140,9 @@ struct FeatureStrip {
     }
   }
 
-  /// The four lanes of a row trade pairs until each holds a whole chunk. Wide strips deal out 32 columns of one row
-  /// at a time; the narrowest deals out 16 columns of both. `kWhole` strips have all of their chunks, and so no
-  /// branches.
+  /// Rounds to 16 bits and stores. The four lanes of a row trade pairs until each holds a whole chunk. Wide
+  /// accumulators deal out 32 columns of one row at a time; the narrowest deals out 16 columns of both rows. With
+  /// `kWhole` all chunks exist and are aligned, so the store has no branches.
   template <bool kWhole>
   __device__ void store_rounded(std::uint16_t* first, std::int64_t pitch, const int (&rows)[2], int width) const {
     constexpr int kRun = kColumns % 32 == 0 ? 4 : 2;  // Chunks side by side.
@@ -195,10 +196,10 @@ struct FeatureStrip {
   }
 };
 
-/// A strip of the weights' gradient. Its rows are (tap, channel) and its columns output channels, so it is stored
-/// transposed. The results are aligned to a chunk, and as wide as the gathered matrix.
+/// An accumulator of the weights' gradient. Its rows are (tap, channel) and its columns output channels, so it is
+/// stored transposed. The results are aligned to a chunk, and as wide as the gathered matrix.
 template <class Tile, int kColumns>
-struct WeightStrip {
+struct WgradAccumulator {
   using Element = typename Tile::Element;
   using Sum = typename Tile::Sum;
 
@@ -210,7 +211,7 @@ struct WeightStrip {
   }
 
   __device__ void store(const Problem& problem, const ConvJob<Tile>& job, int top, int left) const {
-    top += job.down * Tile::kHeight;
+    top += job.down * Tile::kBlockM;
     left += job.left;
     if constexpr (sizeof(Element) == 2) {
       if (!problem.results.wide) return store_rounded(problem, job.group, top, left);
@@ -245,8 +246,8 @@ struct WeightStrip {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const Sum* pair = sums + n / 2 + 2 * half;
-        const std::uint32_t turned = ptx::transpose_matrix(round_pair<Element>(pair[0], pair[1]));
-        if (inside[half] && column + n < problem.width) *reinterpret_cast<std::uint32_t*>(to + 8 * half) = turned;
+        const std::uint32_t transposed = ptx::transpose_matrix(round_pair<Element>(pair[0], pair[1]));
+        if (inside[half] && column + n < problem.width) *reinterpret_cast<std::uint32_t*>(to + 8 * half) = transposed;
       }
     }
   }

@@ -1,4 +1,4 @@
-#include "cuda/gemm/delivery.h"
+#include "cuda/gemm/split_k.h"
 
 #include <utility>
 
@@ -6,7 +6,8 @@
 
 namespace tapconv::cuda {
 
-Delivery::Delivery(Queue& queue, const detail::Plan& plan, Problem& problem, DType dtype, const View& result, int cells)
+SplitKReduction::SplitKReduction(Queue& queue, const detail::Plan& plan, Problem& problem, DType dtype,
+                                 const View& result, int cells)
     : queue_(queue), result_(result), cells_(cells), splits_(plan.clustered ? 1 : plan.splits) {
   const bool features = detail::kVariants[plan.variant].product == detail::Product::kFeatures;
   const int columns = problem.groups * problem.width;
@@ -22,11 +23,11 @@ Delivery::Delivery(Queue& queue, const detail::Plan& plan, Problem& problem, DTy
   const std::int64_t part = result.shape.volume() / result.shape.back() * pitch_;
   parts_ = queue.scratch(splits_ * part * sum_size);
   problem.results = {parts_, true, features ? pitch_ : fan_in, part};
-  relu_ = std::exchange(problem.finish.relu, false);
+  relu_ = std::exchange(problem.epilogue.relu, false);
 }
 
-void Delivery::finish(bool beside) const {
-  if (parts_ != nullptr) add_parts(queue_, parts_, splits_, pitch_, result_, {cells_, relu_, beside});
+void SplitKReduction::finish(bool pdl_skip_wait) const {
+  if (parts_ != nullptr) add_parts(queue_, parts_, splits_, pitch_, result_, {cells_, relu_, pdl_skip_wait});
 }
 
 }  // namespace tapconv::cuda

@@ -1,0 +1,31 @@
+// Decides where an implicit GEMM stores its sums, and reduces them into the result if that is not the result itself.
+#pragma once
+
+#include "cuda/gemm/problem.h"
+
+namespace tapconv::cuda {
+
+/// The GEMM writes the result itself, unless there are splits to add up, or a weight gradient must lose its padding or
+/// be transposed. The GEMM then writes unrounded parts to scratch memory, and a second kernel reduces them.
+class SplitKReduction {
+ public:
+  /// Sets the results of a problem whose operands are of `dtype`. `result` is taken as rows of its last axis. If
+  /// `cells` is above 1 it really has its channels first, within every that many rows.
+  SplitKReduction(Queue& queue, const detail::Plan& plan, Problem& problem, DType dtype, const View& result,
+                  int cells = 1);
+
+  /// Whether `epilogue` launches anything.
+  [[nodiscard]] bool has_parts() const { return parts_ != nullptr; }
+  /// To be called after the product's last launch. `pdl_skip_wait` is as in `Launch`.
+  void finish(bool pdl_skip_wait = false) const;
+
+ private:
+  const Queue& queue_;
+  View result_;
+  int cells_, splits_;
+  void* parts_ = nullptr;
+  int pitch_ = 0;
+  bool relu_ = false;
+};
+
+}  // namespace tapconv::cuda
