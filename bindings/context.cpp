@@ -2,9 +2,11 @@
 
 #include <atomic>
 #include <cstdint>
+#include <cstdio>
 #include <exception>
 #include <functional>
 #include <stdexcept>
+#include <string_view>
 
 #include "pytorch.h"
 #include "tensor.h"
@@ -47,12 +49,21 @@ void parallel_for(std::int64_t count, const std::function<void(std::int64_t, std
   if (loop.error) std::rethrow_exception(loop.error);
 }
 
+bool printing_plans = false;  // The GIL guards it.
+
+void print_plan(std::string_view line) {
+  std::fprintf(stderr, "tapconv: %.*s\n", static_cast<int>(line.size()), line.data());
+}
+
 }  // namespace
+
+void print_plans(bool enabled) { printing_plans = enabled; }
 
 Context current_context(Device device) {
   const PyTorch& torch = pytorch();
   Context context;
   context.allocator = allocate;
+  if (printing_plans) context.log = print_plan;
   if (device.kind == Device::Kind::kCuda) {
     context.stream = reinterpret_cast<void*>(nb::cast<std::uintptr_t>(torch.get_raw_stream(device.index)));
   } else {

@@ -11,6 +11,9 @@ namespace tapconv::python {
 /// The context for one call on `device`. Making it needs the GIL; using it and dropping its buffers do not.
 Context current_context(Device device);
 
+/// Whether contexts get a `log` that prints to stderr.
+void print_plans(bool enabled);
+
 /// Calls `operation(context, arguments...)` without the GIL.
 template <class Operation, class... Arguments>
 auto run_unlocked(const Context& context, Operation operation, const Arguments&... arguments) {

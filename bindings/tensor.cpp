@@ -93,15 +93,19 @@ StridedView view_by_attributes(nb::handle tensor, const std::string& name) {
   Device device = Device::cpu();
   if (nb::cast<bool>(tensor.attr("is_cuda"))) {
     device = Device::cuda(nb::cast<int>(tensor.attr("get_device")()));
+  } else if (nb::cast<bool>(tensor.attr("is_meta"))) {
+    device = Device::meta();
   } else if (!nb::cast<bool>(tensor.attr("is_cpu"))) {
     throw refusal("be on the CPU or a CUDA device", tensor.attr("device"));
   }
 
   const auto extents = nb::cast<std::vector<std::int64_t>>(tensor.attr("shape"));
-  void* data = data_of(tensor);
-  if (is_zero_tensor(tensor, data)) data = zeros_for(tensor);
-  const View view{data, dtype->ours, device, Shape(extents)};
-  if (view.data == nullptr && view.shape.volume() != 0) throw std::invalid_argument(name + " has no memory");
+  View view{nullptr, dtype->ours, device, Shape(extents)};
+  if (device != Device::meta()) {
+    view.data = data_of(tensor);
+    if (is_zero_tensor(tensor, view.data)) view.data = zeros_for(tensor);
+    if (view.data == nullptr && view.shape.volume() != 0) throw std::invalid_argument(name + " has no memory");
+  }
   return {view, Shape(nb::cast<std::vector<std::int64_t>>(tensor.attr("stride")()))};
 }
 
@@ -184,7 +188,7 @@ Operand to_operand(nb::handle tensor, const char* name, std::optional<DType> dty
   return {copy, to_view(copy, name)};
 }
 
-nb::object new_empty(const Operand& like, const Shape& shape) {
+Tensor new_empty(const Operand& like, const Shape& shape) {
   const PyTorch& torch = pytorch();
   const Device device = like.view.device;
   // The quick way bypasses PyTorch's dispatcher, and with it subclasses, the choice of device and any filling with NaN.
@@ -192,15 +196,15 @@ nb::object new_empty(const Operand& like, const Shape& shape) {
                      like.tensor.type().is(torch.tensor_type) &&
                      nb::cast<int>(torch.get_current_gpu()) == device.index && torch.is_deterministic().is(Py_False);
   // Separate extents are parsed faster than a tuple of them.
-  if (!quick) return like.tensor.attr(torch.new_empty)(*to_tuple(shape));
+  if (!quick) return Tensor(like.tensor.attr(torch.new_empty)(*to_tuple(shape)));
   std::array<std::int64_t, Shape::kMaxRank> strides{};
   std::int64_t stride = 1;
   for (int axis = shape.rank() - 1; axis >= 0; --axis) {
     strides[axis] = stride;
     stride *= std::max<std::int64_t>(shape[axis], 1);
   }
-  return torch.empty_on_gpu(to_tuple(shape), to_tuple(std::span(strides).first(shape.rank())),
-                            to_torch(like.view.dtype));
+  return Tensor(
+      torch.empty_on_gpu(to_tuple(shape), to_tuple(std::span(strides).first(shape.rank())), to_torch(like.view.dtype)));
 }
 
 nb::handle to_torch(DType dtype) {
@@ -217,15 +221,19 @@ Buffer allocate_tensor(std::size_t bytes, Device device) {
   return {data, TensorOwner{tensor.release()}};
 }
 
-nb::object to_tensor(const Array& array) {
+Tensor to_tensor(const Array& array) {
   const View& view = array.view;
+  if (view.device == Device::meta()) {
+    return Tensor(
+        pytorch().module.attr("empty")(to_tuple(view.shape), "dtype"_a = to_torch(view.dtype), "device"_a = "meta"));
+  }
   const auto* owner = std::get_deleter<TensorOwner>(array.memory);
   const nb::object bytes = owner != nullptr ? nb::borrow(owner->tensor) : empty_bytes(0, view.device);
   const std::ptrdiff_t offset = view.as<char>() - static_cast<char*>(data_of(bytes));
   const std::vector<std::int64_t> extents(view.shape.begin(), view.shape.end());
   // Not a view of `bytes`: autograd restricts what may be done to views.
-  return bytes.attr("new_empty")(0, "dtype"_a = to_torch(view.dtype))
-      .attr("set_")(bytes.attr("untyped_storage")(), offset / size_of(view.dtype), extents);
+  return Tensor(bytes.attr("new_empty")(0, "dtype"_a = to_torch(view.dtype))
+                    .attr("set_")(bytes.attr("untyped_storage")(), offset / size_of(view.dtype), extents));
 }
 
 }  // namespace tapconv::python

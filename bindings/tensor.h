@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <utility>
 
 #include "pytorch.h"
 #include "tapconv/context.h"
@@ -15,6 +16,18 @@
 #include "tapconv/voxelize.h"
 
 namespace tapconv::python {
+
+// These two only give an argument or a result its type in signatures. They let any object through, so that the
+// functions below can refuse it by name.
+
+class Tensor : public nb::object {
+  NB_OBJECT_DEFAULT(Tensor, object, "torch.Tensor", [](PyObject* /*object*/) { return true; })
+  explicit Tensor(nb::object tensor) : object(std::move(tensor)) {}
+};
+
+class TorchDType : public nb::object {
+  NB_OBJECT_DEFAULT(TorchDType, object, "torch.dtype", [](PyObject* /*object*/) { return true; })
+};
 
 /// A tensor as it lies in memory: `view` is a true one only if the strides allow.
 struct StridedView {
@@ -41,7 +54,7 @@ struct Operand {
 /// Views a tensor if it is contiguous and of any given `dtype`, and otherwise a copy that is.
 Operand to_operand(nb::handle tensor, const char* name, std::optional<DType> dtype = {});
 /// `like.new_empty(shape)`.
-nb::object new_empty(const Operand& like, const Shape& shape);
+Tensor new_empty(const Operand& like, const Shape& shape);
 /// The `torch.dtype`.
 nb::handle to_torch(DType dtype);
 
@@ -52,7 +65,7 @@ inline Sites to_sites(nb::handle coords, std::span<const std::int64_t> grid) {
 /// An `Allocator` whose buffers are Python tensors, so that `to_tensor` can hand them out.
 /// It takes the GIL when it needs it, as do its buffers.
 Buffer allocate_tensor(std::size_t bytes, Device device);
-/// The tensor that shares the memory of `array`, which must come from `allocate_tensor`.
-nb::object to_tensor(const Array& array);
+/// The tensor that shares the memory of `array`, which must come from `allocate_tensor` or be on the meta device.
+Tensor to_tensor(const Array& array);
 
 }  // namespace tapconv::python

@@ -12,6 +12,7 @@
 #include <string>
 
 #include "tapconv/context.h"
+#include "tapconv/epilogue.h"
 #include "tapconv/kernel_options.h"
 #include "tapconv/view.h"
 
@@ -39,7 +40,7 @@ Shape dense_output_shape(const Shape& input, const Shape& weight, const DenseGeo
 
 void dense_conv(const Context& context, const DenseView& input, const DenseView& weight,
                 const std::optional<View>& bias, const DenseView& output, const DenseGeometry& geometry = {},
-                const KernelOptions& options = {});
+                const KernelOptions& options = {}, const Epilogue& epilogue = {});
 
 /// Room for the gradients that are wanted.
 struct DenseGradients {
@@ -64,7 +65,7 @@ enum class DenseKind : std::uint8_t {
 
 struct DensePlan {
   DenseKind kind = DenseKind::kGeneral;
-  std::string kernel{};    ///< What the device would run. Empty if the output is.
+  std::string kernel{};    ///< What the device would run. Empty if the output is, and on the meta device.
   std::int64_t flops = 0;  ///< Two for each multiply-add, those with padding included.
   std::int64_t bytes = 0;  ///< Of the operands and the output, each counted once.
 };

@@ -18,12 +18,15 @@ constexpr int size_of(DType dtype) {
 }
 
 struct Device {
-  enum class Kind : std::uint8_t { kCpu, kCuda };
+  enum class Kind : std::uint8_t { kCpu, kCuda, kMeta };
   Kind kind = Kind::kCpu;
   int index = 0;
 
   static constexpr Device cpu() { return {}; }
   static constexpr Device cuda(int index = 0) { return {Kind::kCuda, index}; }
+  /// Validates without computing. Its views need no memory, and an operation on them makes every check that needs no
+  /// values or addresses. Results whose size depends on values have no rows.
+  static constexpr Device meta() { return {Kind::kMeta, 0}; }
   friend bool operator==(const Device&, const Device&) = default;
 };
 
@@ -66,7 +69,7 @@ struct View {
 };
 
 std::string to_string(DType dtype);         ///< "float16"
-std::string to_string(Device device);       ///< "cpu", "cuda:0"
+std::string to_string(Device device);       ///< "cpu", "cuda:0", "meta"
 std::string to_string(const Shape& shape);  ///< "[100, 32]"
 
 }  // namespace tapconv

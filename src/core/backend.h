@@ -1,12 +1,17 @@
-// What a device must implement. The public functions validate their arguments and then call one of these, so a back
-// end sees only consistent shapes, dtypes and devices within the documented limits. Rows may be zero; channels not.
+// The device interface. A public function validates its arguments, and hands them to their device's back end as a job.
+//
+// A job is a struct of checked arguments, with the public function's name as `kName` and, if it returns something, a
+// `Result` type. core/jobs.h has those that a device needs kernels for, and core/generic/ those with a shared
+// algorithm. A back end sees only consistent shapes, dtypes and devices within the documented limits.
 #pragma once
 
 #include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "core/dense_call.h"
@@ -41,51 +46,72 @@ struct CoordsScan {
   std::array<std::int64_t, 1 + kMaxDimensions> bad{};  ///< and its coordinates.
 };
 
+template <class Job>
+struct JobTraits {
+  using Result = void;
+};
+template <class Job>
+requires requires { typename Job::Result; }
+struct JobTraits<Job> {
+  using Result = typename Job::Result;
+};
+
+template <class Job>
+using ResultOf = typename JobTraits<Job>::Result;
+
+template <class Job>
+using Implementation = ResultOf<Job> (*)(const Context& context, Device device, const Job& job);
+
+template <class... Jobs>
+struct JobList {};
+
+/// The table of the jobs that one kind of device implements, which may be any subset of them.
 class Backend {
  public:
-  virtual ~Backend() = default;
+  /// `advice` ends the error for a job that is not in the table.
+  explicit Backend(const char* advice = "") : advice_(advice) {}
 
-  [[nodiscard]] virtual std::vector<std::string> kernel_names(Device device) const = 0;
+  /// Adds implementations, and deduces the job of each from its last parameter.
+  template <class... Jobs>
+  void add(Implementation<Jobs>... implementations) {
+    ((entries_.at(count_++) = {&Jobs::kName, reinterpret_cast<void (*)()>(implementations)}), ...);
+  }
 
-  /// `coords` is int32 or int64.
-  [[nodiscard]] virtual CoordsScan scan_coords(const Context& context, const View& coords, const Grid& grid) const = 0;
-  /// Throws `std::invalid_argument` for more than `kMaxRows` sites. Both grids have the same `samples`.
-  [[nodiscard]] virtual Array reached_sites(const Context& context, const SiteSet& input, const Grid& output_grid,
-                                            const Stencil& stencil) const = 0;
-  [[nodiscard]] virtual std::shared_ptr<const MapData> submanifold_map(const Context& context, const SiteSet& sites,
-                                                                       const Stencil& stencil,
-                                                                       const MapOptions& options) const = 0;
-  [[nodiscard]] virtual std::shared_ptr<const MapData> conv_map(const Context& context, const SiteSet& input,
-                                                                const SiteSet& output, const Stencil& stencil,
-                                                                const MapOptions& options) const = 0;
-  [[nodiscard]] virtual std::shared_ptr<const MapData> transpose(const MapData& map) const = 0;
-  [[nodiscard]] virtual std::int64_t count_pairs(const Context& context, const MapData& map) const = 0;
+  [[nodiscard]] bool supports(std::string_view name) const;
 
-  virtual void conv(const Context& context, const MapData& map, const View& input, const View& weight,
-                    const std::optional<View>& bias, const View& output, const ConvOptions& options,
-                    const Epilogue& epilogue) const = 0;
-  /// `weight` is there and checked if `grads.input` is, and `input` if `grads.weight` is.
-  virtual void conv_grads(const Context& context, const MapData& map, const std::optional<View>& input,
-                          const std::optional<View>& weight, const View& output_grad, const ConvGrads& grads,
-                          const ConvOptions& options) const = 0;
-  virtual void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad) const = 0;
+  /// Throws `std::runtime_error` if the job is not in the table.
+  template <class Job>
+  [[nodiscard]] Implementation<Job> find(Device device) const {
+    for (const Entry& entry : std::span(entries_.data(), count_)) {
+      if (entry.name == &Job::kName) return reinterpret_cast<Implementation<Job>>(entry.implementation);
+    }
+    refuse_job(Job::kName, device);
+  }
 
-  virtual void dense_conv(const Context& context, const DenseCall& call) const = 0;
-  virtual void dense_conv_grads(const Context& context, const DenseCall& call, const DenseGrads& grads) const = 0;
-  /// The name of the kernel that `dense_conv` would run. The call's data may be null.
-  [[nodiscard]] virtual std::string dense_kernel(const DenseCall& call) const = 0;
-  virtual void tiled_matmul(const Context& context, const TiledCall& call) const = 0;
+ private:
+  struct Entry {
+    const std::string_view* name;  ///< The address of a job's `kName`, which identifies the job's type.
+    void (*implementation)();
+  };
 
-  [[nodiscard]] virtual Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_size,
-                                        const std::optional<Bounds>& bounds) const = 0;
+  [[noreturn]] void refuse_job(std::string_view name, Device device) const;
+
+  // A fixed array has no destructor, so threads can still use a back end while the process exits.
+  std::array<Entry, 64> entries_{};
+  std::size_t count_ = 0;
+  const char* advice_;
 };
 
 const Backend& cpu_backend();
-/// Throws `std::runtime_error` in a CPU-only build.
+/// Has no jobs in a CPU-only build. Starts no CUDA.
 const Backend& cuda_backend();
+/// Has every job, and computes nothing.
+const Backend& meta_backend();
+const Backend& backend_for(Device device);
 
-inline const Backend& backend_for(Device device) {
-  return device.kind == Device::Kind::kCuda ? cuda_backend() : cpu_backend();
+template <class Job>
+ResultOf<Job> run(const Context& context, Device device, const Job& job) {
+  return backend_for(device).find<Job>(device)(context, device, job);
 }
 
 }  // namespace tapconv::detail

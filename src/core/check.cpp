@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <vector>
 
+#include "core/generic/activation.h"
 #include "tapconv/runtime.h"
 #include "tapconv/sites.h"
 
@@ -32,7 +33,7 @@ void check_like(const Argument& argument, const Argument& model) {
 void check_memory(const Argument& argument) {
   const auto& [name, view] = argument;
   for (const std::int64_t extent : view.shape) require(extent >= 0, name, " has a negative extent: ", view.shape);
-  if (view.shape.volume() == 0) return;
+  if (view.shape.volume() == 0 || view.device.kind == Device::Kind::kMeta) return;
   require(view.data != nullptr, name, " has shape ", view.shape, " but null data");
   require(reinterpret_cast<std::uintptr_t>(view.data) % size_of(view.dtype) == 0, name, " is not aligned to its ",
           size_of(view.dtype), "-byte elements");
@@ -50,14 +51,38 @@ void check_apart(const Argument& result, const Argument& operand) {
   const auto second = reinterpret_cast<std::uintptr_t>(operand.view.data);
   const std::size_t first_bytes = result.view.bytes();
   const std::size_t second_bytes = operand.view.bytes();
-  if (first_bytes == 0 || second_bytes == 0) return;
+  if (first_bytes == 0 || second_bytes == 0 || result.view.device.kind == Device::Kind::kMeta) return;
   require(first + first_bytes <= second || second + second_bytes <= first, result.name, " overlaps ", operand.name,
           " in memory");
 }
 
+void check_array(const Argument& argument, DType dtype, const Shape& shape, const Argument& other) {
+  const auto& [name, view] = argument;
+  require(view.device == other.view.device, name, " is on ", view.device, ", but ", other.name, " is on ",
+          other.view.device);
+  require(view.dtype == dtype, name, " must be ", dtype, ", not ", view.dtype);
+  require(view.shape == shape, name, " must have shape ", shape, ", not ", view.shape);
+  check_memory(argument);
+}
+
+void check_channel_limit(const char* name, std::int64_t channels) {
+  require(channels <= kMaxChannels, name, " has ", channels, " channels, but the limit is ", kMaxChannels);
+}
+
+void check_epilogue(const Epilogue& epilogue, const Argument& output) {
+  require(Activator(epilogue).is_known(), "unknown activation ", static_cast<int>(epilogue.activation));
+  if (!epilogue.residual) return;
+  const Argument residual{"residual", *epilogue.residual};
+  check_like(residual, output);
+  require(residual.view.shape == output.view.shape, "residual must have the output's shape ", output.view.shape,
+          ", not ", residual.view.shape);
+  check_memory(residual);
+  check_apart(output, residual);
+}
+
 void check_kernel_choice(Device device, std::string_view kernel, int splits) {
   require(splits >= 0, "splits must not be negative, but is ", splits);
-  if (kernel.empty()) return;
+  if (kernel.empty() || device.kind == Device::Kind::kMeta) return;
   const std::vector<std::string> names = kernel_names(device);
   if (std::ranges::any_of(names, [&](const std::string& name) { return name.starts_with(kernel); })) return;
   std::string known;

@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "tapconv/epilogue.h"
 #include "tapconv/view.h"
 
 namespace tapconv::detail {
@@ -42,7 +43,7 @@ void check_floating(const char* name, DType dtype);
 /// Requires the device and the dtype of `model`.
 void check_like(const Argument& argument, const Argument& model);
 
-/// Requires data that can be read: no negative extent, not null unless empty, and aligned to the element.
+/// Requires no negative extent and, except on the meta device, data that is aligned and is not null unless empty.
 void check_memory(const Argument& argument);
 
 /// Requires a [rows, columns] shape with at most `kMaxRows` rows. `columns` is what messages call the second axis.
@@ -51,7 +52,14 @@ void check_table(const Argument& argument, const char* columns);
 /// Requires that `result` shares no byte with `operand`.
 void check_apart(const Argument& result, const Argument& operand);
 
-/// Checks the `kernel` and `splits` of an operation's options.
+/// Requires an array of exactly this dtype and shape, on the device of `other`.
+void check_array(const Argument& argument, DType dtype, const Shape& shape, const Argument& other);
+
+void check_channel_limit(const char* name, std::int64_t channels);
+
+void check_epilogue(const Epilogue& epilogue, const Argument& output);
+
+/// Checks the `kernel` and `splits` of an operation's options. The meta device stands for any, so it takes any kernel.
 void check_kernel_choice(Device device, std::string_view kernel, int splits);
 
 }  // namespace tapconv::detail

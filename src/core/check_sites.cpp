@@ -45,4 +45,9 @@ SiteSet checked_sites(const Sites& sites, std::optional<std::int64_t> batch_size
   return checked;
 }
 
+SiteSet checked_int32_sites(const Sites& sites, std::optional<std::int64_t> batch_size) {
+  require(sites.coords.dtype == DType::kInt32, "coords must be int32, not ", sites.coords.dtype);
+  return checked_sites(sites, batch_size);
+}
+
 }  // namespace tapconv::detail

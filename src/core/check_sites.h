@@ -21,4 +21,7 @@ Grid checked_grid(const Shape& grid, std::optional<std::int64_t> batch_size);
 /// Looks at the coordinates' shape, but not at their dtype or values.
 SiteSet checked_sites(const Sites& sites, std::optional<std::int64_t> batch_size);
 
+/// As `checked_sites`, and requires int32.
+SiteSet checked_int32_sites(const Sites& sites, std::optional<std::int64_t> batch_size);
+
 }  // namespace tapconv::detail

@@ -41,6 +41,7 @@ std::string to_string(DType dtype) {
 }
 
 std::string to_string(Device device) {
+  if (device.kind == Device::Kind::kMeta) return "meta";
   return device.kind == Device::Kind::kCpu ? "cpu" : "cuda:" + std::to_string(device.index);
 }
 

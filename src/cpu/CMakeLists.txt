@@ -10,9 +10,10 @@ target_sources(tapconv PRIVATE
 # Compiles simd/simd.cpp into the namespace `name`, with the flags that follow.
 function(tapconv_add_instruction_set name)
   add_library(tapconv_${name} OBJECT simd/simd.cpp)
-  target_include_directories(tapconv_${name} PRIVATE ..)
+  target_include_directories(tapconv_${name} PRIVATE .. ${PROJECT_SOURCE_DIR}/include)
   target_compile_definitions(tapconv_${name} PRIVATE TAPCONV_INSTRUCTION_SET=${name})
-  target_compile_options(tapconv_${name} PRIVATE -ffp-contract=fast ${ARGN})
+  # GCC vectorises a product under a condition only if it may ignore floating-point traps. That changes no value.
+  target_compile_options(tapconv_${name} PRIVATE -ffp-contract=fast -fno-trapping-math ${ARGN})
   target_sources(tapconv PRIVATE $<TARGET_OBJECTS:tapconv_${name}>)
 endfunction()
 

@@ -1,10 +1,12 @@
-// The CPU's side of the back-end contract.
+// The CPU's back end: a function for each job that has kernels of its own.
 
 #include "core/backend.h"
 
 #include <algorithm>
 
+#include "core/jobs.h"
 #include "cpu/dense/operations.h"
+#include "cpu/runtime/machine.h"
 #include "cpu/runtime/memory.h"
 #include "cpu/simd/instruction_sets.h"
 #include "cpu/sparse/depthwise.h"
@@ -17,11 +19,7 @@ namespace {
 
 using detail::CoordsScan;
 using detail::DenseCall;
-using detail::DenseGrads;
 using detail::Grid;
-using detail::MapData;
-using detail::SiteSet;
-using detail::Stencil;
 
 template <class Index>
 CoordsScan scan_rows(const View& coords, const Grid& grid) {
@@ -42,115 +40,126 @@ std::size_t bytes_of(const DenseCall& call, std::size_t channels, std::size_t ce
   return call.shape.samples * channels * cells * size_of(call.method.dtype);
 }
 
-class CpuBackend final : public detail::Backend {
- public:
-  [[nodiscard]] std::vector<std::string> kernel_names(Device /*device*/) const override {
-    return instruction_set_names();
-  }
+/// The fastest instruction set whose name starts with `kernel`. That choice is the CPU's whole plan, so it is logged.
+template <class Job>
+const InstructionSet& choose_simd(const Context& context, const Job& /*job*/, std::string_view kernel) {
+  if (context.log) context.log(std::string(Job::kName) + " on cpu: " + std::string(instruction_set_name(kernel)));
+  return instruction_set(kernel);
+}
 
-  [[nodiscard]] CoordsScan scan_coords(const Context& /*context*/, const View& coords,
-                                       const Grid& grid) const override {
-    return coords.dtype == DType::kInt32 ? scan_rows<std::int32_t>(coords, grid)
-                                         : scan_rows<std::int64_t>(coords, grid);
-  }
+std::vector<std::string> run_kernel_names(const Context& /*context*/, Device /*device*/,
+                                          const detail::KernelNames& /*job*/) {
+  return instruction_set_names();
+}
 
-  [[nodiscard]] Array reached_sites(const Context& context, const SiteSet& input, const Grid& output_grid,
-                                    const Stencil& stencil) const override {
-    return cpu::reached_sites(context, input, output_grid, stencil);
-  }
+CoordsScan run_scan_coords(const Context& /*context*/, Device /*device*/, const detail::ScanCoords& job) {
+  const auto& [coords, grid] = job;
+  return coords.dtype == DType::kInt32 ? scan_rows<std::int32_t>(coords, grid) : scan_rows<std::int64_t>(coords, grid);
+}
 
-  [[nodiscard]] std::shared_ptr<const MapData> submanifold_map(const Context& context, const SiteSet& sites,
-                                                               const Stencil& stencil,
-                                                               const MapOptions& /*options*/) const override {
-    return cpu::submanifold_map(context, sites, stencil);
-  }
+Array run_reached_sites(const Context& context, Device /*device*/, const detail::ReachedSites& job) {
+  return reached_sites(context, job.input, job.output_grid, job.stencil);
+}
 
-  [[nodiscard]] std::shared_ptr<const MapData> conv_map(const Context& context, const SiteSet& input,
-                                                        const SiteSet& output, const Stencil& stencil,
-                                                        const MapOptions& options) const override {
-    return cpu::conv_map(context, input, output, stencil, options.reversible);
-  }
+std::shared_ptr<const detail::MapData> run_submanifold_map(const Context& context, Device /*device*/,
+                                                           const detail::SubmanifoldMap& job) {
+  return submanifold_map(context, job.sites, job.stencil);
+}
 
-  [[nodiscard]] std::shared_ptr<const MapData> transpose(const MapData& map) const override {
-    return cpu::transpose(tiled(map));
-  }
+std::shared_ptr<const detail::MapData> run_conv_map(const Context& context, Device /*device*/,
+                                                    const detail::ConvMap& job) {
+  return conv_map(context, job.input, job.output, job.stencil, job.options.reversible);
+}
 
-  [[nodiscard]] std::int64_t count_pairs(const Context& /*context*/, const MapData& map) const override {
-    return tiled(map).forward.pair_count();
-  }
+std::shared_ptr<const detail::MapData> run_transpose(const Context& /*context*/, Device /*device*/,
+                                                     const detail::TransposeMap& job) {
+  return transpose(tiled(job.map));
+}
 
-  void conv(const Context& context, const MapData& map, const View& input, const View& weight,
-            const std::optional<View>& bias, const View& output, const ConvOptions& options,
-            const Epilogue& epilogue) const override {
-    const InstructionSet& simd = instruction_set(options.kernel);
-    prefer_huge_pages(output.data, output.bytes());
-    if (is_depthwise(weight, options.groups)) {
-      depthwise(context, simd, tiled(map), input, weight, bias, output, epilogue);
+std::int64_t run_count_pairs(const Context& /*context*/, Device /*device*/, const detail::CountPairs& job) {
+  return tiled(job.map).forward.pair_count();
+}
+
+void run_conv(const Context& context, Device /*device*/, const detail::Conv& job) {
+  const auto& [map, input, weight, bias, output, options, epilogue] = job;
+  const InstructionSet& simd = choose_simd(context, job, options.kernel);
+  prefer_huge_pages(output.data, output.bytes());
+  if (is_depthwise(weight, options.groups)) {
+    depthwise(context, simd, tiled(map), input, weight, bias, output, epilogue);
+  } else {
+    cpu::conv(context, simd, tiled(map), options.groups, input, weight, bias, output, epilogue);
+  }
+}
+
+void run_conv_grads(const Context& context, Device /*device*/, const detail::ConvBackward& job) {
+  const auto& [map, input, weight, output_grad, grads, options] = job;
+  const InstructionSet& simd = choose_simd(context, job, options.kernel);
+  if (grads.input && weight) {
+    prefer_huge_pages(grads.input->data, grads.input->bytes());
+    if (is_depthwise(*weight, options.groups)) {
+      depthwise_input_grad(context, simd, tiled(map), output_grad, *weight, *grads.input);
     } else {
-      cpu::conv(context, simd, tiled(map), options.groups, input, weight, bias, output, epilogue);
+      conv_input_grad(context, simd, tiled(map), options.groups, output_grad, *weight, *grads.input);
     }
   }
-
-  void conv_grads(const Context& context, const MapData& map, const std::optional<View>& input,
-                  const std::optional<View>& weight, const View& output_grad, const ConvGrads& grads,
-                  const ConvOptions& options) const override {
-    const InstructionSet& simd = instruction_set(options.kernel);
-    if (grads.input && weight) {
-      prefer_huge_pages(grads.input->data, grads.input->bytes());
-      if (is_depthwise(*weight, options.groups)) {
-        depthwise_input_grad(context, simd, tiled(map), output_grad, *weight, *grads.input);
-      } else {
-        conv_input_grad(context, simd, tiled(map), options.groups, output_grad, *weight, *grads.input);
-      }
+  if (grads.weight && input) {
+    if (is_depthwise(*grads.weight, options.groups)) {
+      depthwise_weight_grad(context, simd, tiled(map), *input, output_grad, *grads.weight);
+    } else {
+      conv_weight_grad(context, simd, tiled(map), options.groups, *input, output_grad, *grads.weight);
     }
-    if (grads.weight && input) {
-      if (is_depthwise(*grads.weight, options.groups)) {
-        depthwise_weight_grad(context, simd, tiled(map), *input, output_grad, *grads.weight);
-      } else {
-        conv_weight_grad(context, simd, tiled(map), options.groups, *input, output_grad, *grads.weight);
-      }
-    }
-    if (grads.bias) cpu::conv_bias_grad(context, simd, output_grad, *grads.bias);
   }
+  if (grads.bias) cpu::conv_bias_grad(context, simd, output_grad, *grads.bias);
+}
 
-  void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad) const override {
-    cpu::conv_bias_grad(context, instruction_set(), output_grad, bias_grad);
+void run_conv_bias_grad(const Context& context, Device /*device*/, const detail::ConvBiasGrad& job) {
+  cpu::conv_bias_grad(context, instruction_set(), job.output_grad, job.bias_grad);
+}
+
+void run_dense_conv(const Context& context, Device /*device*/, const detail::DenseConv& job) {
+  const DenseCall& call = job.call;
+  prefer_huge_pages(call.output.data, bytes_of(call, call.shape.output_channels, call.shape.output_cells()));
+  cpu::dense_conv(context, choose_simd(context, job, call.method.kernel), call);
+}
+
+void run_dense_conv_grads(const Context& context, Device /*device*/, const detail::DenseConvBackward& job) {
+  const auto& [call, grads] = job;
+  const InstructionSet& simd = choose_simd(context, job, call.method.kernel);
+  if (grads.input.data != nullptr) {
+    prefer_huge_pages(grads.input.data, bytes_of(call, call.shape.input_channels, call.shape.input_cells()));
+    dense_input_grad(context, simd, call, grads.input);
   }
+  if (grads.weight.data != nullptr) dense_weight_grad(context, simd, call, grads.weight);
+  if (grads.bias != nullptr) dense_bias_grad(context, simd, call, grads.bias);
+}
 
-  void dense_conv(const Context& context, const DenseCall& call) const override {
-    prefer_huge_pages(call.output.data, bytes_of(call, call.shape.output_channels, call.shape.output_cells()));
-    cpu::dense_conv(context, instruction_set(call.method.kernel), call);
-  }
+std::string run_dense_kernel(const Context& /*context*/, Device /*device*/, const detail::DenseKernelName& job) {
+  return std::string(instruction_set_name(job.call.method.kernel));
+}
 
-  void dense_conv_grads(const Context& context, const DenseCall& call, const DenseGrads& grads) const override {
-    const InstructionSet& simd = instruction_set(call.method.kernel);
-    if (grads.input.data != nullptr) {
-      prefer_huge_pages(grads.input.data, bytes_of(call, call.shape.input_channels, call.shape.input_cells()));
-      dense_input_grad(context, simd, call, grads.input);
-    }
-    if (grads.weight.data != nullptr) dense_weight_grad(context, simd, call, grads.weight);
-    if (grads.bias != nullptr) dense_bias_grad(context, simd, call, grads.bias);
-  }
+void run_tiled_matmul(const Context& context, Device /*device*/, const detail::TiledMatmul& job) {
+  cpu::tiled_matmul(context, choose_simd(context, job, job.call.method.kernel), job.call);
+}
 
-  [[nodiscard]] std::string dense_kernel(const DenseCall& call) const override {
-    return std::string(instruction_set_name(call.method.kernel));
-  }
+Voxels run_voxelize(const Context& context, Device /*device*/, const detail::Voxelize& job) {
+  return cpu::voxelize(context, job.points, job.voxel_size, job.bounds);
+}
 
-  void tiled_matmul(const Context& context, const detail::TiledCall& call) const override {
-    cpu::tiled_matmul(context, instruction_set(call.method.kernel), call);
-  }
-
-  [[nodiscard]] Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_size,
-                                const std::optional<Bounds>& bounds) const override {
-    return cpu::voxelize(context, points, voxel_size, bounds);
-  }
-};
-
-constinit const CpuBackend kBackend;
+detail::Backend make_backend() {
+  detail::Backend backend;
+  backend.add(run_conv, run_conv_grads, run_dense_conv, run_kernel_names, run_scan_coords, run_reached_sites,
+              run_submanifold_map, run_conv_map, run_transpose, run_count_pairs, run_conv_bias_grad,
+              run_dense_conv_grads, run_dense_kernel, run_tiled_matmul, run_voxelize);
+  add_generic_jobs(backend);
+  return backend;
+}
 
 }  // namespace
 }  // namespace cpu
 
-const detail::Backend& detail::cpu_backend() { return cpu::kBackend; }
+const detail::Backend& detail::cpu_backend() {
+  static const Backend backend = cpu::make_backend();
+  return backend;
+}
 
 }  // namespace tapconv

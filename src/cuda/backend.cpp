@@ -1,16 +1,18 @@
-// The CUDA back end: opens a queue for each call, and hands it on.
+// The CUDA back end: opens a queue for each job, and calls the job's kernels with it.
 
 #include "core/backend.h"
 
 #include <memory>
 #include <tuple>
 
+#include "core/jobs.h"
 #include "cuda/conv/dense_conv.h"
 #include "cuda/conv/narrow.h"
 #include "cuda/conv/sparse_conv.h"
 #include "cuda/gemm/tiled/tiled_matmul.h"
 #include "cuda/maps/map.h"
 #include "cuda/maps/voxelize.h"
+#include "cuda/support/machine.h"
 #include "cuda/support/sums.h"
 #include "tapconv/runtime.h"
 
@@ -18,100 +20,95 @@ namespace tapconv {
 namespace cuda {
 namespace {
 
-using detail::DenseCall;
-using detail::Grid;
-using detail::MapData;
-using detail::SiteSet;
-using detail::Stencil;
+std::vector<std::string> run_kernel_names(const Context& /*context*/, Device device,
+                                          const detail::KernelNames& /*job*/) {
+  std::vector<std::string> names = variant_names(chip_of(device));
+  names.insert(names.end(), kNarrowKernels.begin(), kNarrowKernels.end());
+  return names;
+}
 
-class CudaBackend final : public detail::Backend {
- public:
-  [[nodiscard]] std::vector<std::string> kernel_names(Device device) const override {
-    std::vector<std::string> names = variant_names(chip_of(device));
-    names.insert(names.end(), kNarrowKernels.begin(), kNarrowKernels.end());
-    return names;
-  }
+detail::CoordsScan run_scan_coords(const Context& context, Device device, const detail::ScanCoords& job) {
+  Queue queue(context, device);
+  return cuda::scan_coords(queue, job.coords, job.grid);
+}
 
-  [[nodiscard]] detail::CoordsScan scan_coords(const Context& context, const View& coords,
-                                               const Grid& grid) const override {
-    Queue queue(context, coords.device);
-    return cuda::scan_coords(queue, coords, grid);
-  }
+Array run_reached_sites(const Context& context, Device device, const detail::ReachedSites& job) {
+  Queue queue(context, device);
+  return cuda::reached_sites(queue, job.input, job.output_grid, job.stencil);
+}
 
-  [[nodiscard]] Array reached_sites(const Context& context, const SiteSet& input, const Grid& output_grid,
-                                    const Stencil& stencil) const override {
-    Queue queue(context, input.coords.device);
-    return cuda::reached_sites(queue, input, output_grid, stencil);
-  }
+std::shared_ptr<const detail::MapData> run_submanifold_map(const Context& context, Device device,
+                                                           const detail::SubmanifoldMap& job) {
+  Queue queue(context, device);
+  return cuda::submanifold_map(queue, job.sites, job.stencil, job.options);
+}
 
-  [[nodiscard]] std::shared_ptr<const MapData> submanifold_map(const Context& context, const SiteSet& sites,
-                                                               const Stencil& stencil,
-                                                               const MapOptions& options) const override {
-    Queue queue(context, sites.coords.device);
-    return cuda::submanifold_map(queue, sites, stencil, options);
-  }
+std::shared_ptr<const detail::MapData> run_conv_map(const Context& context, Device device, const detail::ConvMap& job) {
+  Queue queue(context, device);
+  return cuda::conv_map(queue, job.input, job.output, job.stencil, job.options);
+}
 
-  [[nodiscard]] std::shared_ptr<const MapData> conv_map(const Context& context, const SiteSet& input,
-                                                        const SiteSet& output, const Stencil& stencil,
-                                                        const MapOptions& options) const override {
-    Queue queue(context, input.coords.device);
-    return cuda::conv_map(queue, input, output, stencil, options);
-  }
+std::shared_ptr<const detail::MapData> run_transpose(const Context& /*context*/, Device /*device*/,
+                                                     const detail::TransposeMap& job) {
+  return cuda::transpose(device_map(job.map));
+}
 
-  [[nodiscard]] std::shared_ptr<const MapData> transpose(const MapData& map) const override {
-    return cuda::transpose(device_map(map));
-  }
+std::int64_t run_count_pairs(const Context& context, Device device, const detail::CountPairs& job) {
+  Queue queue(context, device);
+  return cuda::count_pairs(queue, device_map(job.map).table);
+}
 
-  [[nodiscard]] std::int64_t count_pairs(const Context& context, const MapData& map) const override {
-    Queue queue(context, map.device);
-    return cuda::count_pairs(queue, device_map(map).table);
-  }
+void run_conv(const Context& context, Device device, const detail::Conv& job) {
+  const auto& [map, input, weight, bias, output, options, epilogue] = job;
+  Queue queue(context, device, true);
+  cuda::conv(queue, device_map(map), input, weight, bias, output, options, epilogue);
+}
 
-  void conv(const Context& context, const MapData& map, const View& input, const View& weight,
-            const std::optional<View>& bias, const View& output, const ConvOptions& options,
-            const Epilogue& epilogue) const override {
-    Queue queue(context, map.device, true);
-    cuda::conv(queue, device_map(map), input, weight, bias, output, options, epilogue);
-  }
+void run_conv_grads(const Context& context, Device device, const detail::ConvBackward& job) {
+  const auto& [map, input, weight, output_grad, grads, options] = job;
+  Queue queue(context, device, true);
+  cuda::conv_grads(queue, device_map(map), input.value_or(View{}), weight.value_or(View{}), output_grad, grads,
+                   options);
+}
 
-  void conv_grads(const Context& context, const MapData& map, const std::optional<View>& input,
-                  const std::optional<View>& weight, const View& output_grad, const ConvGrads& grads,
-                  const ConvOptions& options) const override {
-    Queue queue(context, map.device, true);
-    cuda::conv_grads(queue, device_map(map), input.value_or(View{}), weight.value_or(View{}), output_grad, grads,
-                     options);
-  }
+void run_conv_bias_grad(const Context& context, Device device, const detail::ConvBiasGrad& job) {
+  const auto& [output_grad, bias_grad] = job;
+  Queue queue(context, device);
+  if (output_grad.shape[0] == 0) return queue.fill(bias_grad.data, 0, bias_grad.bytes());
+  add_rows(queue, output_grad, bias_grad);
+}
 
-  void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad) const override {
-    Queue queue(context, bias_grad.device);
-    if (output_grad.shape[0] == 0) return queue.fill(bias_grad.data, 0, bias_grad.bytes());
-    add_rows(queue, output_grad, bias_grad);
-  }
+void run_dense_conv(const Context& context, Device device, const detail::DenseConv& job) {
+  Queue queue(context, device, true);
+  cuda::dense_conv(queue, job.call);
+}
 
-  void dense_conv(const Context& context, const DenseCall& call) const override {
-    Queue queue(context, call.method.device, true);
-    cuda::dense_conv(queue, call);
-  }
+void run_dense_conv_grads(const Context& context, Device device, const detail::DenseConvBackward& job) {
+  Queue queue(context, device, true);
+  cuda::dense_conv_grads(queue, job.call, job.grads);
+}
 
-  void dense_conv_grads(const Context& context, const DenseCall& call, const detail::DenseGrads& grads) const override {
-    Queue queue(context, call.method.device, true);
-    cuda::dense_conv_grads(queue, call, grads);
-  }
+std::string run_dense_kernel(const Context& /*context*/, Device device, const detail::DenseKernelName& job) {
+  return cuda::dense_kernel(chip_of(device), job.call);
+}
 
-  [[nodiscard]] std::string dense_kernel(const DenseCall& call) const override {
-    return cuda::dense_kernel(chip_of(call.method.device), call);
-  }
+void run_tiled_matmul(const Context& context, Device device, const detail::TiledMatmul& job) {
+  Queue queue(context, device, true);
+  cuda::tiled_matmul(queue, job.call);
+}
 
-  void tiled_matmul(const Context& context, const detail::TiledCall& call) const override {
-    Queue queue(context, call.method.device, true);
-    cuda::tiled_matmul(queue, call);
-  }
+Voxels run_voxelize(const Context& context, Device /*device*/, const detail::Voxelize& job) {
+  return cuda::voxelize(context, job.points, job.voxel_size, job.bounds);
+}
 
-  [[nodiscard]] Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_size,
-                                const std::optional<Bounds>& bounds) const override {
-    return cuda::voxelize(context, points, voxel_size, bounds);
-  }
-};
+detail::Backend make_backend() {
+  detail::Backend backend;
+  backend.add(run_conv, run_conv_grads, run_dense_conv, run_kernel_names, run_scan_coords, run_reached_sites,
+              run_submanifold_map, run_conv_map, run_transpose, run_count_pairs, run_conv_bias_grad,
+              run_dense_conv_grads, run_dense_kernel, run_tiled_matmul, run_voxelize);
+  add_generic_jobs(backend);
+  return backend;
+}
 
 }  // namespace
 }  // namespace cuda
@@ -147,7 +144,7 @@ std::optional<CapturedGraph> captured_graph(const Context& context, Device devic
 }
 
 const detail::Backend& detail::cuda_backend() {
-  static const cuda::CudaBackend backend;
+  static const Backend backend = cuda::make_backend();
   return backend;
 }
 

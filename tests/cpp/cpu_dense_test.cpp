@@ -6,7 +6,7 @@
 #include <limits>
 #include <string>
 
-#include "core/backend.h"
+#include "core/jobs.h"
 #include "reserved.h"
 #include "support.h"
 
@@ -133,12 +133,15 @@ Results run(const DenseShape& shape, const Operands& operands, DType dtype, unsi
   const Tensor bias(dtype, {shape.output_channels}, operands.bias), bias_grad(dtype, {shape.output_channels});
 
   const detail::Method method{dtype, Device::cpu(), false, kernel};
-  const detail::Backend& backend = detail::cpu_backend();
-  backend.dense_conv(context, {method, shape, input.array(), weight.array(), output.array(), bias.view().data});
+  detail::run(context, Device::cpu(),
+              detail::DenseConv{{method, shape, input.array(), weight.array(), output.array(), bias.view().data}});
   // Each gradient gets only the operands that it needs.
-  backend.dense_conv_grads(context, {method, shape, {}, weight.array(), output_grad.array()}, {input_grad.array(), {}});
-  backend.dense_conv_grads(context, {method, shape, input.array(), {}, output_grad.array()},
-                           {{}, weight_grad.array(), bias_grad.view().data});
+  detail::run(
+      context, Device::cpu(),
+      detail::DenseConvBackward{{method, shape, {}, weight.array(), output_grad.array()}, {input_grad.array(), {}}});
+  detail::run(context, Device::cpu(),
+              detail::DenseConvBackward{{method, shape, input.array(), {}, output_grad.array()},
+                                        {{}, weight_grad.array(), bias_grad.view().data}});
   return {output.values(), input_grad.values(), weight_grad.values(), bias_grad.values()};
 }
 
@@ -280,9 +283,9 @@ TEST(CpuDense, ReadsBeyondTwoBillionElements) {
     }
     const Tensor weight(DType::kFloat32, {4}, {1, 10, 100, 1000}), output(DType::kFloat32, {2});
     const detail::DenseCall call{{}, shape, {&input[0], channels_last}, {weight.view().data}, {output.view().data}};
-    detail::cpu_backend().dense_conv({}, call);
+    detail::run({}, Device::cpu(), detail::DenseConv{call});
     EXPECT_TRUE(all_equal(output.values(), {0, 4321}));
-    detail::cpu_backend().dense_conv_grads({}, call, {{}, call.weight});
+    detail::run({}, Device::cpu(), detail::DenseConvBackward{call, {{}, call.weight}});
     EXPECT_TRUE(all_equal(weight.values(), {4321, 2 * 4321, 3 * 4321, 4 * 4321}));
   }
 }
@@ -290,9 +293,9 @@ TEST(CpuDense, ReadsBeyondTwoBillionElements) {
 TEST(CpuDense, NamesTheKernelThatRuns) {
   const std::vector<std::string> names = kernel_names(Device::cpu());
   detail::DenseCall call;
-  EXPECT_EQ(detail::cpu_backend().dense_kernel(call), names.front());
+  EXPECT_EQ(detail::run({}, Device::cpu(), detail::DenseKernelName{call}), names.front());
   call.method.kernel = "base";
-  EXPECT_EQ(detail::cpu_backend().dense_kernel(call), "baseline");
+  EXPECT_EQ(detail::run({}, Device::cpu(), detail::DenseKernelName{call}), "baseline");
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 #include <string>
 #include <utility>
 
-#include "core/backend.h"
+#include "core/jobs.h"
 #include "reserved.h"
 #include "support.h"
 
@@ -81,9 +81,14 @@ struct Product {
                            std::string_view kernel = {}, const Context& context = {}) const {
     const Tiles left(dtype, heights, depths, a, random), right(dtype, depths, widths, b, random);
     const Tiles result(dtype, heights, widths, Values(total(heights) * total(widths), kNaN), random);
-    detail::cpu_backend().tiled_matmul(
-        context,
-        {{dtype, Device::cpu(), false, kernel}, heights, widths, depths, left.tiles(), right.tiles(), result.tiles()});
+    detail::run(context, Device::cpu(),
+                detail::TiledMatmul{{{dtype, Device::cpu(), false, kernel},
+                                     heights,
+                                     widths,
+                                     depths,
+                                     left.tiles(),
+                                     right.tiles(),
+                                     result.tiles()}});
     return result.values();
   }
 
@@ -141,7 +146,7 @@ TEST(CpuTiled, StridesOfZeroAndBeyondTwoBillion) {
   float ten = 10;
   const std::array extents{2};
   const std::array<detail::Strided, 1> a{{{&memory[0], kFar, 1}}}, b{{{&ten, 0, 0}}}, c{{{&memory[2], 1, kFar}}};
-  detail::cpu_backend().tiled_matmul({}, {{}, extents, extents, extents, a, b, c});
+  detail::run({}, Device::cpu(), detail::TiledMatmul{{{}, extents, extents, extents, a, b, c}});
   EXPECT_TRUE(all_equal({memory[2], memory[3], memory[kFar + 2], memory[kFar + 3]}, {30, 70, 30, 70}));
 }
 

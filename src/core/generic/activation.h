@@ -31,6 +31,14 @@ struct Activator {
       }
     }
   }
+
+  /// Whether `kind` is one of the enumerators.
+  [[nodiscard]] bool is_known() const {
+    bool known = kind == Activation::kNone;
+    visit<true>([&](auto /*function*/) { known = true; });
+    visit<false>([&](auto /*function*/) { known = true; });
+    return known;
+  }
 };
 
 }  // namespace tapconv::detail

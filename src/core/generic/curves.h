@@ -7,10 +7,28 @@
 #include <array>
 #include <cstdint>
 
-#include "core/generic/jobs.h"
+#include "core/backend.h"
 #include "core/geometry.h"
+#include "tapconv/curves.h"
 
 namespace tapconv::detail {
+
+struct Serialize {
+  SiteSet sites;
+  Curve curve;
+  int bits;  ///< For each axis.
+  View codes;
+  bool decodes;
+};
+
+struct EncodeSites : Serialize {
+  static constexpr std::string_view kName = "encode_sites";
+};
+struct DecodeSites : Serialize {
+  static constexpr std::string_view kName = "decode_sites";
+};
+
+using CurveJobs = JobList<EncodeSites, DecodeSites>;
 
 struct Coder {
   using Position = std::array<std::uint32_t, kMaxDimensions>;

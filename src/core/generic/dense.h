@@ -3,12 +3,34 @@
 
 #include <cstdint>
 
+#include "core/backend.h"
 #include "core/generic/chunks.h"
-#include "core/generic/jobs.h"
 #include "core/generic/ordering.h"
 #include "core/geometry.h"
 
 namespace tapconv::detail {
+
+struct CopyDense {
+  SiteSet sites;
+  View features, dense;
+  bool to_dense;
+};
+
+struct ToDense : CopyDense {
+  static constexpr std::string_view kName = "to_dense";
+};
+struct FromDense : CopyDense {
+  static constexpr std::string_view kName = "from_dense";
+};
+
+struct FindNonzero {
+  static constexpr std::string_view kName = "nonzero_sites";
+  using Result = Array;
+  View dense;
+  Grid grid;
+};
+
+using DenseJobs = JobList<ToDense, FromDense, FindNonzero>;
 
 /// [batch, channels, volume]
 template <class Bits>
@@ -101,17 +123,19 @@ struct WriteSite {
 };
 
 template <class Machine>
-void execute(Machine& machine, const FindNonzero& job) {
+Array execute(Machine& machine, const FindNonzero& job) {
+  Array coords;
   const bool integers = job.dense.dtype == DType::kInt32 || job.dense.dtype == DType::kInt64;
   with_dense_array(job.dense, job.grid, [&]<class Bits>(const DenseCells<Bits>& dense) {
     const auto all = static_cast<Bits>(-1);
     const auto significant = static_cast<Bits>(integers ? all : all >> 1);  // A floating zero may have a sign.
     compact(machine, static_cast<int>(job.grid.samples * dense.volume), IsNonzero<Bits>{dense, significant},
             [&](int rows) {
-              job.coords = machine.array(DType::kInt32, {rows, 1 + job.grid.dimensions});
-              return WriteSite{job.grid, job.coords.view.as<std::int32_t>()};
+              coords = machine.array(DType::kInt32, {rows, 1 + job.grid.dimensions});
+              return WriteSite{job.grid, coords.view.as<std::int32_t>()};
             });
   });
+  return coords;
 }
 
 }  // namespace tapconv::detail

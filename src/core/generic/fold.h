@@ -6,11 +6,21 @@
 #include <array>
 #include <cstdint>
 
+#include "core/backend.h"
 #include "core/generic/chunks.h"
-#include "core/generic/jobs.h"
 #include "core/geometry.h"
+#include "tapconv/reduce.h"
 
 namespace tapconv::detail {
+
+/// The arguments of a reduction or of its gradient.
+struct FoldArguments {
+  const Links& links;
+  Reduction reduction;
+  bool gradient;  ///< Whether `from` is the output's gradient and `to` the input's.
+  View from, to;
+  View trace;  ///< Null if there is none.
+};
 
 template <class Features>
 class Fold {
@@ -30,7 +40,7 @@ class Fold {
     int list, column;
   };
 
-  explicit Fold(const Reduce& job)
+  explicit Fold(const FoldArguments& job)
       : from_rows(static_cast<int>(job.from.shape[0])),
         to_rows(static_cast<int>(job.to.shape[0])),
         chunks(ceil_div(channels_of(job), kWidth)),
@@ -100,7 +110,7 @@ class Fold {
   bool gradient;
 
  private:
-  static int channels_of(const Reduce& job) { return static_cast<int>(job.to.shape[1]); }
+  static int channels_of(const FoldArguments& job) { return static_cast<int>(job.to.shape[1]); }
 
   Reduction reduction_;
   Features from_, to_;

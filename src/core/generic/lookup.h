@@ -4,11 +4,34 @@
 #include <array>
 #include <cstdint>
 
-#include "core/generic/jobs.h"
+#include "core/backend.h"
 #include "core/generic/ordering.h"
 #include "core/geometry.h"
+#include "tapconv/lookup.h"
 
 namespace tapconv::detail {
+
+struct FindRows {
+  static constexpr std::string_view kName = "find_rows";
+  SiteSet sites;
+  View points;
+  Axes scale;
+  View rows;
+};
+
+struct FindCorners {
+  static constexpr std::string_view kName = "find_corners";
+  SiteSet sites;
+  View points, rows, weights;
+};
+
+struct Prune {
+  static constexpr std::string_view kName = "prune_sites";
+  using Result = PrunedSites;
+  View coords, keep;
+};
+
+using LookupJobs = JobList<FindRows, FindCorners, Prune>;
 
 /// Points, and the sites to look for them among. Doubles hold each type of point exactly.
 struct Search {
@@ -132,13 +155,15 @@ struct CopySite {
 };
 
 template <class Machine>
-void execute(Machine& machine, const Prune& job) {
+PrunedSites execute(Machine& machine, const Prune& job) {
+  PrunedSites result;
   const std::int64_t columns = job.coords.shape[1];
   compact(machine, static_cast<int>(job.coords.shape[0]), IsKept{job.keep.as<const std::int32_t>()}, [&](int kept) {
-    job.result = {machine.array(DType::kInt32, {kept, columns}), machine.array(DType::kInt32, {kept, 1})};
-    return CopySite{job.coords.as<const std::int32_t>(), columns, job.result.coords.view.as<std::int32_t>(),
-                    job.result.rows.view.as<std::int32_t>()};
+    result = {machine.array(DType::kInt32, {kept, columns}), machine.array(DType::kInt32, {kept, 1})};
+    return CopySite{job.coords.as<const std::int32_t>(), columns, result.coords.view.as<std::int32_t>(),
+                    result.rows.view.as<std::int32_t>()};
   });
+  return result;
 }
 
 }  // namespace tapconv::detail

@@ -5,11 +5,20 @@
 #include <type_traits>
 #include <variant>
 
+#include "core/backend.h"
 #include "core/generic/fold.h"
-#include "core/generic/jobs.h"
 #include "core/generic/ordering.h"
 
 namespace tapconv::detail {
+
+struct Reduce : FoldArguments {
+  static constexpr std::string_view kName = "reduce";
+};
+struct ReduceGrad : FoldArguments {
+  static constexpr std::string_view kName = "reduce_grad";
+};
+
+using ReduceJobs = JobList<Reduce, ReduceGrad>;
 
 /// A `RowTable`. Its links are numbered row-major.
 struct LinkTable {
@@ -141,7 +150,7 @@ void fold_table(Machine& machine, const Fold& fold, const LinkTable& table, bool
 }
 
 template <class Machine>
-void execute(Machine& machine, const Reduce& job) {
+void execute(Machine& machine, const FoldArguments& job) {
   if (job.to.shape.volume() == 0) return;
   machine.with_features(job.from.dtype, [&]<class Features>(std::type_identity<Features>) {
     const Fold<Features> fold(job);

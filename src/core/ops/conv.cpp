@@ -7,8 +7,8 @@
 #include <span>
 #include <utility>
 
-#include "core/backend.h"
 #include "core/check.h"
+#include "core/jobs.h"
 
 namespace tapconv {
 namespace {
@@ -97,17 +97,6 @@ void check_bias(const Argument& bias, const Argument& output, Precision precisio
   detail::check_memory(bias);
 }
 
-void check_epilogue(const Epilogue& epilogue, const Argument& output) {
-  require(epilogue.activation <= Activation::kRelu, "unknown activation ", static_cast<int>(epilogue.activation));
-  if (!epilogue.residual) return;
-  const Argument residual{"residual", *epilogue.residual};
-  detail::check_like(residual, output);
-  require(residual.view.shape == output.view.shape, "residual must have the output's shape ", output.view.shape,
-          ", not ", residual.view.shape);
-  detail::check_memory(residual);
-  check_apart(output, residual);
-}
-
 /// The gradients may be computed at the same time, so none may overlap another, or another's operand.
 void check_grads_apart(const std::optional<View>& input, const std::optional<View>& weight, const Argument& output_grad,
                        const ConvGrads& grads) {
@@ -147,9 +136,9 @@ void conv(const Context& context, const Map& map, const View& input, const View&
     check_bias({"bias", *bias}, result);
     check_apart(result, {"bias", *bias});
   }
-  check_epilogue(epilogue, result);
+  detail::check_epilogue(epilogue, result);
   check_options(options, map.device());
-  detail::backend_for(map.device()).conv(context, map.data(), input, weight, bias, output, options, epilogue);
+  detail::run(context, map.device(), detail::Conv{map.data(), input, weight, bias, output, options, epilogue});
 }
 
 void conv_grads(const Context& context, const Map& map, const std::optional<View>& input,
@@ -175,7 +164,7 @@ void conv_grads(const Context& context, const Map& map, const std::optional<View
   if (grads.bias) check_bias({"bias_grad", *grads.bias}, operand, Precision::kSameOrFloat32);
   check_grads_apart(input, weight, operand, grads);
   check_options(options, map.device());
-  detail::backend_for(map.device()).conv_grads(context, data, input, weight, output_grad, grads, options);
+  detail::run(context, map.device(), detail::ConvBackward{data, input, weight, output_grad, grads, options});
 }
 
 void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad) {
@@ -184,7 +173,7 @@ void conv_bias_grad(const Context& context, const View& output_grad, const View&
   check_features(operand);
   check_bias(result, operand, Precision::kSameOrFloat32);
   check_apart(result, operand);
-  detail::backend_for(output_grad.device).conv_bias_grad(context, output_grad, bias_grad);
+  detail::run(context, output_grad.device, detail::ConvBiasGrad{output_grad, bias_grad});
 }
 
 }  // namespace tapconv

@@ -6,9 +6,9 @@
 #include <cstddef>
 #include <span>
 
-#include "core/backend.h"
 #include "core/check.h"
 #include "core/dense_shape.h"
+#include "core/jobs.h"
 
 namespace tapconv {
 namespace {
@@ -111,7 +111,7 @@ void fill_with_zeros(const Context& context, const detail::Method& method, const
   const std::array height{static_cast<int>(view.shape[0])};
   const std::array width{static_cast<int>(view.shape.volume() / view.shape[0])};
   const std::array result{detail::Strided{view.data, width[0], 1}};
-  detail::backend_for(method.device).tiled_matmul(context, {method, height, width, {}, {}, {}, result});
+  detail::run(context, method.device, detail::TiledMatmul{{method, height, width, {}, {}, {}, result}});
 }
 
 }  // namespace
@@ -122,9 +122,11 @@ Shape dense_output_shape(const Shape& input, const Shape& weight, const DenseGeo
 
 void dense_conv(const Context& context, const DenseView& input, const DenseView& weight,
                 const std::optional<View>& bias, const DenseView& output, const DenseGeometry& geometry,
-                const KernelOptions& options) {
-  const detail::DenseCall call = forward_call(input, weight, bias, output, geometry, options);
-  if (output.view.shape.volume() != 0) detail::backend_for(call.method.device).dense_conv(context, call);
+                const KernelOptions& options, const Epilogue& epilogue) {
+  detail::DenseCall call = forward_call(input, weight, bias, output, geometry, options);
+  detail::check_epilogue(epilogue, {"output", output.view});
+  call.epilogue = epilogue;
+  if (output.view.shape.volume() != 0) detail::run(context, call.method.device, detail::DenseConv{call});
 }
 
 void dense_conv_grads(const Context& context, const std::optional<DenseView>& input,
@@ -147,10 +149,11 @@ void dense_conv_grads(const Context& context, const std::optional<DenseView>& in
     if (gradients.weight) fill_with_zeros(context, method, gradients.weight->view);
     if (gradients.bias) fill_with_zeros(context, method, *gradients.bias);
   } else if (gradients.input || gradients.weight || gradients.bias) {
-    detail::backend_for(method.device)
-        .dense_conv_grads(
-            context, {method, layer.shape, to_array(input), to_array(weight), to_array(output_grad)},
-            {to_array(gradients.input), to_array(gradients.weight), gradients.bias ? gradients.bias->data : nullptr});
+    detail::run(
+        context, method.device,
+        detail::DenseConvBackward{
+            {method, layer.shape, to_array(input), to_array(weight), to_array(output_grad)},
+            {to_array(gradients.input), to_array(gradients.weight), gradients.bias ? gradients.bias->data : nullptr}});
   }
 }
 
@@ -160,7 +163,7 @@ DensePlan plan_dense_conv(const DenseView& input, const DenseView& weight, const
   const std::int64_t outputs = output.view.shape.volume();
   const std::size_t bytes = input.view.bytes() + weight.view.bytes() + (bias ? bias->bytes() : 0) + output.view.bytes();
   return {.kind = detail::kind_of(call.shape),
-          .kernel = outputs == 0 ? "" : detail::backend_for(call.method.device).dense_kernel(call),
+          .kernel = outputs == 0 ? "" : detail::run({}, call.method.device, detail::DenseKernelName{call}),
           .flops = Shape{2, outputs, call.shape.taps(), call.shape.group_inputs()}.volume(),
           .bytes = static_cast<std::int64_t>(bytes)};
 }

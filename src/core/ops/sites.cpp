@@ -6,10 +6,10 @@
 #include <array>
 #include <limits>
 
-#include "core/backend.h"
 #include "core/check.h"
 #include "core/check_sites.h"
 #include "core/geometry.h"
+#include "core/jobs.h"
 
 namespace tapconv {
 namespace {
@@ -102,7 +102,7 @@ Shape Map::kernel() const { return data_->kernel; }
 Map Map::transposed() const {
   require(!data_->submanifold, "a submanifold map cannot be transposed");
   require(data_->reversible, "only a map that was built with `reversible` can be transposed");
-  return Map(detail::backend_for(device()).transpose(*data_));
+  return Map(detail::run({}, device(), detail::TransposeMap{*data_}));
 }
 
 std::int64_t check_sites(const Context& context, const Sites& sites, std::optional<std::int64_t> batch_size) {
@@ -110,7 +110,7 @@ std::int64_t check_sites(const Context& context, const Sites& sites, std::option
   require(coords.dtype == DType::kInt32 || coords.dtype == DType::kInt64, "coords must be int32 or int64, not ",
           coords.dtype);
   const detail::Grid grid = checked_sites(sites, batch_size).grid;
-  const detail::CoordsScan scan = detail::backend_for(coords.device).scan_coords(context, coords, grid);
+  const detail::CoordsScan scan = detail::run(context, coords.device, detail::ScanCoords{coords, grid});
   if (scan.bad_row >= 0) refuse_site(scan, sites.grid, grid.samples, batch_size.has_value());
   return scan.batch_size;
 }
@@ -147,14 +147,14 @@ Array reached_sites(const Context& context, const Sites& input, const Geometry& 
   const std::int64_t most =
       std::min(grid.samples * extents.volume(), input.coords.shape[0] * stencil.reversed().most_sources());
   require(most <= kMaxRows, "the layer could create ", most, " sites, but the limit is ", kMaxRows);
-  return detail::backend_for(input.coords.device).reached_sites(context, inputs, grid, stencil);
+  return detail::run(context, input.coords.device, detail::ReachedSites{inputs, grid, stencil});
 }
 
 Map submanifold_map(const Context& context, const Sites& sites, const Shape& kernel, const Shape& dilation,
                     const MapOptions& options) {
   const detail::SiteSet checked = checked_map_sites(sites);
   const detail::Stencil stencil = checked_submanifold_stencil(kernel, dilation, sites.grid);
-  return Map(detail::backend_for(sites.coords.device).submanifold_map(context, checked, stencil, options));
+  return Map(detail::run(context, sites.coords.device, detail::SubmanifoldMap{checked, stencil, options}));
 }
 
 Map conv_map(const Context& context, const Sites& input, const Sites& output, const Geometry& geometry,
@@ -173,11 +173,11 @@ Map conv_map(const Context& context, const Sites& input, const Sites& output, co
   require(coarse == expected, "the ", geometry.transposed ? "input" : "output", " grid is ", coarse,
           ", but this geometry pairs the ", geometry.transposed ? "output" : "input", " grid ", fine, " with ",
           expected);
-  return Map(detail::backend_for(device).conv_map(context, inputs, outputs, stencil_of(geometry), options));
+  return Map(detail::run(context, device, detail::ConvMap{inputs, outputs, stencil_of(geometry), options}));
 }
 
 std::int64_t count_pairs(const Context& context, const Map& map) {
-  return detail::backend_for(map.device()).count_pairs(context, map.data());
+  return detail::run(context, map.device(), detail::CountPairs{map.data()});
 }
 
 }  // namespace tapconv

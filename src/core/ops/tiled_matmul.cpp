@@ -9,8 +9,8 @@
 #include <string>
 #include <utility>
 
-#include "core/backend.h"
 #include "core/check.h"
+#include "core/jobs.h"
 #include "tapconv/sites.h"
 
 namespace tapconv {
@@ -121,6 +121,7 @@ void check_tile(const MatrixView& tile, const TileName& name, const MatrixView& 
   require(tile.rows >= 0 && tile.columns >= 0, name, " has a negative extent");
   if (tile.rows == 0 || tile.columns == 0) return;
   require(tile.row_stride >= 0 && tile.column_stride >= 0, name, " has a negative stride");
+  if (tile.device.kind == Device::Kind::kMeta) return;
   require(tile.data != nullptr, name, " has null data");
   require(reinterpret_cast<std::uintptr_t>(tile.data) % size_of(tile.dtype) == 0, name, " is not aligned to its ",
           size_of(tile.dtype), "-byte elements");
@@ -226,12 +227,12 @@ void tiled_matmul(const Context& context, const TileGrid& a, const TileGrid& b, 
   const std::vector<detail::Strided> a_tiles = filled_tiles(a, "a", height, depth, false);
   const std::vector<detail::Strided> b_tiles = filled_tiles(b, "b", depth, width, false);
   const std::vector<detail::Strided> c_tiles = filled_tiles(c, "out", height, width, true);
-  check_apart(footprints);
+  if (first.device.kind != Device::Kind::kMeta) check_apart(footprints);
   detail::check_kernel_choice(first.device, options.kernel, options.splits);
 
   if (product.volume() == 0) return;
   const detail::Method method{first.dtype, first.device, options.allow_tf32, options.kernel, options.splits};
-  detail::backend_for(first.device).tiled_matmul(context, {method, heights, widths, depths, a_tiles, b_tiles, c_tiles});
+  detail::run(context, first.device, detail::TiledMatmul{{method, heights, widths, depths, a_tiles, b_tiles, c_tiles}});
 }
 
 }  // namespace tapconv

@@ -6,9 +6,9 @@
 #include <cmath>
 #include <limits>
 
-#include "core/backend.h"
 #include "core/check.h"
 #include "core/generic/binning.h"
+#include "core/jobs.h"
 
 namespace tapconv {
 namespace {
@@ -83,7 +83,7 @@ Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_siz
     require(std::isfinite(lower) && std::isfinite(upper) && lower < upper,
             "bounds must be finite with lower < upper, not ", lower, " to ", upper, " along ", kAxisNames[axis]);
   }
-  return detail::backend_for(points.device).voxelize(context, points, voxel_size, bounds);
+  return detail::run(context, points.device, detail::Voxelize{points, voxel_size, bounds});
 }
 
 }  // namespace tapconv

@@ -4,11 +4,13 @@
 // and slides the weights over it. No two tasks share a sum, so the thread count cannot change a bit.
 
 #include <algorithm>
+#include <optional>
 #include <vector>
 
 #include "cpu/dense/operations.h"
 #include "cpu/dense/stage.h"
 #include "cpu/dense/weights.h"
+#include "cpu/simd/epilogue.h"
 
 namespace tapconv::cpu {
 namespace {
@@ -25,10 +27,48 @@ void with_filters(const Context& context, const InstructionSet& simd, const deta
   body(copy.data());
 }
 
+/// Applies an epilogue to the sums in a stage, which already include the bias.
+template <class T>
+class StagedEpilogue {
+ public:
+  StagedEpilogue(const Context& context, const InstructionSet& simd, const Microkernels<T>& kernels, const Pass& pass,
+                 const Windows& windows, int workers, const Epilogue& epilogue)
+      : kernels_(kernels), activator_(epilogue), size_(windows.bundle() * windows.rows() * windows.result_stride()) {
+    if (!epilogue.residual) return;
+    detail::Strided matrix = pass.result.matrix();
+    matrix.data = epilogue.residual->data;
+    residual_.emplace(Residual{{matrix, epilogue.residual->dtype, simd}, Storage<T>(context, workers * size_)});
+    std::fill_n(residual_->copies.data(), workers * size_, T{0});  // Loads leave the unused lanes alone.
+  }
+
+  void apply(const Stage<T>& stage, Range channels, int worker) const {
+    if (!residual_ && activator_.kind == Activation::kNone) return;
+    const Rows<T> sums = stage.results(0);
+    T* copy = residual_ ? &residual_->copies[worker * size_] : nullptr;
+    if (residual_) residual_->matrix.load(channels, stage.box().results, copy, sums.stride);
+    const int count = static_cast<int>(stage.box().starts.size()) * kernels_.lanes;
+    for (std::int64_t first = 0; first < channels.size() * sums.stride; first += sums.stride) {
+      apply_epilogue<T>(kernels_, sums.data + first, nullptr, copy != nullptr ? copy + first : nullptr, activator_,
+                        count, sums.data + first);
+    }
+  }
+
+ private:
+  struct Residual {
+    StridedMatrix<T> matrix;
+    Storage<T> copies;  ///< One for each worker, laid out as its stage's results are.
+  };
+
+  const Microkernels<T>& kernels_;
+  detail::Activator activator_;
+  std::int64_t size_;
+  std::optional<Residual> residual_;
+};
+
 /// `filters` is [result channels, a group's source channels, the pass's taps], and `bias` [result channels].
 template <class T>
 void convolve(const Context& context, const InstructionSet& simd, const Microkernels<T>& kernels, DType dtype,
-              const Pass& pass, const T* filters, const T* bias) {
+              const Pass& pass, const T* filters, const T* bias, const Epilogue& epilogue) {
   const Windows windows(pass, kernels.lanes, sizeof(T));
   const StridedMatrix<T> source(pass.source.matrix(pass.steps[kLastAxis]), dtype, simd);
   const StridedMatrix<T> result(pass.result.matrix(), dtype, simd);
@@ -40,6 +80,7 @@ void convolve(const Context& context, const InstructionSet& simd, const Microker
 
   const std::int64_t tasks = boxes * bundles * blocks;
   std::vector<Stage<T>> stages = make_stages<T>(context, windows, tasks);
+  const StagedEpilogue<T> staged(context, simd, kernels, pass, windows, static_cast<int>(stages.size()), epilogue);
   for_each_task(context, tasks, [&](std::int64_t task, int worker) {
     const Range rows = Range::piece(task % blocks, block_rows, pass.rows());
     const Range groups = Range::piece(task / blocks % bundles, windows.bundle(), pass.groups);
@@ -56,7 +97,9 @@ void convolve(const Context& context, const InstructionSet& simd, const Microker
                       step == 0 ? bias + first : nullptr, stage.results(member));
       }
     }
-    stage.store_results(result, channels_of(groups, rows, pass.rows()));
+    const Range channels = channels_of(groups, rows, pass.rows());
+    staged.apply(stage, channels, worker);
+    stage.store_results(result, channels);
   });
 }
 
@@ -86,7 +129,7 @@ void dense_conv(const Context& context, const InstructionSet& simd, const detail
       Matrix<T>(view, simd).load(0, {0, std::ssize(bias)}, bias.data());
     }
     with_filters<T>(context, simd, call, [&](const T* filters) {
-      convolve(context, simd, kernels, dtype, forward_pass(call), filters, bias.data());
+      convolve(context, simd, kernels, dtype, forward_pass(call), filters, bias.data(), call.epilogue);
     });
   });
 }
@@ -100,7 +143,7 @@ void dense_input_grad(const Context& context, const InstructionSet& simd, const 
     with_filters<T>(context, simd, call, [&](const T* filters) {
       for_each_phase(call, input_grad, [&](const Pass& pass) {
         transpose_filters(context, pass, filters, shape.taps(), transposed.data());
-        convolve(context, simd, kernels, call.method.dtype, pass, transposed.data(), zeros.data());
+        convolve(context, simd, kernels, call.method.dtype, pass, transposed.data(), zeros.data(), {});
       });
     });
   });

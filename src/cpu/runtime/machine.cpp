@@ -1,4 +1,6 @@
-// The CPU as the machine of core/generic/jobs.h: threads take runs of steps.
+// The CPU as the machine of core/generic/machine.h: threads take runs of steps.
+
+#include "cpu/runtime/machine.h"
 
 #include <array>
 #include <cstdint>
@@ -8,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/generic/execute.h"
+#include "core/generic/machine.h"
 #include "cpu/runtime/memory.h"
 #include "cpu/runtime/parallel.h"
 #include "cpu/simd/instruction_sets.h"
@@ -16,8 +18,7 @@
 #include "cpu/sparse/map.h"
 #include "cpu/sparse/sort.h"
 
-namespace tapconv {
-namespace cpu {
+namespace tapconv::cpu {
 namespace {
 
 constexpr std::int64_t kStepsPerTask = 2048;
@@ -113,9 +114,16 @@ class Machine {
   std::vector<SortedRows> sorted_;
 };
 
+struct Runner {
+  template <class Job>
+  static detail::ResultOf<Job> run(const Context& context, Device /*device*/, const Job& job) {
+    Machine machine(context);
+    return detail::execute(machine, job);
+  }
+};
+
 }  // namespace
-}  // namespace cpu
 
-void detail::run_on_cpu(const Context& context, const Job& job) { execute_any(cpu::Machine(context), job); }
+void add_generic_jobs(detail::Backend& backend) { detail::add_generic_jobs<Runner>(backend); }
 
-}  // namespace tapconv
+}  // namespace tapconv::cpu

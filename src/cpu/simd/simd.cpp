@@ -3,6 +3,8 @@
 
 #include "cpu/simd/simd.h"
 
+#include "core/generic/activation.h"
+
 // NOLINTBEGIN(modernize-avoid-c-arrays)
 namespace tapconv::cpu::TAPCONV_INSTRUCTION_SET {
 namespace {
@@ -66,11 +68,6 @@ struct Strip {
   [[gnu::always_inline]] void add_product(const Strip& left, const Strip& right) {
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) vectors[v] += left.vectors[v] * right.vectors[v];
-  }
-  /// This way round keeps NaN.
-  [[gnu::always_inline]] void rectify() {
-#pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) vectors[v] = vectors[v] < 0 ? Vector{} : vectors[v];
   }
 
   Vector vectors[kVectors];
@@ -262,13 +259,17 @@ void correlate_channels(const Batch<T>& batch, T* sums, const T* tile, std::int6
 }
 
 template <class T>
-void finish(const T* sums, const T* bias, const T* residual, bool relu, int count, T* results) {
+void finish(const T* sums, const T* bias, const T* residual, const detail::Activator& activator, int count,
+            T* results) {
   in_strips<T>(count, [=]<class Strip>(Strip values, int first) {
     values = Strip::load(sums + first);
-    values.add(Strip::load(bias + first));
+    if (bias != nullptr) values.add(Strip::load(bias + first));
     if (residual != nullptr) values.add(Strip::load(residual + first));
-    if (relu) values.rectify();
     values.store(results + first);
+  });
+  // The lambda's type is local to this file, so the linker cannot share this copy of `visit` with other callers.
+  activator.visit</*kCheap=*/true>([=](auto function) {
+    for (int i = 0; i < count; ++i) results[i] = function(results[i]);
   });
 }
 

@@ -6,6 +6,10 @@
 
 #include <cstdint>
 
+namespace tapconv::detail {
+struct Activator;
+}
+
 namespace tapconv::cpu {
 
 /// A batch of one tap's pairs, as the microkernels read it: pair `i` joins `sources[i]` to slot `slots[i]`.
@@ -62,8 +66,9 @@ struct Microkernels {
   /// sums[channel] += source[channel] * tile[slot, channel], over all pairs.
   void (*correlate_channels)(const Batch<T>& batch, T* sums, const T* tile, std::int64_t stride);
 
-  /// results = sums + bias + any residual, and then ReLU if asked. `results` may be `sums`.
-  void (*finish)(const T* sums, const T* bias, const T* residual, bool relu, int count, T* results);
+  /// The vectorised part of `apply_epilogue`: all of it but the activations that call the maths library.
+  void (*finish)(const T* sums, const T* bias, const T* residual, const detail::Activator& activator, int count,
+                 T* results);
 
   // In these two, vectors run across cells, so they serve any number of `rows`, which are result channels.
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cpu/runtime/workspace.h"
+#include "cpu/simd/epilogue.h"
 #include "cpu/simd/matrix.h"
 #include "tapconv/conv.h"
 
@@ -17,7 +18,7 @@ class Output {
  public:
   Output(const InstructionSet& simd, const Microkernels<T>& kernels, const View& view, const std::optional<View>& bias,
          const Epilogue& epilogue)
-      : kernels_(kernels), matrix_(view, simd), bias_(columns()), relu_(epilogue.activation == Activation::kRelu) {
+      : kernels_(kernels), matrix_(view, simd), bias_(columns()), activator_(epilogue) {
     if (bias) Matrix<T>(*bias, simd).load(0, {0, columns()}, bias_.data());
     if (epilogue.residual) residual_.emplace(*epilogue.residual, simd);
   }
@@ -34,7 +35,8 @@ class Output {
     std::array<T, kBlockColumns> stage;
     const T* residual = residual_ ? residual_->read(row, columns, stage.data()) : nullptr;
     T* results = matrix_.converts() ? sums : matrix_.values(row, columns.begin);
-    kernels_.finish(sums, &bias_[columns.begin], residual, relu_, static_cast<int>(columns.size()), results);
+    apply_epilogue(kernels_, sums, &bias_[columns.begin], residual, activator_, static_cast<int>(columns.size()),
+                   results);
     if (matrix_.converts()) matrix_.store(row, columns, sums);
   }
 
@@ -43,7 +45,7 @@ class Output {
   Matrix<T> matrix_;
   std::vector<T> bias_;
   std::optional<Matrix<T>> residual_;
-  bool relu_;
+  detail::Activator activator_;
 };
 
 }  // namespace tapconv::cpu

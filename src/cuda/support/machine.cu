@@ -1,17 +1,18 @@
-// The GPU as the machine of core/generic/jobs.h: one thread a step.
+// The GPU as the machine of core/generic/machine.h: one thread a step.
+
+#include "cuda/support/machine.h"
 
 #include <bit>
 #include <cstdint>
 #include <type_traits>
 
-#include "core/generic/execute.h"
+#include "core/generic/machine.h"
 #include "cuda/maps/map.h"
 #include "cuda/maps/sort.h"
 #include "cuda/support/elements.cuh"
 #include "cuda/support/runtime.h"
 
-namespace tapconv {
-namespace cuda {
+namespace tapconv::cuda {
 namespace {
 
 template <class Step>
@@ -124,12 +125,17 @@ class Machine {
   Queue& queue_;
 };
 
+struct Runner {
+  template <class Job>
+  static detail::ResultOf<Job> run(const Context& context, Device device, const Job& job) {
+    Queue queue(context, device);
+    Machine machine(queue);
+    return detail::execute(machine, job);
+  }
+};
+
 }  // namespace
-}  // namespace cuda
 
-void detail::run_on_cuda(const Context& context, Device device, const Job& job) {
-  cuda::Queue queue(context, device);
-  execute_any(cuda::Machine(queue), job);
-}
+void add_generic_jobs(detail::Backend& backend) { detail::add_generic_jobs<Runner>(backend); }
 
-}  // namespace tapconv
+}  // namespace tapconv::cuda

@@ -1,0 +1,116 @@
+// The jobs for which each device has kernels of its own. Their features may have no rows, but always have channels.
+#pragma once
+
+#include "core/backend.h"
+
+namespace tapconv::detail {
+
+struct KernelNames {
+  static constexpr std::string_view kName = "kernel_names";
+  using Result = std::vector<std::string>;
+};
+
+/// `coords` is int32 or int64.
+struct ScanCoords {
+  static constexpr std::string_view kName = "check_sites";
+  using Result = CoordsScan;
+  const View& coords;
+  const Grid& grid;
+};
+
+/// Both grids have the same `samples`. More than `kMaxRows` sites throw `std::invalid_argument`.
+struct ReachedSites {
+  static constexpr std::string_view kName = "reached_sites";
+  using Result = Array;
+  const SiteSet& input;
+  const Grid& output_grid;
+  const Stencil& stencil;
+};
+
+struct SubmanifoldMap {
+  static constexpr std::string_view kName = "submanifold_map";
+  using Result = std::shared_ptr<const MapData>;
+  const SiteSet& sites;
+  const Stencil& stencil;
+  const MapOptions& options;
+};
+
+struct ConvMap {
+  static constexpr std::string_view kName = "conv_map";
+  using Result = std::shared_ptr<const MapData>;
+  const SiteSet &input, &output;
+  const Stencil& stencil;
+  const MapOptions& options;
+};
+
+/// The map is reversible, and is not a submanifold map.
+struct TransposeMap {
+  static constexpr std::string_view kName = "transposed";
+  using Result = std::shared_ptr<const MapData>;
+  const MapData& map;
+};
+
+struct CountPairs {
+  static constexpr std::string_view kName = "count_pairs";
+  using Result = std::int64_t;
+  const MapData& map;
+};
+
+struct Conv {
+  static constexpr std::string_view kName = "conv";
+  const MapData& map;
+  const View &input, &weight;
+  const std::optional<View>& bias;
+  const View& output;
+  const ConvOptions& options;
+  const Epilogue& epilogue;
+};
+
+/// `weight` is there and checked if `grads.input` is, and `input` if `grads.weight` is.
+struct ConvBackward {
+  static constexpr std::string_view kName = "conv_grads";
+  const MapData& map;
+  const std::optional<View>&input, &weight;
+  const View& output_grad;
+  const ConvGrads& grads;
+  const ConvOptions& options;
+};
+
+struct ConvBiasGrad {
+  static constexpr std::string_view kName = "conv_bias_grad";
+  const View &output_grad, &bias_grad;
+};
+
+struct DenseConv {
+  static constexpr std::string_view kName = "dense_conv";
+  const DenseCall& call;
+};
+
+/// A back end with this job also needs `TiledMatmul`, which zeroes the gradients of a layer whose output is empty.
+struct DenseConvBackward {
+  static constexpr std::string_view kName = "dense_conv_grads";
+  const DenseCall& call;
+  const DenseGrads& grads;
+};
+
+/// Names the kernel that `DenseConv` would run. The call's data may be null.
+struct DenseKernelName {
+  static constexpr std::string_view kName = "plan_dense_conv";
+  using Result = std::string;
+  const DenseCall& call;
+};
+
+struct TiledMatmul {
+  static constexpr std::string_view kName = "tiled_matmul";
+  const TiledCall& call;
+};
+
+struct Voxelize {
+  static constexpr std::string_view kName = "voxelize";
+  using Result = Voxels;
+  const View& points;
+  const Xyz& voxel_size;
+  const std::optional<Bounds>& bounds;
+};
+
+}  // namespace tapconv::detail
