@@ -9,7 +9,7 @@ namespace tapconv::python {
 namespace {
 
 using OptionsFields = std::tuple<int, Algorithm, bool, std::string_view, int>;
-using Form = std::pair<Extents, TorchDType>;
+using TensorSpec = std::pair<Extents, TorchDType>;
 using Gradients = std::tuple<std::optional<Tensor>, std::optional<Tensor>, std::optional<Tensor>>;
 
 ConvOptions to_options(const OptionsFields& fields) {
@@ -50,7 +50,8 @@ Tensor forward(const Map& map, const Tensor& input, const Tensor& weight, const 
 }
 
 Gradients backward(const Map& map, const Tensor& input, const Tensor& weight, const Tensor& output_grad,
-                   const std::optional<Form>& weight_form, const TorchDType& bias_dtype, const OptionsFields& fields) {
+                   const std::optional<TensorSpec>& weight_spec, const TorchDType& bias_dtype,
+                   const OptionsFields& fields) {
   const ConvOptions options = to_options(fields);
   const Operand grad = to_operand(output_grad, "output_grad");
   const std::optional<Operand> features = to_optional_operand(input, "input");
@@ -66,8 +67,8 @@ Gradients backward(const Map& map, const Tensor& input, const Tensor& weight, co
     of_input = new_empty(grad, {map.input_rows(), taps->view.shape.back() * options.groups});
     grads.input = to_view(*of_input, "input_grad");
   }
-  if (features && weight_form) {
-    of_weight = empty_sum(grad, Shape(weight_form->first), weight_form->second);
+  if (features && weight_spec) {
+    of_weight = empty_sum(grad, Shape(weight_spec->first), weight_spec->second);
     grads.weight = to_view(*of_weight, "weight_grad");
   }
   if (!bias_dtype.is_none()) {
@@ -75,7 +76,7 @@ Gradients backward(const Map& map, const Tensor& input, const Tensor& weight, co
     grads.bias = to_view(*of_bias, "bias_grad");
   }
   run(map.device(), conv_grads, map, view_of(features), view_of(taps), grad.view, grads, options);
-  if (weight_form) convert(of_weight, grads.weight, weight_form->second);
+  if (weight_spec) convert(of_weight, grads.weight, weight_spec->second);
   convert(of_bias, grads.bias, bias_dtype);
   return results;
 }
@@ -101,7 +102,7 @@ void bind_conv(nb::module_& module) {
   module.def("conv", forward, "map"_a, "input"_a, "weight"_a, "bias"_a.none(), "residual"_a.none(), "epilogue"_a,
              "options"_a, "Takes operands with any strides, casts the weight and the bias, and allocates the result.");
   module.def("conv_grads", backward, "map"_a, "input"_a.none(), "weight"_a.none(), "output_grad"_a,
-             "weight_form"_a.none(), "bias_dtype"_a.none(), "options"_a,
+             "weight_spec"_a.none(), "bias_dtype"_a.none(), "options"_a,
              "Takes operands as `conv` does, and returns the gradients of the input, the weight and the bias.");
 
   module.def(

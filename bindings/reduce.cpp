@@ -27,12 +27,12 @@ void bind_reduce(nb::module_& module) {
     module.def(
         name,
         [=](const LinksFields& links, Reduction reduction, const Tensor& operand, const Tensor& result,
-            const Tensor& trace) {
+            const Tensor& counts_or_argmax) {
           const View view = to_view(operand, "features");
           run(view.device, operation, to_links(links), reduction, view, to_view(result, "result"),
-              to_optional_view(trace, "trace"));
+              to_optional_view(counts_or_argmax, "counts_or_argmax"));
         },
-        "links"_a, "reduction"_a, "operand"_a, "result"_a, "trace"_a.none());
+        "links"_a, "reduction"_a, "operand"_a, "result"_a, "counts_or_argmax"_a.none());
   };
   bind("reduce", reduce);
   bind("reduce_grad", reduce_grad);

@@ -35,13 +35,13 @@ struct RowTable {
 /// Which inputs each output reads, and in what order. A map's are in the order of its taps.
 using Links = std::variant<Map, RowTable>;
 
-/// A `trace` receives what the gradient needs, as int32. For a mean that is each output's number of links, [rows]. For
-/// a maximum it is the input row that won, or -1, [rows, channels]. A sum has none.
+/// `counts_or_argmax` receives what the gradient needs, as int32. For a mean that is each output's number of links,
+/// [rows]. For a maximum it is the input row that won, or -1, [rows, channels]. A sum has none.
 void reduce(const Context& context, const Links& links, Reduction reduction, const View& input, const View& output,
-            const std::optional<View>& trace = {});
+            const std::optional<View>& counts_or_argmax = {});
 
-/// A mean or maximum needs the trace that `reduce` wrote, and a map must be reversible.
+/// A mean or maximum needs the `counts_or_argmax` that `reduce` wrote, and a map must be reversible.
 void reduce_grad(const Context& context, const Links& links, Reduction reduction, const View& output_grad,
-                 const View& input_grad, const std::optional<View>& trace = {});
+                 const View& input_grad, const std::optional<View>& counts_or_argmax = {});
 
 }  // namespace tapconv

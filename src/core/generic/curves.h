@@ -1,7 +1,7 @@
 // Z-order and Hilbert codes.
 //
-// A Hilbert code is the Z-order code of a position whose lower bits have been turned, level by level, into the frame of
-// the sub-cube that holds them, read as a Gray code. This is John Skilling's form of the curve.
+// A Hilbert code is the Z-order code of a position whose lower bits have been rotated, level by level, into the frame
+// of the sub-cube that holds them, read as a Gray code. This is John Skilling's form of the curve.
 #pragma once
 
 #include <array>
@@ -38,7 +38,7 @@ struct Coder {
   bool hilbert;
 
   /// By one bit of an axis, either reflects the first axis below that bit, or exchanges the two. It undoes itself.
-  static constexpr void turn(Position& position, int axis, int bit) {
+  static constexpr void rotate(Position& position, int axis, int bit) {
     const std::uint32_t below = (1U << bit) - 1;
     if ((position[axis] >> bit & 1) != 0) {
       position[0] ^= below;
@@ -59,7 +59,7 @@ struct Coder {
       for (int axis = 0; axis < grid.dimensions; ++axis) {
         digit = (hilbert ? digit : 0) ^ (position[axis] >> bit & 1);
         code = code << 1 | digit;
-        if (hilbert) turn(position, axis, bit);
+        if (hilbert) rotate(position, axis, bit);
       }
     }
     return code;
@@ -73,7 +73,7 @@ struct Coder {
     for (int bit = 0; bit < bits; ++bit) {
       for (int axis = grid.dimensions - 1; axis >= 0; --axis, digits >>= 1) {
         position[axis] |= static_cast<std::uint32_t>(digits & 1) << bit;
-        if (hilbert) turn(position, axis, bit);
+        if (hilbert) rotate(position, axis, bit);
       }
     }
     const bool valid = sample >= 0 && sample <= INT32_MAX;

@@ -19,7 +19,7 @@ struct FoldArguments {
   Reduction reduction;
   bool gradient;  ///< Whether `from` is the output's gradient and `to` the input's.
   View from, to;
-  View trace;  ///< Null if there is none.
+  View counts_or_argmax;  ///< Null if there is none.
 };
 
 template <class Features>
@@ -48,8 +48,8 @@ class Fold {
         reduction_(job.reduction),
         from_(job.from, channels_of(job)),
         to_(job.to, channels_of(job)),
-        winners_(job.trace, channels_of(job)),
-        counts_(job.trace.as<int>()) {}
+        winners_(job.counts_or_argmax, channels_of(job)),
+        counts_(job.counts_or_argmax.as<int>()) {}
 
   /// Consecutive steps take consecutive chunks, which makes a GPU's accesses contiguous.
   [[nodiscard]] constexpr std::int64_t steps(std::int64_t lists) const { return lists * chunks; }
@@ -114,8 +114,8 @@ class Fold {
 
   Reduction reduction_;
   Features from_, to_;
-  Chunks<int, int, kWidth> winners_;  ///< The trace of a maximum,
-  int* counts_;                       ///< and that of a mean. Both point to the same memory, or are null.
+  Chunks<int, int, kWidth> winners_;  ///< A maximum's argmax.
+  int* counts_;                       ///< A mean's counts. It points to the same memory as `winners_`, and may be null.
 };
 
 }  // namespace tapconv::detail

@@ -47,7 +47,7 @@ void check_written(const Argument& result, const Links& links, const Argument& o
 
 /// `input` and `output` are those of the reduction, or their gradients.
 detail::FoldArguments checked_reduction(const Links& links, Reduction reduction, bool gradient, const Argument& input,
-                                        const Argument& output, const std::optional<View>& trace) {
+                                        const Argument& output, const std::optional<View>& counts_or_argmax) {
   const Argument& from = gradient ? output : input;
   const Argument& to = gradient ? input : output;
   require(reduction <= Reduction::kMax, "unknown reduction ", static_cast<int>(reduction));
@@ -59,33 +59,35 @@ detail::FoldArguments checked_reduction(const Links& links, Reduction reduction,
   std::visit([&](const auto& chosen) { check_links(chosen, reduction, input, output); }, links);
   check_written(to, links, from);
 
-  if (!trace) {
-    require(!gradient || reduction == Reduction::kSum, "the gradient of a mean or maximum needs a trace");
+  if (!counts_or_argmax) {
+    require(!gradient || reduction == Reduction::kSum, "the gradient of a mean or maximum needs counts_or_argmax");
   } else {
-    require(reduction != Reduction::kSum, "a sum has no trace");
+    require(reduction != Reduction::kSum, "a sum takes no counts_or_argmax");
     const Shape& shape = output.view.shape;
-    check_array({"trace", *trace}, DType::kInt32, reduction == Reduction::kMax ? shape : Shape{shape[0]}, from);
-    check_apart(to, {"trace", *trace});
-    if (!gradient) check_written({"trace", *trace}, links, from);
+    check_array({"counts_or_argmax", *counts_or_argmax}, DType::kInt32,
+                reduction == Reduction::kMax ? shape : Shape{shape[0]}, from);
+    check_apart(to, {"counts_or_argmax", *counts_or_argmax});
+    if (!gradient) check_written({"counts_or_argmax", *counts_or_argmax}, links, from);
   }
-  return {links, reduction, gradient, from.view, to.view, trace.value_or(View{})};
+  return {links, reduction, gradient, from.view, to.view, counts_or_argmax.value_or(View{})};
 }
 
 }  // namespace
 
 void reduce(const Context& context, const Links& links, Reduction reduction, const View& input, const View& output,
-            const std::optional<View>& trace) {
+            const std::optional<View>& counts_or_argmax) {
   detail::run(context, input.device,
-              detail::Reduce{checked_reduction(links, reduction, false, {"input", input}, {"output", output}, trace)});
+              detail::Reduce{
+                  checked_reduction(links, reduction, false, {"input", input}, {"output", output}, counts_or_argmax)});
 }
 
 void reduce_grad(const Context& context, const Links& links, Reduction reduction, const View& output_grad,
-                 const View& input_grad, const std::optional<View>& trace) {
+                 const View& input_grad, const std::optional<View>& counts_or_argmax) {
   const auto* map = std::get_if<Map>(&links);
   require(map == nullptr || map->data().reversible, "the gradient of a reduction needs a reversible map");
   detail::run(context, output_grad.device,
               detail::ReduceGrad{checked_reduction(links, reduction, true, {"input_grad", input_grad},
-                                                   {"output_grad", output_grad}, trace)});
+                                                   {"output_grad", output_grad}, counts_or_argmax)});
 }
 
 }  // namespace tapconv

@@ -11,7 +11,7 @@ namespace tapconv::cpu {
 template <class T>
 void apply_epilogue(const Microkernels<T>& kernels, const T* sums, const T* bias, const T* residual,
                     const detail::Activator& activator, int count, T* results) {
-  kernels.finish(sums, bias, residual, activator, count, results);
+  kernels.epilogue(sums, bias, residual, activator, count, results);
   // These activations call the standard library, which code that is compiled for one instruction set must not.
   activator.visit</*kCheap=*/false>([=](auto function) {
     for (int i = 0; i < count; ++i) results[i] = function(results[i]);

@@ -47,25 +47,25 @@ template <int kLargest, class Body>
 
 /// A run of channels that is held in `kVectors` registers of `kBytes`.
 template <class T, int kBytes, int kVectors>
-struct Strip {
+struct VectorRun {
   using Vector [[gnu::vector_size(kBytes)]] = T;
   static constexpr int kStep = kBytes / sizeof(T);
 
-  [[gnu::always_inline]] static Strip load(const T* values) {
-    Strip strip;
+  [[gnu::always_inline]] static VectorRun load(const T* values) {
+    VectorRun run;
 #pragma GCC unroll 8
-    for (int v = 0; v < kVectors; ++v) __builtin_memcpy(&strip.vectors[v], values + v * kStep, kBytes);
-    return strip;
+    for (int v = 0; v < kVectors; ++v) __builtin_memcpy(&run.vectors[v], values + v * kStep, kBytes);
+    return run;
   }
   [[gnu::always_inline]] void store(T* values) const {
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) __builtin_memcpy(values + v * kStep, &vectors[v], kBytes);
   }
-  [[gnu::always_inline]] void add(const Strip& other) {
+  [[gnu::always_inline]] void add(const VectorRun& other) {
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) vectors[v] += other.vectors[v];
   }
-  [[gnu::always_inline]] void add_product(const Strip& left, const Strip& right) {
+  [[gnu::always_inline]] void add_product(const VectorRun& left, const VectorRun& right) {
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) vectors[v] += left.vectors[v] * right.vectors[v];
   }
@@ -219,26 +219,26 @@ void correlate_window(const Window<T>& window, const std::uint8_t* mask, int row
   });
 }
 
-/// Calls `body(Strip, first)` with strips of zeros that cover [0, channels) exactly, ever narrower towards the end.
+/// Calls `body(VectorRun, first)` with runs of zeros that cover [0, channels) exactly, ever narrower towards the end.
 template <class T, int kBytes = kVectorBytes, int kVectors = 4, class Body>
-[[gnu::always_inline]] inline void in_strips(int channels, const Body& body, int first = 0) {
+[[gnu::always_inline]] inline void in_vector_runs(int channels, const Body& body, int first = 0) {
   constexpr int kWidth = kVectors * kBytes / sizeof(T);
-  for (; first + kWidth <= channels; first += kWidth) body(Strip<T, kBytes, kVectors>{}, first);
+  for (; first + kWidth <= channels; first += kWidth) body(VectorRun<T, kBytes, kVectors>{}, first);
   if constexpr (kVectors > 1) {
-    in_strips<T, kBytes, kVectors / 2>(channels, body, first);
+    in_vector_runs<T, kBytes, kVectors / 2>(channels, body, first);
   } else if constexpr (kWidth > 1) {
-    in_strips<T, kBytes / 2, 1>(channels, body, first);
+    in_vector_runs<T, kBytes / 2, 1>(channels, body, first);
   }
 }
 
 template <class T>
 void multiply_channels(const Batch<T>& batch, const T* weights, T* tile, std::int64_t stride) {
-  in_strips<T>(batch.depth, [=]<class Strip>(Strip /*zeros*/, int first) {
-    const Strip factors = Strip::load(weights + first);
+  in_vector_runs<T>(batch.depth, [=]<class VectorRun>(VectorRun /*zeros*/, int first) {
+    const VectorRun factors = VectorRun::load(weights + first);
     for (int pair = 0; pair < batch.count; ++pair) {
       T* values = tile + batch.slots[pair] * stride + first;
-      Strip sums = Strip::load(values);
-      sums.add_product(Strip::load(batch.sources[pair] + first), factors);
+      VectorRun sums = VectorRun::load(values);
+      sums.add_product(VectorRun::load(batch.sources[pair] + first), factors);
       sums.store(values);
     }
   });
@@ -246,25 +246,25 @@ void multiply_channels(const Batch<T>& batch, const T* weights, T* tile, std::in
 
 template <class T>
 void correlate_channels(const Batch<T>& batch, T* sums, const T* tile, std::int64_t stride) {
-  in_strips<T>(batch.depth, [=]<class Strip>(Strip subtotal, int first) {
+  in_vector_runs<T>(batch.depth, [=]<class VectorRun>(VectorRun subtotal, int first) {
     // Starting each batch from zero keeps the rounding error of a long sum small.
     for (int pair = 0; pair < batch.count; ++pair) {
-      subtotal.add_product(Strip::load(batch.sources[pair] + first),
-                           Strip::load(tile + batch.slots[pair] * stride + first));
+      subtotal.add_product(VectorRun::load(batch.sources[pair] + first),
+                           VectorRun::load(tile + batch.slots[pair] * stride + first));
     }
-    Strip total = Strip::load(sums + first);
+    VectorRun total = VectorRun::load(sums + first);
     total.add(subtotal);
     total.store(sums + first);
   });
 }
 
 template <class T>
-void finish(const T* sums, const T* bias, const T* residual, const detail::Activator& activator, int count,
-            T* results) {
-  in_strips<T>(count, [=]<class Strip>(Strip values, int first) {
-    values = Strip::load(sums + first);
-    if (bias != nullptr) values.add(Strip::load(bias + first));
-    if (residual != nullptr) values.add(Strip::load(residual + first));
+void epilogue(const T* sums, const T* bias, const T* residual, const detail::Activator& activator, int count,
+              T* results) {
+  in_vector_runs<T>(count, [=]<class VectorRun>(VectorRun values, int first) {
+    values = VectorRun::load(sums + first);
+    if (bias != nullptr) values.add(VectorRun::load(bias + first));
+    if (residual != nullptr) values.add(VectorRun::load(residual + first));
     values.store(results + first);
   });
   // The lambda's type is local to this file, so the linker cannot share this copy of `visit` with other callers.
@@ -339,7 +339,7 @@ constexpr Microkernels<T> kMicrokernels{kLanes<T>,
                                         correlate<T>,
                                         multiply_channels<T>,
                                         correlate_channels<T>,
-                                        finish<T>,
+                                        epilogue<T>,
                                         slide<T>,
                                         correlate_window<T>};
 

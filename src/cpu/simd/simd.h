@@ -67,8 +67,8 @@ struct Microkernels {
   void (*correlate_channels)(const Batch<T>& batch, T* sums, const T* tile, std::int64_t stride);
 
   /// The vectorised part of `apply_epilogue`: all of it but the activations that call the maths library.
-  void (*finish)(const T* sums, const T* bias, const T* residual, const detail::Activator& activator, int count,
-                 T* results);
+  void (*epilogue)(const T* sums, const T* bias, const T* residual, const detail::Activator& activator, int count,
+                   T* results);
 
   // In these two, vectors run across cells, so they serve any number of `rows`, which are result channels.
 

@@ -110,7 +110,7 @@ void convolve(const Context& context, const InstructionSet& simd, const Microker
       }
     }
     for (std::size_t slot = 0; slot < rows.size(); ++slot) {
-      output.finish(rows[slot], columns, sums.data + slot * sums.stride);
+      output.store(rows[slot], columns, sums.data + slot * sums.stride);
     }
   });
 }

@@ -55,7 +55,7 @@ class Depthwise {
     convolve(map_.forward, input, multiples_, [&](std::int32_t row, const Planes& planes, const T* sums) {
       Row values;
       planes.for_each_channel([&](auto channel, auto place) { values[channel] = sums[place]; });
-      output.finish(row, planes.outputs, values.data());
+      output.store(row, planes.outputs, values.data());
     });
   }
 

@@ -31,7 +31,7 @@ class Output {
   }
 
   /// For at most `kBlockColumns` sums, which it may change.
-  void finish(std::int64_t row, Range columns, T* sums) const {
+  void store(std::int64_t row, Range columns, T* sums) const {
     std::array<T, kBlockColumns> stage;
     const T* residual = residual_ ? residual_->read(row, columns, stage.data()) : nullptr;
     T* results = matrix_.converts() ? sums : matrix_.values(row, columns.begin);
