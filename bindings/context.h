@@ -21,7 +21,8 @@ auto run_unlocked(const Context& context, Operation operation, const Arguments&.
   return operation(context, arguments...);
 }
 
-/// For operations that never wait for a GPU. Queueing their work is quicker than winning the GIL back may be.
+/// Runs an operation that never waits for a GPU. On a GPU it keeps the GIL, since queueing the work can take less time
+/// than getting the GIL back.
 template <class Operation, class... Arguments>
 auto run(Device device, Operation operation, const Arguments&... arguments) {
   const Context context = current_context(device);
@@ -29,7 +30,7 @@ auto run(Device device, Operation operation, const Arguments&... arguments) {
   return run_unlocked(context, operation, arguments...);
 }
 
-/// For operations that allocate their results, which `to_tensor` can then hand out.
+/// Runs an operation that allocates its results, which `to_tensor` can then hand out.
 template <class Operation, class... Arguments>
 auto run_for_tensors(Device device, Operation operation, const Arguments&... arguments) {
   Context context = current_context(device);

@@ -1,5 +1,5 @@
-// Small layers are bound by the host, so these functions also do what Python does for the others: they cast their
-// operands, make them contiguous and allocate the results.
+// Small layers are bound by the host, so these functions also do work that other operations leave to Python: they cast
+// their operands, make them contiguous and allocate the results.
 #include "tapconv/conv.h"
 
 #include "epilogue.h"

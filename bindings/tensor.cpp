@@ -43,7 +43,8 @@ bool is_zero_tensor(nb::handle tensor, const void* data) {
   return reinterpret_cast<std::uintptr_t>(data) < kOffsetLimit && nb::cast<bool>(tensor.attr("_is_zerotensor")());
 }
 
-/// The fast way. It gives up on anything unusual, and leaves the explanation to `view_by_attributes`.
+/// Views a tensor through DLPack, which is fast. It gives up on anything unusual, and leaves the explanation to
+/// `view_by_attributes`.
 std::optional<StridedView> view_by_dlpack(nb::handle object) {
   const dlpack::ExchangeApi* exchange = pytorch().exchange;
   if (exchange == nullptr) return {};
@@ -191,7 +192,8 @@ Operand to_operand(nb::handle tensor, const char* name, std::optional<DType> dty
 Tensor new_empty(const Operand& like, const Shape& shape) {
   const PyTorch& torch = pytorch();
   const Device device = like.view.device;
-  // The quick way bypasses PyTorch's dispatcher, and with it subclasses, the choice of device and any filling with NaN.
+  // `empty_on_gpu` bypasses PyTorch's dispatcher, and with it subclasses, the choice of device and any filling with
+  // NaN.
   const bool quick = device.kind == Device::Kind::kCuda && !torch.empty_on_gpu.is_none() &&
                      like.tensor.type().is(torch.tensor_type) &&
                      nb::cast<int>(torch.get_current_gpu()) == device.index && torch.is_deterministic().is(Py_False);
@@ -231,7 +233,8 @@ Tensor to_tensor(const Array& array) {
   const nb::object bytes = owner != nullptr ? nb::borrow(owner->tensor) : empty_bytes(0, view.device);
   const std::ptrdiff_t offset = view.as<char>() - static_cast<char*>(data_of(bytes));
   const std::vector<std::int64_t> extents(view.shape.begin(), view.shape.end());
-  // Not a view of `bytes`: autograd restricts what may be done to views.
+  // The result shares the storage of `bytes` without being its view, because autograd restricts what may be done to
+  // views.
   return Tensor(bytes.attr("new_empty")(0, "dtype"_a = to_torch(view.dtype))
                     .attr("set_")(bytes.attr("untyped_storage")(), offset / size_of(view.dtype), extents));
 }

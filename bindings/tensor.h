@@ -29,7 +29,7 @@ class TorchDType : public nb::object {
   NB_OBJECT_DEFAULT(TorchDType, object, "torch.dtype", [](PyObject* /*object*/) { return true; })
 };
 
-/// A tensor as it lies in memory: `view` is a true one only if the strides allow.
+/// A tensor as it lies in memory: `view` describes it correctly only if the strides are contiguous.
 struct StridedView {
   View view;
   Shape strides;  ///< In elements.
@@ -40,9 +40,9 @@ struct StridedView {
 
 /// Views a tensor, which the caller keeps alive. `name` is for error messages.
 StridedView to_strided_view(nb::handle tensor, const char* name);
-/// Likewise, for one that must be contiguous.
+/// Views a tensor that must be contiguous.
 View to_view(nb::handle tensor, const char* name);
-/// Likewise, or nothing for None.
+/// Views a contiguous tensor, or returns nothing for None.
 std::optional<View> to_optional_view(nb::handle tensor, const char* name);
 
 /// A view, and the tensor that keeps it alive.

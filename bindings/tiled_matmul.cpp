@@ -8,7 +8,7 @@
 namespace tapconv::python {
 namespace {
 
-// It holds references, since another thread may change the caller's lists while the GIL is released.
+// The grid owns its tensors, since another thread may change the caller's lists while the GIL is released.
 using TensorGrid = std::vector<std::vector<Tensor>>;
 
 TileGrid to_tiles(const TensorGrid& tensors, const char* name) {
@@ -28,7 +28,7 @@ TileGrid to_tiles(const TensorGrid& tensors, const char* name) {
 
 /// A new tensor for each tile of the product.
 TensorGrid empty_product(const TensorGrid& a_tensors, const TileGrid& a, const TileGrid& b) {
-  tiled_output_shape(a, b);  // Or a product beyond the limits would fail for lack of memory.
+  tiled_output_shape(a, b);  // Refuses a product beyond the limits before it runs out of memory.
   TensorGrid c(a.size());
   const nb::object new_empty = a_tensors[0][0].attr("new_empty");
   for (std::size_t row = 0; row < a.size(); ++row) {

@@ -24,12 +24,12 @@ enum class Algorithm : std::uint8_t {
   kImplicit,        ///< Every tile multiplies every tap.
   kMasked,          ///< Tiles skip the taps that none of their rows has.
   kImplicitSplitK,  ///< As kImplicit, with each sum divided among several blocks.
-  kMaskedSplitK,    ///< As kMasked, likewise.
+  kMaskedSplitK,    ///< As kMasked, with each sum divided among several blocks.
   kExplicit,        ///< Gathers the rows into a matrix, then multiplies it.
 };
 
 struct ConvOptions {
-  /// Divides both widths. With one input and one output channel to a group, the convolution is depthwise.
+  /// Divides both channel counts. With one input and one output channel to a group, the convolution is depthwise.
   int groups = 1;
   Algorithm algorithm = Algorithm::kAuto;
   /// Lets a GPU multiply float32 with 10 bits of mantissa.
@@ -41,7 +41,8 @@ struct ConvOptions {
   int splits = 0;
 };
 
-/// Makes the passes' checks of the widths, for a caller who has yet to build the map and allocate the output.
+/// Checks the channel counts as `conv` and `conv_grads` would, for a caller who has yet to build the map and allocate
+/// the output.
 void check_conv_widths(std::int64_t in_channels, const Shape& weight, int groups);
 
 void conv(const Context& context, const Map& map, const View& input, const View& weight,
@@ -59,7 +60,7 @@ void conv_grads(const Context& context, const Map& map, const std::optional<View
                 const std::optional<View>& weight, const View& output_grad, const ConvGrads& grads,
                 const ConvOptions& options = {});
 
-/// The sum of the rows, which needs no map. With 16-bit features `bias_grad` may be float32.
+/// Sums the rows of `output_grad`, which needs no map. With 16-bit features `bias_grad` may be float32.
 void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad);
 
 }  // namespace tapconv

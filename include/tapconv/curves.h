@@ -20,7 +20,7 @@ enum class Curve : std::uint8_t {
 /// Writes int64 `codes` [rows]. A site outside the grid or the batch gets -1.
 void encode_sites(const Context& context, Curve curve, const Sites& sites, std::int64_t batch_size, const View& codes);
 
-/// The inverse, which writes `sites.coords`. A negative code gives a row of -1.
+/// The inverse of `encode_sites`, which writes `sites.coords`. A negative code gives a row of -1.
 void decode_sites(const Context& context, Curve curve, const View& codes, const Sites& sites);
 
 }  // namespace tapconv

@@ -10,7 +10,7 @@
 
 namespace tapconv {
 
-/// NaN stays NaN under each.
+/// Every activation maps NaN to NaN.
 enum class Activation : std::uint8_t {
   kNone,
   kRelu,
@@ -20,11 +20,11 @@ enum class Activation : std::uint8_t {
   kGeluTanh,  ///< Its approximation with a hyperbolic tangent.
 };
 
-/// The functions that give gradients know nothing of it.
+/// The gradient functions take no epilogue: their caller applies the derivative of the activation to `output_grad`.
 struct Epilogue {
   std::optional<View> residual{};  ///< Of the output's shape, dtype and layout.
   Activation activation = Activation::kNone;
-  double slope = 0.01;  ///< Of a leaky ReLU, below zero.
+  double slope = 0.01;  ///< The factor by which a leaky ReLU multiplies negative values.
 };
 
 }  // namespace tapconv

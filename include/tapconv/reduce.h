@@ -15,11 +15,11 @@
 
 namespace tapconv {
 
-/// An output without links is zero under all three.
+/// An output without links is zero under every reduction.
 enum class Reduction : std::uint8_t {
   kSum,
   kMean,
-  kMax,  ///< NaN is greater than every number, and the first of equal values wins. Link no two rows twice.
+  kMax,  ///< NaN is greater than every number, and the first of equal values wins. Link each pair of rows once at most.
 };
 
 /// Links that are written out, `kMaxRows` of them at most.

@@ -36,7 +36,7 @@ class Shape {
   static constexpr int kMaxRank = 6;
 
   Shape() = default;
-  /// Both throw `std::invalid_argument` for more than `kMaxRank` extents.
+  /// These two constructors throw `std::invalid_argument` for more than `kMaxRank` extents.
   Shape(std::initializer_list<std::int64_t> extents);
   explicit Shape(std::span<const std::int64_t> extents);
 

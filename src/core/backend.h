@@ -42,8 +42,8 @@ struct SiteSet {
 /// What one pass over the coordinates finds.
 struct CoordsScan {
   std::int64_t batch_size = 0;                         ///< One more than the largest sample index among good rows.
-  std::int64_t bad_row = -1;                           ///< The first row outside the grid, if any,
-  std::array<std::int64_t, 1 + kMaxDimensions> bad{};  ///< and its coordinates.
+  std::int64_t bad_row = -1;                           ///< The first row outside the grid, or -1.
+  std::array<std::int64_t, 1 + kMaxDimensions> bad{};  ///< The coordinates of `bad_row`.
 };
 
 template <class Job>

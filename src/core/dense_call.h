@@ -41,7 +41,7 @@ struct DenseArray {
   bool channels_last = false;
 };
 
-/// What the two kinds of call share.
+/// The dtype, device and kernel options of a dense convolution or a tiled product.
 struct Method {
   DType dtype = DType::kFloat32;
   Device device;

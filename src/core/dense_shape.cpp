@@ -50,7 +50,7 @@ void check_shapes(const Shape& input, const Shape& weight, int groups) {
           " output channels, but the limit is ", kMaxChannels);
   const std::int64_t taps = Shape(std::span(weight.begin() + 2, weight.end())).volume();
   require(taps <= kMaxTaps, "weight has shape ", weight, ", but the limit on taps is ", kMaxTaps);
-  // The input gradient sums over output channels, so the limit binds both widths.
+  // The input gradient sums over output channels, so the limit applies to them as well as to input channels.
   require(taps * std::max(weight[0] / groups, weight[1]) <= kMaxFanIn, "weight has shape ", weight,
           ", but the limit on taps times channels is ", kMaxFanIn);
 }
@@ -90,7 +90,8 @@ DenseLayer dense_layer(const Shape& input, const Shape& weight, const DenseGeome
     shape.output[slot] = static_cast<int>(output[2 + axis]);
     shape.kernel[slot] = static_cast<int>(weight[2 + axis]);
     shape.padding[slot] = static_cast<int>(padding[axis]);
-    // A step that is never taken is cut short, so that no back end overflows when it multiplies that by a pitch.
+    // A stride or dilation that is never stepped over is clamped, so that no back end overflows when it multiplies it
+    // by a pitch.
     shape.stride[slot] = static_cast<int>(std::min(stride[axis], padded[axis]));
     shape.dilation[slot] = static_cast<int>(std::min(dilation[axis], span[axis]));
   }

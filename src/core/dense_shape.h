@@ -8,8 +8,8 @@
 namespace tapconv::detail {
 
 struct DenseLayer {
-  Shape output;      ///< As the caller must have it.
-  DenseShape shape;  ///< Keeps its promises unless the output is empty.
+  Shape output;      ///< The shape that the caller's output must have.
+  DenseShape shape;  ///< Meets `DenseShape`'s guarantees only if the output is not empty.
 };
 
 /// Throws `std::invalid_argument` for shapes that do not fit together or lie past a limit.

@@ -23,7 +23,7 @@ struct Divisor {
     return static_cast<int>(whole - quotient * value);
   }
 
-  /// The same for any number that is not negative.
+  /// Divides any number that is not negative in place, and returns the remainder.
   constexpr int take(std::int64_t& number) const {
     if (number > INT32_MAX) [[unlikely]] {
       const std::int64_t whole = number;

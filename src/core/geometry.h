@@ -60,7 +60,7 @@ struct Grid {
   }
 };
 
-/// A `Geometry`. Validation keeps the sums below within an int, for any position in its grid.
+/// A checked `Geometry`, on four axes. Validation keeps the sums below within an int, for any position in its grid.
 struct Stencil {
   Axes size{1, 1, 1, 1};
   Axes dilation{1, 1, 1, 1};
@@ -75,7 +75,7 @@ struct Stencil {
     const int shift = index * dilation[axis] - padding[axis];
     if (!transposed) return position * stride[axis] + shift;
     const int scaled = position - shift;
-    // The usual strides spare a GPU its slow division.
+    // Division is slow on a GPU, so the common strides avoid it.
     if (const int halving = stride[axis] - 1; halving <= 1) return (scaled & halving) == 0 ? scaled >> halving : -1;
     return scaled >= 0 && scaled % stride[axis] == 0 ? scaled / stride[axis] : -1;
   }
@@ -88,7 +88,7 @@ struct Stencil {
     }
     return count;
   }
-  /// The same pairs, seen from the inputs.
+  /// The stencil of the same pairs, with inputs and outputs exchanged.
   [[nodiscard]] constexpr Stencil reversed() const { return {size, dilation, stride, padding, !transposed}; }
   /// The kernel's extents without the axes that were added.
   [[nodiscard]] Shape shape(int dimensions) const {

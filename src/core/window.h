@@ -20,13 +20,13 @@ struct Window {
     Divisor rows;
     int stride = 1, step = 1;
     int source_extent = 1, source_pitch = 0;  ///< Pitches are in cells.
-    int spacing = 1;                          ///< Of the results of one phase.
+    int spacing = 1;                          ///< The distance between the results of one phase.
     int result_extent = 1, result_pitch = 0;
     int tap_pitch = 0;  ///< How far a tap moves in the layer's kernel.
     int guard = 1;      ///< A power of two above every `tap * step`.
     int shift = 0;      ///< Where the axis has its field in a key.
 
-    /// The distance to an edge, as far as a tap can tell.
+    /// The distance to an edge, clamped to the range that a tap can cross.
     [[nodiscard]] constexpr std::uint32_t field(int distance) const {
       distance = distance < 0 ? 0 : distance;
       return static_cast<std::uint32_t>(distance > guard ? guard : distance) << shift;
@@ -36,7 +36,7 @@ struct Window {
   struct Phase {
     std::array<Divisor, kDenseAxes> taps;
     int tap_count = 0;  ///< The product of `taps`, or zero.
-    int first_tap = 0;  ///< In the layer's kernel.
+    int first_tap = 0;  ///< Its index in the layer's kernel.
     DenseAxes start{};
     DenseAxes offset{};  ///< The position of the first result.
   };
@@ -48,7 +48,7 @@ struct Window {
   };
   struct Tap {
     std::uint32_t distance = 0, key = 0;
-    int index = 0;  ///< In the layer's kernel.
+    int index = 0;  ///< The tap's index in the layer's kernel.
   };
   /// A result. Its cell is negative if there is none.
   struct Place {
@@ -58,7 +58,7 @@ struct Window {
   std::array<Axis, kDenseAxes> axes;
   std::array<Phase, kMostPhases> phases;
   Divisor phase_count;
-  int rows = 0;  ///< Of one phase, in all samples.
+  int rows = 0;  ///< How many results one phase has, in all samples.
   int source_cells = 0, result_cells = 0;
   std::uint32_t guards = 0;
 
@@ -107,9 +107,9 @@ struct Window {
   }
 };
 
-/// From the output's cells to the input's. It has one phase.
+/// The forward pass's window, from the output's cells to the input's. It has one phase.
 Window forward_window(const DenseShape& shape);
-/// From the input's cells to the output's. The phases of these windows together cover every cell once.
+/// The input gradient's windows, from the input's cells to the output's. Their phases together cover every cell once.
 std::vector<Window> adjoint_windows(const DenseShape& shape);
 
 }  // namespace tapconv::detail

@@ -35,7 +35,7 @@ struct Binning {
   Xyz voxel_size{};
   std::array<std::int64_t, 3> extent{};
 
-  /// Both throw `std::invalid_argument` for a grid beyond the limits.
+  /// Both overloads throw `std::invalid_argument` for a grid beyond the limits.
   static Binning covering(const Bounds& bounds, const Xyz& voxel_size, DType points);
   static Binning covering(const PointRange& range, const Xyz& voxel_size);
 

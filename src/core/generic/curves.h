@@ -16,7 +16,7 @@ namespace tapconv::detail {
 struct Serialize {
   SiteSet sites;
   Curve curve;
-  int bits;  ///< For each axis.
+  int bits;  ///< The bits of a code that each axis takes.
   View codes;
   bool decodes;
 };
@@ -37,7 +37,8 @@ struct Coder {
   int bits;
   bool hilbert;
 
-  /// By one bit of an axis, either reflects the first axis below that bit, or exchanges the two. It undoes itself.
+  /// By one bit of an axis, either reflects the first axis below that bit, or exchanges the two. The step is its own
+  /// inverse.
   static constexpr void rotate(Position& position, int axis, int bit) {
     const std::uint32_t below = (1U << bit) - 1;
     if ((position[axis] >> bit & 1) != 0) {

@@ -19,7 +19,7 @@ struct FoldArguments {
   Reduction reduction;
   bool gradient;  ///< Whether `from` is the output's gradient and `to` the input's.
   View from, to;
-  View counts_or_argmax;  ///< Null if there is none.
+  View counts_or_argmax;  ///< Its data is null if the caller gave none.
 };
 
 template <class Features>
@@ -28,7 +28,7 @@ class Fold {
   using Value = typename Features::Value;
   static constexpr int kWidth = Features::kWidth;
 
-  /// What some of a row's links come to.
+  /// The partial result of some of a row's links.
   struct alignas(16) Partial {
     std::array<Value, kWidth> values{};
     std::array<int, kWidth> winners{};
@@ -75,12 +75,13 @@ class Fold {
     merge(total, term);
   }
 
-  /// `later` has links, which follow those of `total`.
+  /// Merges `later` into `total`. `later` must have links, and they follow those of `total`.
   constexpr void merge(Partial& total, const Partial& later) const {
     if (gradient || reduction_ != Reduction::kMax) {
       for (int i = 0; i < kWidth; ++i) total.values[i] += later.values[i];
     } else {
-      // Who wins is unpredictable, so this is written without branches. NaN beats every number, and nothing beats NaN.
+      // Which value is greater is unpredictable, so this is written without branches. NaN beats every number, and
+      // nothing beats NaN.
       const bool first = total.links == 0;
       for (int i = 0; i < kWidth; ++i) {
         const Value best = total.values[i], value = later.values[i];

@@ -86,7 +86,8 @@ void execute(Machine& machine, const FindRows& job) {
                WriteRow{make_search(machine, job.sites, job.points), job.scale, job.rows.as<std::int32_t>()});
 }
 
-/// One step a corner. Bit `axis` of a corner's number says whether it lies above the point on that axis.
+/// Each step finds one corner of one point. Bit `axis` of a corner's number says whether it lies above the point on
+/// that axis.
 template <class Weight>
 struct WriteCorner {
   Search search;

@@ -9,8 +9,8 @@
 namespace tapconv::detail {
 
 struct Sorted {
-  const std::int64_t* keys = nullptr;     ///< In ascending order,
-  const std::int32_t* indices = nullptr;  ///< and the index that each belongs to. Equal keys keep their order.
+  const std::int64_t* keys = nullptr;     ///< In ascending order.
+  const std::int32_t* indices = nullptr;  ///< The index that each key belongs to. Equal keys keep their order.
   int count = 0;
 
   /// The first place whose key is no less than `key`, or `count`.

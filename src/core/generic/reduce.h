@@ -66,7 +66,7 @@ struct Scatter {
   Sorted links;
   const int* starts;  ///< Where each row's links begin, and then where the last row's end.
   Partial* blocks;    ///< [block, chunk], level after level from level 1.
-  int level;          ///< Which level's blocks to fold. Above the highest, the rows.
+  int level;          ///< The level whose blocks are folded. One above the highest level folds whole rows.
 
   static constexpr std::int64_t length(int level) { return std::int64_t{1} << (kLevelBits * level); }
   [[nodiscard]] constexpr int block_count(int level) const {

@@ -66,7 +66,7 @@ void check_widths(const Names& names, std::int64_t in_channels, const Shape& wei
   }
   require(weight.back() == in_channels / groups, names.input, " has ", in_channels, " channels, but ", names.weight,
           " of shape ", weight, " takes ", weight.back(), " per group, and groups is ", groups);
-  // The input gradient sums over output channels, so the limit binds both widths.
+  // The input gradient sums over output channels, so the limit applies to them as well as to input channels.
   const std::int64_t taps = Shape(std::span(weight.begin() + 1, weight.end() - 1)).volume();
   require(taps <= kMaxFanIn / std::max(weight[0] / groups, weight.back()), names.weight, " has shape ", weight,
           ", but the limit on taps times channels is ", kMaxFanIn);

@@ -31,7 +31,7 @@ class Arrays {
     detail::check_memory({name, view});
   }
 
-  /// Results come after the operands.
+  /// A result is checked for overlap with the arrays added before it, so add the operands first.
   void add_result(const char* name, const View& view) {
     add_operand(name, view);
     for (int other = 0; other < count_ - 1; ++other) detail::check_apart({name, view}, argument(other));
@@ -105,7 +105,7 @@ DenseLayer backward_layer(const std::optional<DenseView>& input, const std::opti
   return detail::dense_layer(output, Shape(std::span(pointwise).first(output.rank())), {});
 }
 
-/// A product without terms is zero.
+/// Zeroes `view` on any device, by asking for a matrix product without terms.
 void fill_with_zeros(const Context& context, const detail::Method& method, const View& view) {
   if (view.shape.volume() == 0) return;
   const std::array height{static_cast<int>(view.shape[0])};
@@ -145,7 +145,7 @@ void dense_conv_grads(const Context& context, const std::optional<DenseView>& in
   }
   const detail::Method method = method_for(output_grad.view, options);
 
-  if (layer.output.volume() == 0) {  // Then the input is empty too.
+  if (layer.output.volume() == 0) {  // The input is then empty too, so its gradient needs no zeros.
     if (gradients.weight) fill_with_zeros(context, method, gradients.weight->view);
     if (gradients.bias) fill_with_zeros(context, method, *gradients.bias);
   } else if (gradients.input || gradients.weight || gradients.bias) {

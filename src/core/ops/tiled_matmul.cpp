@@ -54,8 +54,8 @@ struct Run {
 struct Footprint {
   TileName name;
   bool written;
-  Run starts;  ///< Of the lines.
-  Run line;    ///< The first.
+  Run starts;  ///< The first element of each line.
+  Run line;    ///< The elements of the first line.
 
   [[nodiscard]] std::int64_t span() const { return line.last() - line.first; }
   [[nodiscard]] std::int64_t last() const { return starts.last() + span(); }
@@ -65,7 +65,7 @@ struct Footprint {
 
   /// Whether any element is shared with a tile that begins no earlier.
   [[nodiscard]] bool meets(const Footprint& later) const {
-    // Among blocks of one matrix, every line of the later one lies as its first does.
+    // Between blocks of one matrix, all lines have the same relative position, so the later tile's first line decides.
     const bool alike = starts.step == later.starts.step && span() < starts.step;
     for (std::int64_t i = 0; i < (alike ? 1 : later.starts.count); ++i) {
       const Run theirs = later.line_at(i);

@@ -25,7 +25,8 @@ class Stage {
   void move_to(std::int64_t index) {
     if (index == index_) return;
     windows_.locate(index, box_);
-    // Loads leave the padding alone. Unused lanes may hold any earlier input, but not fresh memory's slow subnormals.
+    // Loads do not write the padding, so it is zeroed here. The first box is always zeroed, since unused lanes of fresh
+    // memory could hold subnormals, which are slow.
     if (box_.padded || index_ < 0) std::fill_n(planes_.data(), window_size(), T{0});
     index_ = index;
   }
@@ -37,7 +38,7 @@ class Stage {
     return windows_.window(box_, &planes_[member * windows_.depth() * windows_.plane_stride()], channels);
   }
 
-  /// Unused lanes become zero.
+  /// Loads the box's cells of `result`, with zeros in the unused lanes.
   void load_results(const StridedMatrix<T>& result, Range channels) const {
     std::fill_n(results_.data(), channels.size() * windows_.result_stride(), T{0});
     result.load(channels, box_.results, results_.data(), windows_.result_stride());
@@ -69,9 +70,9 @@ std::vector<Stage<T>> make_stages(const Context& context, const Windows& windows
   return stages;
 }
 
-/// How many of a group's `rows` a task takes, when there are `others` tasks for each such block. Fewer than `most`
-/// stage each window more often, which is worth it only to keep all threads busy. Rows have separate sums, so no bit
-/// changes.
+/// How many of a group's `rows` a task takes, when there are `others` tasks for each such block. With fewer than
+/// `most`, each window is staged more often, which is worth it only to keep all threads busy. Rows have separate sums,
+/// so no bit changes.
 inline std::int64_t rows_per_task(const Context& context, std::int64_t rows, std::int64_t most, std::int64_t others) {
   constexpr std::int64_t kTasksPerThread = 4, kWholePatches = 24;
   const std::int64_t wanted = context.threads > 1 ? ceil_div(kTasksPerThread * context.threads, others) : 1;

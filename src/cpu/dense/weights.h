@@ -45,7 +45,8 @@ class DenseWeights {
   StridedMatrix<T> channels_last_;
 };
 
-/// Calls `body(filter)` for each of `count` filters of `size` weights. Waking a thread costs more than a few of them.
+/// Calls `body(filter)` for each of `count` filters of `size` weights. Small filters share a task, since waking a
+/// thread costs more than copying them.
 template <class Body>
 void for_each_filter(const Context& context, std::int64_t count, std::int64_t size, const Body& body) {
   constexpr std::int64_t kPieceValues = 32768;

@@ -64,7 +64,7 @@ Windows::Windows(const Pass& pass, int lanes, int value_bytes) : pass_(pass), la
 }
 
 /// Halves the box until it has `most_cells`, no fewer than a vector: across samples first, and then where it is
-/// longest. Lines count as shorter than they are, since long ones copy faster and fill their vectors.
+/// longest. The last axis counts as shorter than it is, since long lines copy faster and fill their vectors.
 void Windows::choose_box(std::int64_t most_cells) {
   constexpr std::int64_t kLineDiscount = 16;
   while (product(box_) > most_cells) {

@@ -51,7 +51,7 @@ class Windows {
  private:
   /// Source cells a step apart on one axis, which some of its taps share.
   struct Band {
-    std::int64_t shift;  ///< Of the first cell.
+    std::int64_t shift;  ///< The shift of the band's first cell.
     std::int64_t place;
     std::int64_t halo;  ///< How many more cells it has than the box.
   };
@@ -74,10 +74,10 @@ class Windows {
   int lanes_;
   PassAxes box_;
   std::array<Axis, kPassAxes> axes_;
-  PassAxes strides_{};  ///< Of a plane.
+  PassAxes strides_{};  ///< The strides of a plane.
   std::int64_t plane_stride_, result_stride_;
   std::int64_t bundle_, depth_, rows_;
-  std::vector<std::int32_t> offsets_;  ///< Of each staged channel and tap.
+  std::vector<std::int32_t> offsets_;  ///< The offset of each staged channel and tap.
 };
 
 }  // namespace tapconv::cpu

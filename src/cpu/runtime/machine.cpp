@@ -24,8 +24,8 @@ namespace {
 constexpr std::int64_t kStepsPerTask = 2048;
 constexpr std::int64_t kBytesPerTask = std::int64_t{1} << 20;
 
-/// A `Matrix` in the guise of `detail::Chunks`. GCC would unroll loops over narrower chunks instead of vectorising
-/// them.
+/// A `Matrix` with the interface of `detail::Chunks`. GCC would unroll loops over narrower chunks instead of
+/// vectorising them.
 template <class T>
 class MatrixChunks {
  public:

@@ -17,7 +17,7 @@ Buffer allocate(const Context& context, std::size_t bytes) {
 void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr std::size_t kHugePage = std::size_t{2} << 20;
-  constexpr std::size_t kLeastBytes = 2 * kHugePage;  // Anything as large holds a whole one.
+  constexpr std::size_t kLeastBytes = 2 * kHugePage;  // A range of this size contains an aligned huge page.
   if (bytes < kLeastBytes) return;
   std::align(kHugePage, kHugePage, data, bytes);
   madvise(data, bytes - bytes % kHugePage, MADV_HUGEPAGE);  // It is only advice, so a refusal does not matter.

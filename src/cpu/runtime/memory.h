@@ -19,8 +19,8 @@ constexpr std::int64_t spread_stride(std::int64_t columns, int value_bytes) {
 /// Uninitialised memory aligned to a cache line, or null for zero bytes. Call it on the caller's thread only.
 Buffer allocate(const Context& context, std::size_t bytes);
 
-/// For a result of which every byte is about to be written. A large one is fresh from the system on every call, and
-/// faulting it in by small pages adds a third to the time of a narrow layer.
+/// Asks for huge pages for a result of which every byte is about to be written. A large result is fresh from the system
+/// on every call, and faulting it in by small pages adds a third to the time of a narrow layer.
 void prefer_huge_pages(void* data, std::size_t bytes);
 
 /// An uninitialised result from `allocate`, to be handed to the caller.

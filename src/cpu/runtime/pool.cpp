@@ -27,7 +27,7 @@ class Pool {
   }
 
  private:
-  /// Lives on its caller's stack. The mutex guards the counts.
+  /// A job lives on its caller's stack. The mutex guards the counts.
   struct Job {
     const std::function<void(int)>& body;
     int workers;
@@ -67,7 +67,7 @@ class Pool {
   int threads_ = 0;
 };
 
-/// Never destroyed: joining threads at exit can hang, and they only sleep.
+/// The pool is never destroyed, because joining threads at exit can hang. Its idle threads only sleep.
 std::atomic<Pool*> current_pool = nullptr;
 
 /// A child inherits the pool without its threads, and perhaps with its mutex held, so it starts a new one.

@@ -19,7 +19,7 @@ inline constexpr std::int64_t kBlockDepth = 256;
 /// Pairs per call of a microkernel. A multiple of the rows that it sums at once.
 inline constexpr int kBatchPairs = 72;
 
-/// A weight gradient divides its tiles into splits, each of which sums into its own copy. This is enough of them to
+/// A weight gradient divides its tiles into splits, each of which sums into its own copy. This returns enough splits to
 /// keep many threads busy, as long as clearing and adding the copies stays cheap.
 inline std::int64_t split_count(std::int64_t tiles, std::int64_t copy_bytes) {
   constexpr std::int64_t kMaxSplits = 64;

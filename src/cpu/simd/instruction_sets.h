@@ -9,10 +9,10 @@
 
 namespace tapconv::cpu {
 
-/// Those that this processor runs, fastest first.
+/// The instruction sets that this processor runs, fastest first.
 std::vector<std::string> instruction_set_names();
 
-/// The fastest whose name starts with `prefix`. One must.
+/// The fastest instruction set whose name starts with `prefix`. Validation has made sure that there is one.
 const InstructionSet& instruction_set(std::string_view prefix = {});
 std::string_view instruction_set_name(std::string_view prefix);
 

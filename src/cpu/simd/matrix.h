@@ -32,7 +32,7 @@ class Matrix {
   [[nodiscard]] std::int64_t columns() const { return columns_; }
   [[nodiscard]] bool converts() const { return converter_ != nullptr; }
 
-  /// Only for a matrix that does not convert.
+  /// The address of a value. The matrix must not be one that `converts`.
   [[nodiscard]] T* values(std::int64_t row, std::int64_t column) const {
     return reinterpret_cast<T*>(data_) + (row * columns_ + column);
   }
@@ -62,10 +62,11 @@ class Matrix {
     return stage;
   }
 
-  /// Rows in the order of their cells may lie anywhere in memory, where the processor cannot foresee them. It finds
-  /// the rest of a row by itself.
+  /// Rows in the order of their cells may lie anywhere in memory, where the processor cannot foresee them. Only the
+  /// first cache line is prefetched, since the processor then fetches the rest of the row.
   void prefetch(std::int64_t row, Range columns) const { __builtin_prefetch(address(row, columns.begin)); }
-  /// For a row that is not needed for some time. GCC drops the call to a function that only prefetches.
+  /// Prefetches the whole of a row that is not needed for some time. It is always inlined because GCC drops the call to
+  /// a function that only prefetches.
   [[gnu::always_inline]] void prefetch_all(std::int64_t row, Range columns) const {
     const auto* first = static_cast<const std::byte*>(address(row, columns.begin));
     for (std::int64_t byte = 0; byte < columns.size() * element_bytes_; byte += kCacheLine) {

@@ -24,7 +24,7 @@ constexpr int kPatchVectors = 4;
 constexpr int kVectorBytes = 16;
 constexpr int kPatchVectors = 2;
 #endif
-// The same sums, in the shape that suits products of two vectors.
+// `correlate_patch` multiplies two vectors, and arranges the same number of sums in this shape.
 constexpr int kProductRows = 4;
 constexpr int kProductSteps = kPatchRows * kPatchVectors / kProductRows;
 

@@ -1,4 +1,4 @@
-// The bias gradient. Memory bounds it, so the sums are kept in double precision at no cost.
+// The bias gradient. Its speed is limited by memory bandwidth, so the sums are kept in double precision at no cost.
 
 #include <algorithm>
 #include <array>

@@ -17,7 +17,8 @@
 namespace tapconv::cpu {
 namespace {
 
-/// With more, a block's planes are narrower than a vector, while one group's outputs fill a vector of a product.
+/// With more outputs to a group, a block's planes are narrower than a vector, while one group's outputs fill a vector
+/// of a product.
 constexpr std::int64_t kMaxMultiples = 15;
 
 /// The output channels of some groups, as a tile keeps them.

@@ -44,8 +44,8 @@ class Directory {
   [[nodiscard]] std::int64_t find(std::int64_t key) const {
     return std::lower_bound(keys(), keys() + size_, key) - keys();
   }
-  /// As `find`, for a key that lies at `entry` or rarely more than a few entries on. Counting those beats a loop's
-  /// mispredicted exit.
+  /// As `find`, for a key that lies at `entry` or rarely more than a few entries on. Counting the smaller keys among
+  /// those entries is faster than a loop, whose exit would be mispredicted.
   [[nodiscard]] std::int64_t find_from(std::int64_t entry, std::int64_t key) const {
     int behind = 0;
     do {
@@ -61,7 +61,8 @@ class Directory {
   }
 
  private:
-  /// So many keys larger than any target follow the last, so that a search needs no test for the end.
+  /// This many sentinel keys, larger than any target, follow the last entry, so that a search needs no test for the
+  /// end.
   static constexpr int kSentinels = 4;
 
   [[nodiscard]] const std::int32_t* coords(std::int64_t row) const {

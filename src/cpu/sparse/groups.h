@@ -18,7 +18,7 @@ struct ColumnBlock {
 struct Groups {
   std::int64_t count, depth, columns;
   int taps;
-  int lanes;  ///< Of the microkernels.
+  int lanes;  ///< The values in one of the microkernels' vectors.
 
   [[nodiscard]] std::int64_t block_count() const { return count * blocks_per_group(); }
   [[nodiscard]] ColumnBlock block(std::int64_t index) const {

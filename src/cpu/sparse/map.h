@@ -57,7 +57,7 @@ class Tiling {
     const Range range = Range::piece(tile, kTileRows, rows_);
     return {order_.data() + range.begin, order_.data() + range.end};
   }
-  /// In ascending order of slot, and then of source.
+  /// A tile's pairs under one tap, in ascending order of slot, and then of source.
   [[nodiscard]] Pairs pairs(std::int64_t tile, int tap) const {
     const Tile& lists = (*tiles_)[tile];
     return lists.pairs(mirrored_ ? lists.taps() - 1 - tap : tap);

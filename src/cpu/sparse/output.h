@@ -30,7 +30,7 @@ class Output {
     if (residual_) residual_->prefetch_all(row, columns);
   }
 
-  /// For at most `kBlockColumns` sums, which it may change.
+  /// Applies the epilogue to at most `kBlockColumns` sums, which it may overwrite, and stores the results.
   void store(std::int64_t row, Range columns, T* sums) const {
     std::array<T, kBlockColumns> stage;
     const T* residual = residual_ ? residual_->read(row, columns, stage.data()) : nullptr;

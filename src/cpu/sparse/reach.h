@@ -49,7 +49,7 @@ class Reach {
   template <int kAxis>
   std::span<const Target> step(int index, std::span<const Target> targets) {
     Target* next = targets_[kAxis + 1].data();
-    // Copies, which the stores below cannot alias.
+    // These are local copies, so that the compiler knows that the stores below cannot change them.
     const detail::Stencil stencil = stencil_;
     const int extent = extent_[kAxis];
     std::size_t count = 0;

@@ -13,7 +13,7 @@
 namespace tapconv::cpu {
 namespace {
 
-/// Ascending and distinct.
+/// A set of cells, in ascending order and without repeats.
 using Cells = std::vector<std::int64_t>;
 
 /// Merges neighbours, and then their results, until one set is left.
@@ -39,7 +39,7 @@ Cells cells_of(Reach reach) {
     std::transform(targets.begin(), targets.end(), cells.begin(), [](Reach::Target target) { return target.cell; });
     cells.erase(std::unique(cells.begin(), cells.end()), cells.end());
   });
-  // The tiles have the threads already, and a default context has one.
+  // The tiles already occupy all threads, so this merge gets a default context, which has one thread.
   return unite(Context{}, std::move(taps));
 }
 

@@ -13,7 +13,7 @@
 namespace tapconv::cpu {
 namespace {
 
-/// With more, the lines being written no longer stay in cache.
+/// With wider digits, the cache lines being written no longer stay in cache.
 constexpr int kMaxDigitBits = 11;
 constexpr std::int64_t kMinShareRows = 16384;
 

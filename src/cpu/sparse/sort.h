@@ -9,8 +9,8 @@
 namespace tapconv::cpu {
 
 struct SortedRows {
-  Storage<std::int64_t> keys;  ///< In ascending order,
-  Storage<std::int32_t> rows;  ///< and where each was before. Equal keys keep their order.
+  Storage<std::int64_t> keys;  ///< In ascending order.
+  Storage<std::int32_t> rows;  ///< Where each key was before the sort. Equal keys keep their order.
 };
 
 /// Sorts `count` keys, none of them negative.

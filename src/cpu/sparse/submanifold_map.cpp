@@ -19,7 +19,7 @@ using detail::Stencil;
 /// Where a tap lies from the centre.
 struct Step {
   Axes along{};
-  /// What it adds to a key. Empty if it is longer than the grid, when that number could overflow.
+  /// What the step adds to a key. Empty if the step is longer than the grid, since that number could overflow.
   std::optional<std::int64_t> cells;
 };
 

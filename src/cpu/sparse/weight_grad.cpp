@@ -32,7 +32,8 @@ class WeightGradient {
   void accumulate() const {
     const std::int64_t steps = groups_.step_count();
     const std::int64_t pieces = groups_.block_count() * steps;
-    // Taps have separate sums, so they may be divided by thread count. Each share loads the tiles again, though.
+    // Taps have separate sums, so they may be divided by thread count. The cost is that each share of the taps loads
+    // the tiles again.
     constexpr std::int64_t kTasksPerThread = 4;
     const std::int64_t wanted = context_.threads > 1 ? kTasksPerThread * context_.threads : 1;
     const std::int64_t shares = std::min<std::int64_t>(groups_.taps, ceil_div(wanted, splits_ * pieces));
