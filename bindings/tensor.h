@@ -13,7 +13,6 @@
 #include "tapconv/context.h"
 #include "tapconv/sites.h"
 #include "tapconv/view.h"
-#include "tapconv/voxelize.h"
 
 namespace tapconv::python {
 

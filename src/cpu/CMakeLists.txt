@@ -12,8 +12,7 @@ function(tapconv_add_instruction_set name)
   add_library(tapconv_${name} OBJECT simd/simd.cpp)
   target_include_directories(tapconv_${name} PRIVATE .. ${PROJECT_SOURCE_DIR}/include)
   target_compile_definitions(tapconv_${name} PRIVATE TAPCONV_INSTRUCTION_SET=${name})
-  # GCC vectorises a product under a condition only if it may ignore floating-point traps. That changes no value.
-  target_compile_options(tapconv_${name} PRIVATE -ffp-contract=fast -fno-trapping-math ${ARGN})
+  target_compile_options(tapconv_${name} PRIVATE -ffp-contract=fast ${ARGN})
   target_sources(tapconv PRIVATE $<TARGET_OBJECTS:tapconv_${name}>)
 endfunction()
 

@@ -2,10 +2,22 @@
 #pragma once
 
 #include <cmath>
+#include <type_traits>
 
 #include "tapconv/epilogue.h"
 
 namespace tapconv::detail {
+
+/// The type of a CPU vector's lanes, or a scalar's own type.
+template <class T>
+struct LaneOf {
+  using Type = T;
+};
+template <class T>
+requires requires(T vector) { vector[0]; }
+struct LaneOf<T> {
+  using Type = std::remove_cvref_t<decltype(T{}[0])>;
+};
 
 /// An epilogue's activation, in a form that a kernel can take as an argument.
 struct Activator {
@@ -18,11 +30,13 @@ struct Activator {
   /// Calls `body(function)` with the activation as a function of one float or double. The choice is so made once,
   /// outside the body's loops. With `kCheap` it chooses only among those that take an instruction or two, and with
   /// `!kCheap` among the others; `body` is not called for an activation of the other class, or for none.
+  /// The cheap functions also take the CPU's vectors.
   template <bool kCheap, class Body>
   constexpr void visit(Body body) const {
     if constexpr (kCheap) {
-      if (kind == Activation::kRelu) body([]<class T>(T x) -> T { return x < 0 ? 0 : x; });
-      if (kind == Activation::kLeakyRelu) body([this]<class T>(T x) { return x < 0 ? x * static_cast<T>(slope) : x; });
+      if (kind == Activation::kRelu) body([]<class T>(T x) -> T { return x < 0 ? T{} : x; });
+      if (kind == Activation::kLeakyRelu)
+        body([this]<class T>(T x) { return x < 0 ? x * static_cast<typename LaneOf<T>::Type>(slope) : x; });
     } else {
       if (kind == Activation::kSilu) body([]<class T>(T x) { return x / (1 + std::exp(-x)); });
       if (kind == Activation::kGelu) body([]<class T>(T x) { return x / 2 * std::erfc(x * T{-0.70710678118654752}); });

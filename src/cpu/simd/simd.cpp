@@ -69,6 +69,10 @@ struct VectorRun {
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) vectors[v] += left.vectors[v] * right.vectors[v];
   }
+  [[gnu::always_inline]] void transform(const auto& function) {
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) vectors[v] = function(vectors[v]);
+  }
 
   Vector vectors[kVectors];
 };
@@ -261,16 +265,22 @@ void correlate_channels(const Batch<T>& batch, T* sums, const T* tile, std::int6
 template <class T>
 void epilogue(const T* sums, const T* bias, const T* residual, const detail::Activator& activator, int count,
               T* results) {
-  in_vector_runs<T>(count, [=]<class VectorRun>(VectorRun values, int first) {
-    values = VectorRun::load(sums + first);
-    if (bias != nullptr) values.add(VectorRun::load(bias + first));
-    if (residual != nullptr) values.add(VectorRun::load(residual + first));
-    values.store(results + first);
-  });
+  const auto apply = [=](auto function) {
+    in_vector_runs<T>(count, [=]<class VectorRun>(VectorRun values, int first) {
+      values = VectorRun::load(sums + first);
+      if (bias != nullptr) values.add(VectorRun::load(bias + first));
+      if (residual != nullptr) values.add(VectorRun::load(residual + first));
+      values.transform(function);
+      values.store(results + first);
+    });
+  };
   // The lambda's type is local to this file, so the linker cannot share this copy of `visit` with other callers.
-  activator.visit</*kCheap=*/true>([=](auto function) {
-    for (int i = 0; i < count; ++i) results[i] = function(results[i]);
+  bool applied = false;
+  activator.visit</*kCheap=*/true>([&](auto function) {
+    apply(function);
+    applied = true;
   });
+  if (!applied) apply([](auto vector) { return vector; });
 }
 
 // The conversions have no branches, so that the compiler vectorises loops over them, and never compute with float32
