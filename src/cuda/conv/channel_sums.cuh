@@ -31,13 +31,6 @@ struct alignas(kChunkBytes) Sums {
     for (int i = 0; i < kSize; ++i) values[i] += a.values[i] * b.values[i];
   }
 
-  __device__ void finish(const uint4& residual, bool rectify) {
-    const Sums added = from(residual);
-#pragma unroll
-    for (int i = 0; i < kSize; ++i)
-      values[i] = rectify ? relu(values[i] + added.values[i]) : values[i] + added.values[i];
-  }
-
   __device__ void store(Element* to) const {
     Vector<Element> rounded;
 #pragma unroll

@@ -64,7 +64,7 @@ class Pointwise {
         source_{source.data, cells_, 1},
         result_{result.data, cells_, 1},
         samples_{call.shape.samples, std::int64_t{sources_} * cells_, std::int64_t{results_} * cells_,
-                 adjoint ? nullptr : call.bias} {}
+                 adjoint ? DeviceEpilogue{} : epilogue_of(call)} {}
 
   Method method_;
   int cells_, sources_, results_;
@@ -155,6 +155,8 @@ void dense_conv(Queue& queue, const DenseCall& call) {
   }
   const DenseShape& shape = call.shape;
   DenseProblem problem;
+  problem.epilogue = epilogue_of(call);
+
   OperandPacker packer(call.method.dtype, call.method.allow_tf32);
   problem.source_rounded = packer.add_features(problem.source, input_of(call), shape.groups);
   packer.add_weights(problem.dense, weight_of(call, call.weight));

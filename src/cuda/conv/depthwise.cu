@@ -3,6 +3,7 @@
 #include "cuda/conv/channel_sums.cuh"
 #include "cuda/conv/patch_stream.cuh"
 #include "cuda/ptx/launch.cuh"
+#include "cuda/support/epilogue.cuh"
 #include "cuda/support/operands.h"
 #include "cuda/support/sums.h"
 
@@ -88,10 +89,18 @@ __global__ void __launch_bounds__(Queue::kThreads, PatchStream::kResidentBlocks)
     });
     if (__any_sync(kWholeWarp, widen.may_have_spoilt(sums))) return false;
     const SlotRows outputs = reader.outputs(slot);
-    if (epilogue.residual.data != nullptr || epilogue.relu) [[unlikely]] {
-      const Quad residual = epilogue.residual.data != nullptr ? Column(epilogue.residual, chunk)[outputs] : Quad{};
+    if (epilogue.residual.data != nullptr || epilogue.activator.kind != Activation::kNone) [[unlikely]] {
+      SumOf<Element> all[kTeamSlots * Sum::kSize];
 #pragma unroll
-      for (int i = 0; i < kTeamSlots; ++i) sums[i].finish(residual[i], epilogue.relu);
+      for (int i = 0; i < kTeamSlots * Sum::kSize; ++i) all[i] = sums[i / Sum::kSize].values[i % Sum::kSize];
+      apply_epilogue(epilogue, all, [&](const Matrix& residual) {
+        const Quad rows = Column(residual, chunk)[outputs];
+#pragma unroll
+        for (int i = 0; i < kTeamSlots * Sum::kSize; ++i)
+          all[i] += Sum::from(rows[i / Sum::kSize]).values[i % Sum::kSize];
+      });
+#pragma unroll
+      for (int i = 0; i < kTeamSlots * Sum::kSize; ++i) sums[i / Sum::kSize].values[i % Sum::kSize] = all[i];
     }
     const auto store = [&](auto write) {
 #pragma unroll

@@ -109,7 +109,7 @@ void convolve(Queue& queue, const DenseCall& call, const DenseArray& inputs, std
       const auto threads = round_up<std::int64_t>(std::int64_t{pass.boxes()} * pass.channels, Queue::kThreads);
       queue.launch(narrow::convolve<Element, Box>, threads * window.phase_count.value, pass,
                    Divisor(channels_last ? pass.channels : 1), Divisor(channels_last ? 1 : pass.channels), weights,
-                   static_cast<const Element*>(adjoint ? nullptr : call.bias));
+                   adjoint ? DeviceEpilogue{} : epilogue_of(call));
     });
   }
 }

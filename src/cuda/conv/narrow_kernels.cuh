@@ -9,6 +9,7 @@
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/launch.cuh"
 #include "cuda/support/elements.cuh"
+#include "cuda/support/epilogue.cuh"
 #include "cuda/support/runtime.h"
 
 namespace tapconv::cuda::narrow {
@@ -32,6 +33,9 @@ struct Planes {
   void* data;
   std::int64_t sample_pitch, channel_pitch, cell_pitch;
 
+  [[nodiscard]] __device__ std::int64_t offset(int sample, int channel, std::int64_t cell) const {
+    return sample * sample_pitch + channel * channel_pitch + cell * cell_pitch;
+  }
   template <class Element>
   [[nodiscard]] __device__ Element* at(int sample, int channel, std::int64_t cell) const {
     return static_cast<Element*>(data) + sample * sample_pitch + channel * channel_pitch + cell * cell_pitch;
@@ -142,7 +146,8 @@ struct Overlay {
 /// channels first it is the other way round.
 template <class Element, class Box>
 __global__ void __launch_bounds__(Queue::kThreads, 2)
-    convolve(const __grid_constant__ Pass pass, Divisor near, Divisor far, Weights weights, const Element* bias) {
+    convolve(const __grid_constant__ Pass pass, Divisor near, Divisor far, Weights weights,
+             const __grid_constant__ DeviceEpilogue epilogue) {
   using Sum = SumOf<Element>;
   const auto& [first, middle, last] = pass.window.axes;
   int block = static_cast<int>(blockIdx.x);
@@ -158,10 +163,11 @@ __global__ void __launch_bounds__(Queue::kThreads, 2)
   ptx::pdl_wait_and_trigger();
   if (index >= pass.samples || place(1) >= middle.result_extent) return;
 
-  Sum sums[Box::kColumns][kRun];
+  Sum sums[Box::kColumns * kRun];
+  const auto* bias = reinterpret_cast<const Element*>(epilogue.bias.data);
   const Sum start = bias != nullptr ? static_cast<Sum>(bias[channel]) : 0;
 #pragma unroll
-  for (int i = 0; i < Box::kColumns * kRun; ++i) sums[i / kRun][i % kRun] = start;
+  for (Sum& sum : sums) sum = start;
   for (int i = 0; phase.tap_count > 0 && i < phase.taps[0].value; i += Box::kDown) {
     const unsigned present = Overlay<Box>(pass.window, phase, corner, {i, 0, 0}).present(first);
     for (int source = 0; source < pass.group_sources; ++source) {
@@ -184,7 +190,8 @@ __global__ void __launch_bounds__(Queue::kThreads, 2)
             for (int down = 0; down < Box::kDown; ++down) {
               if (down > 0 && down >= overlay.down) break;
 #pragma unroll
-              for (int row = 0; row < kRun; ++row) sums[column][row] += factors[across][down] * values[row + down];
+              for (int row = 0; row < kRun; ++row)
+                sums[column * kRun + row] += factors[across][down] * values[row + down];
             }
           });
         }
@@ -192,23 +199,31 @@ __global__ void __launch_bounds__(Queue::kThreads, 2)
     }
   }
 
-  const Element* line =
-      pass.result.at<Element>(sample, channel,
-                              std::int64_t{place(0)} * first.result_pitch + place(1) * middle.result_pitch +
-                                  std::int64_t{place(2)} * last.result_pitch);
   const auto exists = [&](int axis, int step) {
     return place(axis) + std::int64_t{step} * pass.window.axes[axis].spacing < pass.window.axes[axis].result_extent;
   };
+  // Calls `visit(sum, element)` for each result that exists, with its element in an array that is laid out as they are.
+  const auto for_each_result = [&](const void* array, auto visit) {
+    const Planes& result = pass.result;
+    const Element* line = static_cast<const Element*>(array) +
+                          result.offset(sample, channel,
+                                        std::int64_t{place(0)} * first.result_pitch + place(1) * middle.result_pitch +
+                                            std::int64_t{place(2)} * last.result_pitch);
 #pragma unroll
-  for (int column = 0; column < Box::kColumns && exists(2, column); ++column) {
-    const Element* to = line;
+    for (int column = 0; column < Box::kColumns && exists(2, column); ++column) {
+      const Element* at = line;
 #pragma unroll
-    for (int row = 0; row < kRun;
-         ++row, to = ptx::advance(to, first.spacing * pass.result.cell_pitch * first.result_pitch)) {
-      if (exists(0, row)) *const_cast<Element*>(to) = sums[column][row];
+      for (int row = 0; row < kRun;
+           ++row, at = ptx::advance(at, first.spacing * result.cell_pitch * first.result_pitch)) {
+        if (exists(0, row)) visit(sums[column * kRun + row], at);
+      }
+      line = ptx::advance(line, last.spacing * result.cell_pitch * last.result_pitch);
     }
-    line = ptx::advance(line, last.spacing * pass.result.cell_pitch * last.result_pitch);
-  }
+  };
+  apply_epilogue(epilogue, sums, [&](const Matrix& residual) {
+    for_each_result(residual.data, [](Sum& sum, const Element* from) { sum += static_cast<Sum>(*from); });
+  });
+  for_each_result(pass.result.data, [](Sum sum, const Element* to) { *const_cast<Element*>(to) = sum; });
 }
 
 /// The weights' gradient. A block sums one box of taps for `near` channels, a power of two up to a warp's, over every

@@ -194,7 +194,7 @@ void conv(Queue& queue, const DeviceMap& map, const View& input, const View& wei
   Matrix rows;
   Problem operands;
   DeviceEpilogue& packed = operands.epilogue;
-  packed.relu = epilogue.activation == Activation::kRelu;
+  packed.activator = detail::Activator(epilogue);
   OperandPacker packer(input.dtype);
   packer.add_rows(rows, rows_of(input), groups);
   if (!channelwise) packer.add_rows(operands.dense, rows_of(weight));

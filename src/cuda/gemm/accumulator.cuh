@@ -7,6 +7,7 @@
 #include "cuda/gemm/tile.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/support/epilogue.cuh"
 
 namespace tapconv::cuda {
 
@@ -15,9 +16,9 @@ struct alignas(2 * sizeof(T)) Pair {
   T first, second;
 };
 
-template <class Element>
+template <class Output>
 __device__ inline std::uint32_t round_pair(float first, float second) {
-  if constexpr (std::is_same_v<Element, half>) {
+  if constexpr (std::is_same_v<Output, half>) {
     const half2 pair = __floats2half2_rn(first, second);
     return reinterpret_cast<const std::uint32_t&>(pair);
   } else {
@@ -30,19 +31,19 @@ __device__ inline std::uint32_t round_pair(float first, float second) {
 /// number is negative or whose pointer is null. Each kind of addressing adds `start` and `store`.
 template <class Tile, int kColumns>
 struct FeatureAccumulator {
-  using Element = typename Tile::Element;
-  using Sum = typename Tile::Sum;
+  using Output = typename Tile::ElementOutput;
+  using Sum = typename Tile::ElementAccumulator;
 
   Sum sums[kColumns / 2];
 
   __device__ void start_from_bias(const Problem& problem, const ConvJob<Tile>& job, int left) {
     const int column = job.left + left + threadIdx.x % 4 * 2;
     const int biased = problem.epilogue.bias.data != nullptr && job.split == 0 ? problem.width - column : 0;
-    const Element* bias = reinterpret_cast<const Element*>(problem.epilogue.bias.group(job.group)) + column;
+    const Output* bias = reinterpret_cast<const Output*>(problem.epilogue.bias.group(job.group)) + column;
 #pragma unroll
     for (int n = 0; n < kColumns; n += 8) {
-      Pair<Element> pair{};
-      if (n < biased) pair = *reinterpret_cast<const Pair<Element>*>(bias + n);
+      Pair<Output> pair{};
+      if (n < biased) pair = *reinterpret_cast<const Pair<Output>*>(bias + n);
       sums[n / 2] = sums[n / 2 + 2] = static_cast<Sum>(pair.first);
       sums[n / 2 + 1] = sums[n / 2 + 3] = static_cast<Sum>(pair.second);
     }
@@ -53,7 +54,7 @@ struct FeatureAccumulator {
     const auto is_whole = [&]<class T>(const T* start) {
       return columns >= kColumns && lies_on_chunk(start) && results.pitch * sizeof(T) % kChunkBytes == 0;
     };
-    if constexpr (sizeof(Element) == 2) {
+    if constexpr (sizeof(Output) == 2) {
       if (std::uint16_t* start = static_cast<std::uint16_t*>(results.data) + first; !results.wide) {
         return is_whole(start) ? store_rounded<true>(start, results.pitch, rows, columns)
                                : store_rounded<false>(start, results.pitch, rows, columns);
@@ -69,7 +70,7 @@ struct FeatureAccumulator {
 
   /// Stores 16-bit results whose columns lie in whole chunks, as with channels first. `first` is where the first column
   /// has the rows from `8 * (lane % 2)` on.
-  __device__ void store_columns(Element* first, std::int64_t pitch, int columns) const {
+  __device__ void store_columns(Output* first, std::int64_t pitch, int columns) const {
     const int column = threadIdx.x % 32 / 4 + threadIdx.x % 4 / 2 * 8;
     columns = first != nullptr ? columns - column : 0;
     first += column * pitch;
@@ -78,7 +79,7 @@ struct FeatureAccumulator {
       std::uint32_t pairs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        pairs[i] = ptx::transpose_matrix(round_pair<Element>(sums[n / 2 + 2 * i], sums[n / 2 + 2 * i + 1]));
+        pairs[i] = ptx::transpose_matrix(round_pair<Output>(sums[n / 2 + 2 * i], sums[n / 2 + 2 * i + 1]));
       }
       transpose_among_four(pairs);
       if (n < columns) ptx::store_global(first, {pairs[0], pairs[1], pairs[2], pairs[3]});
@@ -86,12 +87,12 @@ struct FeatureAccumulator {
   }
 
   /// Stores into any layout, an element at a time. `rows` point at the first column of this lane's two rows.
-  __device__ void store_apart(Element* const (&rows)[2], std::int64_t pitch, int columns) const {
+  __device__ void store_apart(Output* const (&rows)[2], std::int64_t pitch, int columns) const {
     const int column = threadIdx.x % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int own = rows[half] != nullptr ? columns - column : 0;
-      Element* to = rows[half] + column * pitch;
+      Output* to = rows[half] + column * pitch;
 #pragma unroll
       for (int n = 0; n < kColumns; n += 8, to += 8 * pitch) {
         if (n < own) to[0] = sums[n / 2 + 2 * half];
@@ -160,7 +161,7 @@ struct FeatureAccumulator {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const Sum* pair = sums + n / 2 + i % kRun * 4 + 2 * (pass + i / kRun);
-          pairs[i] = round_pair<Element>(pair[0], pair[1]);
+          pairs[i] = round_pair<Output>(pair[0], pair[1]);
         }
         transpose_among_four(pairs);
         if (kWhole ? row >= 0 : aligned && n + 8 <= columns) {
@@ -200,8 +201,8 @@ struct FeatureAccumulator {
 /// stored transposed. The results are aligned to a chunk, and as wide as the gathered matrix.
 template <class Tile, int kColumns>
 struct WgradAccumulator {
-  using Element = typename Tile::Element;
-  using Sum = typename Tile::Sum;
+  using Output = typename Tile::ElementOutput;
+  using Sum = typename Tile::ElementAccumulator;
 
   Sum sums[kColumns / 2];
 
@@ -213,7 +214,7 @@ struct WgradAccumulator {
   __device__ void store(const Problem& problem, const ConvJob<Tile>& job, int top, int left) const {
     top += job.down * Tile::kBlockM;
     left += job.left;
-    if constexpr (sizeof(Element) == 2) {
+    if constexpr (sizeof(Output) == 2) {
       if (!problem.results.wide) return store_rounded(problem, job.group, top, left);
     }
     store_wide(problem, job, top + threadIdx.x % 32 / 4, left + threadIdx.x % 4 * 2);
@@ -239,14 +240,14 @@ struct WgradAccumulator {
     const Results& results = problem.results;
     const int row = top + threadIdx.x % 4 * 2;
     const int column = left + threadIdx.x % 32 / 4;
-    Element* to = static_cast<Element*>(results.data) + (group * problem.width + column) * results.pitch + row;
+    Output* to = static_cast<Output*>(results.data) + (group * problem.width + column) * results.pitch + row;
     const bool inside[2] = {row < results.pitch, row + 8 < results.pitch};
 #pragma unroll
     for (int n = 0; n < kColumns; n += 8, to += 8 * results.pitch) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const Sum* pair = sums + n / 2 + 2 * half;
-        const std::uint32_t transposed = ptx::transpose_matrix(round_pair<Element>(pair[0], pair[1]));
+        const std::uint32_t transposed = ptx::transpose_matrix(round_pair<Output>(pair[0], pair[1]));
         if (inside[half] && column + n < problem.width) *reinterpret_cast<std::uint32_t*>(to + 8 * half) = transposed;
       }
     }

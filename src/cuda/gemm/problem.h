@@ -6,8 +6,10 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 
 #include "core/divisor.h"
+#include "core/generic/activation.h"
 #include "core/window.h"
 #include "cuda/maps/map.h"
 #include "cuda/plan/plan.h"
@@ -47,13 +49,29 @@ struct Gathered {
   Matrix source;
 };
 
-/// What a forward pass adds to its sums, and then does to them. Either matrix may be absent.
+/// The public `Epilogue`, with the bias, as kernels take it. A matrix with null `data` is absent. Where a kernel reads
+/// the caller's array in place, as it does a dense layer's residual, only `data` is set.
 struct DeviceEpilogue {
   Matrix bias, residual;
-  bool relu = false;
+  detail::Activator activator;
 };
 
-/// Where a product's sums go: a matrix of the operands' type or, if `wide`, of the sums' type, one for each split.
+/// Whether an activation takes more than an instruction or two.
+constexpr bool is_costly(const detail::Activator& activator) {
+  bool costly = false;
+  activator.visit<false>([&](auto /*activate*/) { costly = true; });
+  return costly;
+}
+
+/// The epilogue of a dense layer's forward pass, with its bias and residual in place.
+inline DeviceEpilogue epilogue_of(const detail::DenseCall& call) {
+  const std::optional<View>& residual = call.epilogue.residual;
+  return {{static_cast<const std::byte*>(call.bias)},
+          {residual ? static_cast<const std::byte*>(residual->data) : nullptr},
+          detail::Activator(call.epilogue)};
+}
+
+/// Where a product's sums go: a matrix of the output's type or, if `wide`, of the sums' type, one for each split.
 struct Results {
   void* data = nullptr;
   bool wide = false;
@@ -74,7 +92,7 @@ struct Problem {
   bool transposed = false, mirrored = false;
   int groups = 1;
   int width = 0;            ///< The GEMM's N: the columns of one group's results.
-  DeviceEpilogue epilogue;  ///< A dense product has only the bias.
+  DeviceEpilogue epilogue;  ///< Only for features. The first split adds the bias and any residual.
   /// [rows, groups * width] for features; [groups * width, taps * channels] for a weight gradient.
   Results results;
   bool pdl_skip_wait = false;  ///< As in `Launch`.

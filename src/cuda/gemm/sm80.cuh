@@ -14,7 +14,7 @@ namespace tapconv::cuda::sm80 {
 /// the slice: an A operand as it is, or two B operands of 8 rows.
 template <class Tile>
 struct Fragment {
-  static constexpr int kSize = sizeof(typename Tile::Element);
+  static constexpr int kSize = sizeof(typename Tile::ElementOperand);
   static constexpr int kSliceDepth = Tile::kDepth / kSlices;
 
   std::conditional_t<kSize == 8, double[2], std::uint32_t[4]> values;
@@ -55,7 +55,8 @@ struct Fragment {
 
 /// sums[16 x 16] += a * b
 template <class Tile>
-__device__ inline void multiply_fragments(typename Tile::Sum* sums, const Fragment<Tile>& a, const Fragment<Tile>& b) {
+__device__ inline void multiply_fragments(typename Tile::ElementAccumulator* sums, const Fragment<Tile>& a,
+                                          const Fragment<Tile>& b) {
 #pragma unroll
   for (int n = 0; n < 2; ++n, sums += 4) {
     if constexpr (Tile::kMath == Math::kFloat64) {

@@ -14,7 +14,9 @@ SplitKReduction::SplitKReduction(Queue& queue, const detail::Plan& plan, Problem
   const int channels = problem.source.group_bytes / size_of(dtype);
   const std::int64_t fan_in = std::int64_t{problem.taps} * channels;
   const bool fits = features || (channels == result.shape.back() && cells == 1 && lies_on_chunk(result.data));
-  if (splits_ == 1 && fits) {
+  const bool dense = detail::kVariants[plan.variant].addressing == Addressing::kDense;
+  const bool deferred = dense && (problem.epilogue.residual.data != nullptr || is_costly(problem.epilogue.activator));
+  if (splits_ == 1 && fits && !deferred) {
     problem.results = {result.data, result.dtype == sum_dtype(dtype), features ? columns : fan_in, 0, cells > 1};
     return;
   }
@@ -23,11 +25,12 @@ SplitKReduction::SplitKReduction(Queue& queue, const detail::Plan& plan, Problem
   const std::int64_t part = result.shape.volume() / result.shape.back() * pitch_;
   parts_ = queue.scratch(splits_ * part * sum_size);
   problem.results = {parts_, true, features ? pitch_ : fan_in, part};
-  relu_ = std::exchange(problem.epilogue.relu, false);
+  epilogue_.activator = std::exchange(problem.epilogue.activator, {});
+  if (dense) epilogue_.residual = std::exchange(problem.epilogue.residual, {});
 }
 
 void SplitKReduction::finish(bool pdl_skip_wait) const {
-  if (parts_ != nullptr) add_parts(queue_, parts_, splits_, pitch_, result_, {cells_, relu_, pdl_skip_wait});
+  if (parts_ != nullptr) add_parts(queue_, parts_, splits_, pitch_, result_, {cells_, epilogue_, pdl_skip_wait});
 }
 
 }  // namespace tapconv::cuda

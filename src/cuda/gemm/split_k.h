@@ -5,12 +5,14 @@
 
 namespace tapconv::cuda {
 
-/// The GEMM writes the result itself, unless there are splits to add up, or a weight gradient must lose its padding or
-/// be transposed. The GEMM then writes unrounded parts to scratch memory, and a second kernel reduces them.
+/// The GEMM writes the result itself, unless there are splits to add up, a weight gradient must lose its padding or be
+/// transposed, or a dense layer has a residual or a costly activation. The GEMM then writes unrounded parts to scratch
+/// memory, and a second kernel reduces them, finishes the epilogue and rounds.
 class SplitKReduction {
  public:
-  /// Sets the results of a problem whose operands are of `dtype`. `result` is taken as rows of its last axis. If
-  /// `cells` is above 1 it really has its channels first, within every that many rows.
+  /// Sets the results of a problem whose operands are of `dtype`, and takes from its epilogue what the GEMM is not to
+  /// apply. `result` is taken as rows of its last axis. If `cells` is above 1 it really has its channels first, within
+  /// every that many rows.
   SplitKReduction(Queue& queue, const detail::Plan& plan, Problem& problem, DType dtype, const View& result,
                   int cells = 1);
 
@@ -25,7 +27,7 @@ class SplitKReduction {
   int cells_, splits_;
   void* parts_ = nullptr;
   int pitch_ = 0;
-  bool relu_ = false;
+  DeviceEpilogue epilogue_;  // What the GEMM leaves to the reduction.
 };
 
 }  // namespace tapconv::cuda

@@ -37,8 +37,12 @@ template <int kVariant, Math kTileMath>
 struct Tile {
   static constexpr int kIndex = kVariant;
   static constexpr Math kMath = kTileMath;
-  using Element = std::tuple_element_t<static_cast<int>(kMath), std::tuple<half, nv_bfloat16, float, float, double>>;
-  using Sum = std::conditional_t<kMath == Math::kFloat64, double, float>;
+  /// The type of operands A and B in memory.
+  using ElementOperand =
+      std::tuple_element_t<static_cast<int>(kMath), std::tuple<half, nv_bfloat16, float, float, double>>;
+  using ElementAccumulator = std::conditional_t<kMath == Math::kFloat64, double, float>;
+  /// The type to which the sums are rounded, and that of the bias and the residual.
+  using ElementOutput = ElementOperand;
 
   static constexpr int kBlockM = detail::kVariants[kVariant].block_m;
   static constexpr int kBlockN = detail::kVariants[kVariant].block_n;
@@ -59,8 +63,8 @@ struct Tile {
 
   static constexpr int kSlabs = kBlockM / kSlabRows;
   static constexpr unsigned kAllSlabs = (1 << kSlabs) - 1;
-  static constexpr int kDepth = kLineBytes / sizeof(Element);
-  static constexpr int kChunkElements = kChunkBytes / sizeof(Element);
+  static constexpr int kDepth = kLineBytes / sizeof(ElementOperand);
+  static constexpr int kChunkElements = kChunkBytes / sizeof(ElementOperand);
   static constexpr int kSlabBytes = kSlabRows * kLineBytes;
   static constexpr int kPanelBytes = kDepth * kLineBytes;
   static constexpr int kABytes = kBlockM * kLineBytes;

@@ -20,12 +20,6 @@ struct alignas(kCount * sizeof(Element)) Vector {
   Element values[kCount];
 };
 
-/// NaN stays NaN.
-template <class Sum>
-__device__ Sum relu(Sum sum) {
-  return sum < 0 ? 0 : sum;
-}
-
 /// Calls `function` with a value of the dtype's element type.
 template <class Function>
 void with_element(DType dtype, Function function) {

@@ -2,6 +2,7 @@
 
 #include "cuda/ptx/launch.cuh"
 #include "cuda/support/elements.cuh"
+#include "cuda/support/epilogue.cuh"
 #include "cuda/support/operands.h"
 
 namespace tapconv::cuda {
@@ -11,7 +12,7 @@ namespace {
 /// parts of each.
 template <class Element, class Chunk = Vector<SumOf<Element>>>
 __global__ void add_chunks(const Chunk* from, int parts, int lanes, std::int64_t count, Divisor chunks, int width,
-                           Divisor cells, bool rectify, bool pdl_skip_wait, Element* to) {
+                           Divisor cells, detail::Activator activator, bool pdl_skip_wait, Element* to) {
   ptx::pdl_wait_and_trigger(pdl_skip_wait);
   const int across = Queue::kThreads >> (__ffs(lanes) - 1);
   const std::int64_t index = std::int64_t{blockIdx.x} * across + (threadIdx.x & (across - 1));
@@ -62,9 +63,10 @@ __global__ void add_chunks(const Chunk* from, int parts, int lanes, std::int64_t
   if (pdl_skip_wait) ptx::pdl_wait_before_exit();
   if (index >= count || lane != 0) return;
 
+  apply_epilogue(activator, sums.values);
   Vector<Element, Chunk::kSize> rounded;
 #pragma unroll
-  for (int i = 0; i < Chunk::kSize; ++i) rounded.values[i] = rectify ? relu(sums.values[i]) : sums.values[i];
+  for (int i = 0; i < Chunk::kSize; ++i) rounded.values[i] = sums.values[i];
   if (cells.value == 1 && width == chunks.value * Chunk::kSize &&
       reinterpret_cast<std::uintptr_t>(to) % sizeof(rounded) == 0) {
     reinterpret_cast<decltype(rounded)*>(to)[index] = rounded;
@@ -74,6 +76,54 @@ __global__ void add_chunks(const Chunk* from, int parts, int lanes, std::int64_t
 #pragma unroll
   for (int i = 0; i < Chunk::kSize; ++i) {
     if (column + i < width) to[(sample * width + column + i) * cells.value + cell] = rounded.values[i];
+  }
+}
+
+/// In `finish_chunks` a warp takes this many rows of two chunks, which are whole sectors of a transposed result too.
+constexpr int kFinishRows = 16;
+
+/// The reduction that finishes a dense layer's epilogue. Its result is mostly large and has one part, so a thread adds
+/// up one chunk of all parts, and any residual.
+template <class Element, class Chunk = Vector<SumOf<Element>>>
+__global__ void finish_chunks(const Chunk* from, int parts, std::int64_t rows, Divisor chunks, int width, Divisor cells,
+                              const __grid_constant__ DeviceEpilogue epilogue, Element* to) {
+  const int band = cells.value > 1 ? kFinishRows : 1;
+  std::int64_t row = cells.value > 1 ? thread_index() / kFinishRows : thread_index();
+  const int chunk = chunks.take(row);
+  row = row * band + (threadIdx.x & (band - 1));
+  std::int64_t sample = row;
+  const int cell = cells.take(sample);
+  const int column = chunk * Chunk::kSize;
+  const std::int64_t first = (sample * width + column) * cells.value + cell;
+  const int count = width - column;  // Nothing has written the parts beyond the width.
+  ptx::pdl_wait_and_trigger();
+  if (row >= rows) return;
+
+  Chunk sums{};
+  from += row * chunks.value + chunk;
+  for (int part = 0; part < parts; ++part, from += rows * chunks.value) {
+    Chunk terms{};
+    if (count >= Chunk::kSize) {
+      terms = *from;
+    } else {
+#pragma unroll
+      for (int i = 0; i < Chunk::kSize; ++i) {
+        if (i < count) terms.values[i] = from->values[i];
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < Chunk::kSize; ++i) sums.values[i] += terms.values[i];
+  }
+  apply_epilogue(epilogue, sums.values, [&](const Matrix& residual) {
+    const Element* added = reinterpret_cast<const Element*>(residual.data) + first;
+#pragma unroll
+    for (int i = 0; i < Chunk::kSize; ++i) {
+      sums.values[i] += static_cast<SumOf<Element>>(i < count ? added[std::int64_t{i} * cells.value] : Element{});
+    }
+  });
+#pragma unroll
+  for (int i = 0; i < Chunk::kSize; ++i) {
+    if (i < count) to[first + std::int64_t{i} * cells.value] = sums.values[i];
   }
 }
 
@@ -145,7 +195,14 @@ void add_parts(const Queue& queue, const void* data, int parts, int pitch, const
   with_element(result.dtype, [&]<class Element>(Element) {
     using Chunk = Vector<SumOf<Element>>;
     const int chunks = pitch / Chunk::kSize;
-    const std::int64_t count = result.shape.volume() / result.shape.back() * chunks;
+    const std::int64_t rows = result.shape.volume() / result.shape.back();
+    if (adding.epilogue.residual.data != nullptr || (parts == 1 && is_costly(adding.epilogue.activator))) {
+      return queue.launch(finish_chunks<Element>, round_up<std::int64_t>(rows, kFinishRows) * chunks,
+                          static_cast<const Chunk*>(data), parts, rows, Divisor(chunks),
+                          static_cast<int>(result.shape.back()), Divisor(adding.cells), adding.epilogue,
+                          result.as<Element>());
+    }
+    const std::int64_t count = rows * chunks;
     int lanes = 1;
     while (lanes < 128 && lanes * 5 < parts && count * lanes < queue.chip().multiprocessors * 1024) lanes *= 2;
     const auto blocks_for = [&] { return static_cast<int>(ceil_div<std::int64_t>(count * lanes, Queue::kThreads)); };
@@ -155,8 +212,8 @@ void add_parts(const Queue& queue, const void* data, int parts, int pitch, const
     const int blocks = blocks_for();
     queue.launch_as({.blocks = blocks, .threads = Queue::kThreads, .pdl_skip_wait = adding.pdl_skip_wait},
                     add_chunks<Element>, static_cast<const Chunk*>(data), parts, lanes, count, Divisor(chunks),
-                    static_cast<int>(result.shape.back()), Divisor(adding.cells), adding.relu, adding.pdl_skip_wait,
-                    result.as<Element>());
+                    static_cast<int>(result.shape.back()), Divisor(adding.cells), adding.epilogue.activator,
+                    adding.pdl_skip_wait, result.as<Element>());
   });
 }
 

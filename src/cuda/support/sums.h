@@ -10,8 +10,8 @@ namespace tapconv::cuda {
 constexpr DType sum_dtype(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kFloat32; }
 
 struct Adding {
-  int cells = 1;  ///< If above 1, every that many rows of the result are stored transposed.
-  bool relu = false;
+  int cells = 1;               ///< If above 1, every that many rows of the result are stored transposed.
+  DeviceEpilogue epilogue{};   ///< It has no bias, and any residual is laid out as the result is.
   bool pdl_skip_wait = false;  ///< As in `Launch`.
 };
 

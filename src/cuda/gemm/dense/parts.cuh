@@ -9,13 +9,15 @@ namespace tapconv::cuda {
 /// An accumulator of the output, which has its channels first or last.
 template <class Tile, int kColumns>
 struct DenseAccumulator : FeatureAccumulator<Tile, kColumns> {
-  using Element = typename Tile::Element;
+  using Output = typename Tile::ElementOutput;
 
   __device__ void start(const DenseProblem& problem, const ConvJob<Tile>& job, int /*top*/, int left) {
     this->start_from_bias(problem, job, left);
   }
 
-  __device__ void store(const DenseProblem& problem, const ConvJob<Tile>& job, int top, int left) const {
+  __device__ void store(const DenseProblem& problem, const ConvJob<Tile>& job, int top, int left) {
+    // A residual or a costly activation would spill registers here, so those are left to `SplitKReduction`.
+    apply_epilogue<true>(problem.epilogue.activator, this->sums);
     const Window& window = problem.window;
     const Results& results = problem.results;
     int down = job.down;
@@ -23,13 +25,13 @@ struct DenseAccumulator : FeatureAccumulator<Tile, kColumns> {
     const auto place = [&](unsigned row) { return window.result(phase, down * Tile::kBlockM + top + row); };
     const int column = job.group * problem.width + job.left + left;
     const int columns = problem.width - job.left - left;
+
     const auto plane = [&](Window::Place at) {
-      Element* sample =
-          static_cast<Element*>(results.data) + (at.sample * results.pitch + column) * window.result_cells;
+      Output* sample = static_cast<Output*>(results.data) + (at.sample * results.pitch + column) * window.result_cells;
       return at.cell >= 0 ? sample + at.cell : nullptr;
     };
 
-    if constexpr (sizeof(Element) == 2) {
+    if constexpr (sizeof(Output) == 2) {
       const bool in_chunks = window.axes[0].spacing * window.axes[1].spacing * window.axes[2].spacing == 1 &&
                              window.result_cells % 8 == 0 && lies_on_chunk(results.data);
       if (results.channels_first && in_chunks) {

@@ -4,7 +4,6 @@
 #include "cuda/gemm/accumulator.cuh"
 #include "cuda/gemm/sparse/feature_loader.cuh"
 #include "cuda/gemm/sparse/wgrad_loader.cuh"
-#include "cuda/support/elements.cuh"
 
 namespace tapconv::cuda {
 
@@ -23,18 +22,16 @@ struct SparseAccumulator : FeatureAccumulator<Tile, kColumns> {
 
   __device__ void store(const SparseProblem& problem, const ConvJob<Tile>& job, int /*top*/, int left) {
     left += job.left;
-    if (problem.epilogue.residual.data != nullptr && job.split == 0) add_residual(problem, job.group, left);
-    if (problem.epilogue.relu) {
-#pragma unroll
-      for (auto& sum : this->sums) sum = relu(sum);
-    }
+    apply_epilogue(problem.epilogue, this->sums, [&](const Matrix& /*residual*/) {
+      if (job.split == 0) add_residual(problem, job.group, left);
+    });
     const std::int64_t first = job.split * problem.results.split_pitch + job.group * problem.width + left;
     this->store_rows(problem.results, first, rows, problem.width - left);
   }
 
  private:
   __device__ void add_residual(const SparseProblem& problem, int group, int left) {
-    using Element = typename Tile::Element;
+    using Output = typename Tile::ElementOutput;
     const Matrix& residual = problem.epilogue.residual;
     const int column = left + threadIdx.x % 4 * 2;
 #pragma unroll
@@ -42,14 +39,14 @@ struct SparseAccumulator : FeatureAccumulator<Tile, kColumns> {
       if (kColumns > 128 && rows[half] < 0)
         continue;  // Without a branch, both halves' loads would crowd the registers.
       const auto* from =
-          reinterpret_cast<const Element*>(displaced(residual.group(group), rows[half], residual.row_bytes));
+          reinterpret_cast<const Output*>(displaced(residual.group(group), rows[half], residual.row_bytes));
       const int columns = rows[half] >= 0 ? problem.width - column : 0;
 #pragma unroll
       for (int n = 0; n < kColumns; n += 8) {
-        Pair<Element> pair{};
-        if (n < columns) pair = *reinterpret_cast<const Pair<Element>*>(from + column + n);
-        this->sums[n / 2 + 2 * half] += static_cast<typename Tile::Sum>(pair.first);
-        this->sums[n / 2 + 2 * half + 1] += static_cast<typename Tile::Sum>(pair.second);
+        Pair<Output> pair{};
+        if (n < columns) pair = *reinterpret_cast<const Pair<Output>*>(from + column + n);
+        this->sums[n / 2 + 2 * half] += static_cast<typename Tile::ElementAccumulator>(pair.first);
+        this->sums[n / 2 + 2 * half + 1] += static_cast<typename Tile::ElementAccumulator>(pair.second);
       }
     }
   }

@@ -202,8 +202,9 @@ __global__ void __launch_bounds__(Tile::kMathWarpgroups* kWarpgroupThreads, 1)
 
   ptx::pdl_wait_and_trigger();
   Slabs<Tile> slabs(problem);
-  const auto* given = reinterpret_cast<const typename Tile::Element*>(problem.epilogue.bias.data);
-  const auto own_bias = given != nullptr && threadIdx.x < problem.width ? given[threadIdx.x] : typename Tile::Element{};
+  const auto* given = reinterpret_cast<const typename Tile::ElementOutput*>(problem.epilogue.bias.data);
+  const auto own_bias =
+      given != nullptr && threadIdx.x < problem.width ? given[threadIdx.x] : typename Tile::ElementOutput{};
   load_weights<Tile>(problem, lane, reinterpret_cast<int*>(shared));
   if (threadIdx.x < Tile::kBlockN) bias[threadIdx.x] = own_bias;
   ptx::fence_async_proxy();

@@ -32,7 +32,8 @@ struct TiledJob {
 template <class Tile>
 class TiledLoader : public Copier {
   /// Elements are only moved, so their bits will do.
-  using Bits = std::conditional_t<sizeof(typename Tile::Element) == 2, std::uint16_t, typename Tile::Element>;
+  using Bits =
+      std::conditional_t<sizeof(typename Tile::ElementOperand) == 2, std::uint16_t, typename Tile::ElementOperand>;
 
  public:
   struct Operand {

@@ -35,7 +35,7 @@ struct TiledProblem {
 
   /// The product is repeated for each sample, with b and c moved on by these many elements.
   std::int64_t b_sample_pitch = 0, c_sample_pitch = 0;
-  const void* bias = nullptr;  ///< A value for each row of a piece of c.
+  DeviceEpilogue epilogue;  ///< As in `Samples`.
 
   int tiles_down = 0, tiles_across = 0, stages = 0, jobs = 0;
 
@@ -54,5 +54,6 @@ struct TiledProblem {
   [[nodiscard]] __host__ __device__ const Cut* column_cuts() const { return row_cuts() + heights; }
   [[nodiscard]] __host__ __device__ const Cut* depth_cuts() const { return column_cuts() + widths; }
 };
+static_assert(sizeof(TiledProblem) < 4096);
 
 }  // namespace tapconv::cuda

@@ -2,11 +2,13 @@
 
 #include <cstring>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #include "cuda/gemm/tiled/pieces.cuh"
 #include "cuda/ptx/launch.cuh"
 #include "cuda/support/elements.cuh"
+#include "cuda/support/epilogue.cuh"
 #include "cuda/support/sums.h"
 
 namespace tapconv::cuda {
@@ -50,7 +52,8 @@ const Piece* upload(Queue& queue, std::span<const uint4> directory) {
 
 /// The tiled product's split-K reduction: adds up the parts in order, a thread to a result.
 template <class Element>
-__global__ void add_tiled_parts(const __grid_constant__ TiledProblem problem, int block_m, int block_n) {
+__global__ void add_tiled_parts(const __grid_constant__ TiledProblem problem, int block_m, int block_n,
+                                detail::Activator activator) {
   const std::int64_t columns = std::int64_t{problem.tiles_across} * block_n;
   const std::int64_t rows = std::int64_t{problem.tiles_down} * block_m;
   const std::int64_t place = thread_index() % (rows * columns);
@@ -63,12 +66,13 @@ __global__ void add_tiled_parts(const __grid_constant__ TiledProblem problem, in
   if (row >= down.extent || column >= across.extent) return;
 
   const auto* part = static_cast<const SumOf<Element>*>(problem.parts) + sample * problem.splits.value * rows * columns;
-  SumOf<Element> sum = 0;
+  SumOf<Element> sum[1] = {};
 #pragma unroll 16
-  for (int split = 0; split < problem.splits.value; ++split) sum += part[split * rows * columns + place];
+  for (int split = 0; split < problem.splits.value; ++split) sum[0] += part[split * rows * columns + place];
+  apply_epilogue(activator, sum);
   const Piece piece = load(problem.c()[std::int64_t{down.cut} * problem.widths + across.cut]);
   reinterpret_cast<Element*>(piece.data)[sample * problem.c_sample_pitch + (down.first + row) * piece.line_pitch +
-                                         (across.first + column) * piece.element_pitch] = sum;
+                                         (across.first + column) * piece.element_pitch] = sum[0];
 }
 
 /// Writes a problem's directory and tensor maps.
@@ -159,7 +163,7 @@ void tiled_matmul(Queue& queue, const TiledCall& call, const Samples& samples) {
                        .depths = static_cast<int>(depths.size()),
                        .b_sample_pitch = samples.b_pitch,
                        .c_sample_pitch = samples.c_pitch,
-                       .bias = samples.bias};
+                       .epilogue = samples.epilogue};
 
   Builder builder(problem, call, variant);
   for (std::size_t i = 0; i < a.size(); ++i) {
@@ -181,10 +185,13 @@ void tiled_matmul(Queue& queue, const TiledCall& call, const Samples& samples) {
   problem.splits = Divisor(plan.splits);
   problem.jobs = tiles * plan.splits;
   if (plan.splits > 1) problem.parts = queue.scratch(plan.splits * results * size_of(sum_dtype(method.dtype)));
+  // With several splits it is the reduction that activates.
+  const detail::Activator activator =
+      plan.splits > 1 ? std::exchange(problem.epilogue.activator, {}) : detail::Activator{};
   launch(queue, plan, math_for(method.dtype, method.allow_tf32), problem.jobs, &problem);
   if (plan.splits == 1) return;
   with_element(method.dtype, [&]<class Element>(Element) {
-    queue.launch(add_tiled_parts<Element>, results, problem, variant.cluster_m(), variant.block_n);
+    queue.launch(add_tiled_parts<Element>, results, problem, variant.cluster_m(), variant.block_n, activator);
   });
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/dense_call.h"
+#include "cuda/gemm/problem.h"
 #include "cuda/support/runtime.h"
 
 namespace tapconv::cuda {
@@ -12,7 +13,9 @@ namespace tapconv::cuda {
 struct Samples {
   int count = 1;
   std::int64_t b_pitch = 0, c_pitch = 0;
-  const void* bias = nullptr;  ///< A value for each row of c.
+  /// Only for a c of one piece, whose rows are contiguous and whole chunks. The bias has a value for each row of c, and
+  /// the residual is laid out as c is.
+  DeviceEpilogue epilogue{};
 };
 
 detail::Plan plan_tiled(const detail::Chip& chip, const detail::TiledCall& call, int samples);
