@@ -80,17 +80,18 @@ struct Results {
   bool channels_first = false;   ///< Whether a dense layer's features go to [samples, pitch, cells] instead.
 };
 
-/// The implicit GEMM of a convolution (see `Product`), without its map.
+/// The implicit GEMM of a convolution (see `Product`), without its map. The fields' offsets decide how the
+/// compiler groups its loads of them, so a change here can move the registers and spills of every kernel.
 struct Problem {
   Matrix source;  ///< The rows that the map names.
   int taps = 0;
+  int groups = 1;
   /// The operand that is not gathered. For `kFeatures` it is the weights [groups * width, taps * channels], in which a
   /// "row" is one tap's channels. For `kWgrad` it is the output's gradient [rows, groups * width].
   Matrix dense;
   /// For an input's gradient, `dense` may instead be the layer's weights as they lie, [channels, taps * width], and
   /// `mirrored` reverses their taps. See `Variant::transposes_weights`.
   bool transposed = false, mirrored = false;
-  int groups = 1;
   int width = 0;            ///< The GEMM's N: the columns of one group's results.
   DeviceEpilogue epilogue;  ///< Only for features. The first split adds the bias and any residual.
   /// [rows, groups * width] for features; [groups * width, taps * channels] for a weight gradient.

@@ -230,8 +230,13 @@ __global__ void __launch_bounds__(Tile::kMathWarpgroups* kWarpgroupThreads, 1)
       } while (++word < table.words());
     };
     add_pass(std::false_type{}, 0);
-    for (int pass = 1; __any_sync(kWholeWarp, pass <= depth); ++pass) add_pass(std::true_type{}, pass);
-    accumulator.store(problem, job, 0, 0);
+    for (int pass = 1; __any_sync(kWholeWarp, pass <= depth); ++pass) {
+      add_pass(std::true_type{}, pass);
+      // Reading the output rows again frees their registers during this rare pass, which needs the most.
+      ptx::load_global(accumulator.rows, table.outputs + slot, true);
+    }
+    // The first column is zero, as the grid is flat. Given a constant, the compiler spills registers in `resident32`.
+    accumulator.store(problem, job, 0, static_cast<int>(blockIdx.z));
   }
 }
 
