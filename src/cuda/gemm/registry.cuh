@@ -1,14 +1,10 @@
 // Instantiates a pipeline for each row of the table of variants.
-//
-// A pipeline is a template over a tile, to which each kind of addressing adds its `Problem`, `Job`, `Loader` and
-// `Accumulator`. A loader works in two steps, which lets a pipeline read a map ahead of the rows that it names: `next`
-// finds what one stage holds, and `copy` starts that stage's copies. A lone warp issues an instruction only every few
-// cycles, so both are kept short and free of branches.
 #pragma once
 
 #include <array>
 #include <utility>
 
+#include "cuda/gemm/concepts.cuh"
 #include "cuda/gemm/tile.cuh"
 
 namespace tapconv::cuda {

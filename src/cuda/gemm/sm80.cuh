@@ -89,6 +89,7 @@ class WarpTile {
   static constexpr int kAccumulators = Tile::kBlockM * kWarpsAcross / 4 / 16;
   // True float32 takes three products for each slice, which is work enough for one iteration without unrolling.
   static constexpr int kUnroll = Tile::kMath == Math::kFloat32 ? 1 : kSlices;
+  static_assert(AccumulatingTile<Tile, kColumns>);
 
  public:
   __device__ WarpTile(const Problem& problem, const Job& job)
@@ -127,6 +128,7 @@ class WarpTile {
 template <class Tile>
 __global__ void __launch_bounds__(kLoadThreads, Tile::kBlocks)
     product(const __grid_constant__ typename Tile::Problem problem) {
+  static_assert(StagedTile<Tile>);
   extern __shared__ __align__(1024) std::byte shared[];
   const auto base = ptx::keep(__cvta_generic_to_shared(shared));
   ptx::pdl_wait_and_trigger(pdl_skips_wait<Tile>(problem));

@@ -255,6 +255,8 @@ inline constexpr int kThreads = (Tile::kMathWarpgroups + 1) * kWarpgroupThreads;
 template <class Tile>
 __global__ void __launch_bounds__(kThreads<Tile>, Tile::kBlocks)
     product(const __grid_constant__ typename Tile::Problem problem) {
+  static_assert(StagedTile<Tile> && AccumulatingTile<Tile, Tile::kBlockN>);
+  static_assert(ProducerLoader<typename Tile::Loader, typename Tile::Job>);
   // If an even share of the registers cannot hold the sums, the producer gives up some of its own.
   constexpr int kEven = 65536 / (kThreads<Tile> * Tile::kBlocks) / 8 * 8;
   constexpr int kOtherRegisters = Tile::kBlocks == 1 ? 56 : Tile::kClustersSplits ? 48 : 40;

@@ -194,6 +194,7 @@ class Slabs {
 template <class Tile>
 __global__ void __launch_bounds__(Tile::kMathWarpgroups* kWarpgroupThreads, 1)
     product(const __grid_constant__ SparseProblem problem) {
+  static_assert(AccumulatingTile<Tile, Tile::kBlockN>);
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ __align__(8) float bias[Tile::kBlockN];
   const std::uint32_t weights = ptx::keep(__cvta_generic_to_shared(shared));
