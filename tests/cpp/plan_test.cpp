@@ -6,8 +6,10 @@
 #include <array>
 #include <bit>
 #include <set>
+#include <tuple>
 #include <utility>
 
+#include "cuda/plan/describe.h"
 #include "cuda/plan/row_order.h"
 #include "support.h"
 
@@ -16,14 +18,15 @@ namespace {
 
 using namespace detail;
 
-constexpr Chip kHopper{.multiprocessors = 132, .hopper = true, .shared_bytes = 228 * 1024};
-constexpr Chip kAmpere{.multiprocessors = 28, .hopper = false, .shared_bytes = 100 * 1024};
+constexpr Chip kH100{.multiprocessors = 132, .architecture = &kHopper, .shared_bytes = 228 * 1024};
+constexpr Chip kRtx3060{.multiprocessors = 28, .architecture = &kAmpere, .shared_bytes = 100 * 1024};
 
 bool is_usable(const Variant& variant, const Chip& chip, const ProductShape& shape) {
   const bool narrow = shape.channels * size_of(shape.math) <= kBundleBytes && shape.width <= variant.block_n &&
                       shape.taps * shape.channels * size_of(shape.math) * variant.block_n < chip.shared_bytes;
   return variant.addressing == shape.addressing && variant.product == shape.product && variant.supports(shape.math) &&
-         (chip.hopper || variant.pipeline == Pipeline::kSm80) && (narrow || variant.pipeline != Pipeline::kResident);
+         (chip.architecture->wgmma || variant.pipeline == Pipeline::kSm80) &&
+         (narrow || variant.pipeline != Pipeline::kResident);
 }
 
 struct Size {
@@ -35,10 +38,10 @@ struct Size {
 /// Calls `body(chip, shape)` for each chip, product and math at this size.
 template <class Body>
 void for_each_product(const Size& size, const Body& body) {
-  for (const Chip& chip : {kHopper, kAmpere}) {
+  for (const Chip& chip : {kH100, kRtx3060}) {
     for (const Product product : {Product::kFeatures, Product::kWgrad}) {
       for (const Math math : {Math::kFloat16, Math::kBFloat16, Math::kTf32, Math::kFloat32, Math::kFloat64}) {
-        SCOPED_TRACE(testing::Message() << "hopper " << chip.hopper << ", product " << int(product) << ", math "
+        SCOPED_TRACE(testing::Message() << chip.architecture->name << ", product " << int(product) << ", math "
                                         << int(math) << ", rows " << size.rows);
         body(chip, ProductShape{.product = product,
                                 .math = math,
@@ -123,7 +126,7 @@ TEST(Plan, SplitsFeaturesOfFewRowsAndWeightsOfMany) {
 TEST(Plan, KeepsWeightsResidentOnlyWhereTheyFit) {
   const auto name = [](int taps, int channels, int width, int groups = 1) {
     const ProductShape shape{.rows = 100000, .taps = taps, .channels = channels, .width = width, .groups = groups};
-    return kVariants.at(plan_product(kHopper, shape, {}).variant).name;
+    return kVariants.at(plan_product(kH100, shape, {}).variant).name;
   };
   EXPECT_EQ(name(27, 16, 16), "sm90/resident16");
   EXPECT_EQ(name(27, 32, 33), "sm90/resident64");
@@ -186,7 +189,7 @@ TEST(Plan, RegroupsOnlyWhatTheKernelsCan) {
 TEST(Plan, RegroupsWideLayersOnFewRows) {
   const auto regroups = [](std::int64_t rows, int channels) {
     const ProductShape shape{.rows = rows, .taps = 27, .channels = channels, .width = channels, .submanifold = true};
-    return plan_product(kHopper, shape, {}).regrouped;
+    return plan_product(kH100, shape, {}).regrouped;
   };
   EXPECT_TRUE(regroups(10000, 1024));
   EXPECT_FALSE(regroups(10000, 64));
@@ -195,18 +198,77 @@ TEST(Plan, RegroupsWideLayersOnFewRows) {
 
 TEST(Plan, CountsOnlyTheBlocksWhoseStagesFitTheChip) {
   for (const Variant& variant : kVariants) {
-    EXPECT_EQ(blocks_on(kHopper, variant), variant.blocks) << variant.name;
+    EXPECT_EQ(blocks_on(kH100, variant), variant.blocks) << variant.name;
     if (variant.name == "sm80/128x128") {
-      EXPECT_EQ(blocks_on(kAmpere, variant), 1);
+      EXPECT_EQ(blocks_on(kRtx3060, variant), 1);
     }
   }
 }
 
+TEST(Architecture, OnlyHopperRunsWgmmaAndPdlAndIsFitted) {
+  for (const auto& [major, minor, name] : {std::tuple{8, 0, "ampere"},
+                                           {8, 6, "ampere"},
+                                           {8, 9, "ada"},
+                                           {9, 0, "hopper"},
+                                           {10, 0, "blackwell"},
+                                           {12, 0, "blackwell"}}) {
+    const Architecture& architecture = architecture_of(major, minor);
+    EXPECT_EQ(architecture.name, name);
+    for (const bool trait : {architecture.wgmma, architecture.pdl, architecture.fitted})
+      EXPECT_EQ(trait, major == 9) << name;
+  }
+}
+
+TEST(Plan, FollowsItsArchitecturesCosts) {
+  const ProductShape shape{.rows = 64, .taps = 27, .channels = 1024, .width = 64};
+  Architecture slow = kAmpere;
+  slow.costs.reduction_latency = 1e9;
+  Chip chip = kRtx3060;
+  const Plan usual = plan_product(chip, shape, {});
+  chip.architecture = &slow;
+  const Plan whole = plan_product(chip, shape, {});
+  EXPECT_GT(usual.splits, 1);
+  EXPECT_EQ(whole.splits, 1);
+  EXPECT_GT(usual.cycles, 0);
+  EXPECT_GT(whole.cycles, usual.cycles);
+}
+
+TEST(Describe, GivesTheShapeKernelFlagsAndCycles) {
+  ProductShape shape{.rows = 900, .taps = 27, .channels = 64, .width = 96, .groups = 2};
+  Plan plan = plan_product(kH100, shape, {.kernel = "sm80/128x64"});
+  plan = {.variant = plan.variant, .splits = 4, .clustered = true, .cycles = 12345.6};
+  EXPECT_EQ(describe(kH100, shape, plan),
+            "sparse features float16 rows=900 taps=27 channels=64 width=96 groups=2: sm80/128x64 splits=4 clustered "
+            "cycles=12346");
+  plan = {.variant = plan.variant, .persistent = true, .packed = true, .regrouped = true, .cycles = 7};
+  EXPECT_TRUE(describe(kRtx3060, shape, plan)
+                  .ends_with(": sm80/128x64 splits=1 persistent packed regrouped cycles=7 (not fitted to ampere)"));
+  shape = {.rows = 900, .taps = 27, .channels = 16, .width = 16};
+  EXPECT_TRUE(describe(kH100, shape, plan_product(kH100, shape, {}))
+                  .ends_with(": sm90/resident16 splits=1 persistent cycles=unknown"));
+}
+
+TEST(Describe, CoversTiledProductsAndDirectKernels) {
+  const std::array heights{100, 28};
+  const std::array widths{7};
+  EXPECT_EQ(describe({.addressing = Addressing::kTiled,
+                      .math = Math::kTf32,
+                      .channels = 50,
+                      .groups = 3,
+                      .heights = heights,
+                      .widths = widths}),
+            "tiled tf32 m=128 n=7 k=50 samples=3");
+  const ProductShape shape{Addressing::kDense, Product::kWgrad, Math::kFloat64, 3136, 9, 1, 1, 32};
+  EXPECT_EQ(describe(shape, "direct/8x4", 5),
+            "dense wgrad float64 rows=3136 taps=9 channels=1 width=1 groups=32: direct/8x4 splits=5 cycles=unknown");
+}
+
 TEST(VariantNames, AreThoseThatTheChipRunsEachOnce) {
-  for (const Chip& chip : {kHopper, kAmpere}) {
+  for (const Chip& chip : {kH100, kRtx3060}) {
     const std::vector<std::string> names = variant_names(chip);
     for (const Variant& variant : kVariants) {
-      EXPECT_EQ(std::ranges::count(names, variant.name), chip.hopper || variant.pipeline == Pipeline::kSm80 ? 1 : 0);
+      EXPECT_EQ(std::ranges::count(names, variant.name),
+                chip.architecture->wgmma || variant.pipeline == Pipeline::kSm80 ? 1 : 0);
     }
   }
 }

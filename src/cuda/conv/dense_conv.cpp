@@ -7,6 +7,7 @@
 #include "cuda/conv/narrow.h"
 #include "cuda/gemm/split_k.h"
 #include "cuda/gemm/tiled/tiled_matmul.h"
+#include "cuda/plan/describe.h"
 #include "cuda/support/operands.h"
 #include "cuda/support/sums.h"
 
@@ -83,20 +84,23 @@ Operand weight_of(const DenseCall& call, const DenseArray& array) {
 }
 
 /// `channels` and `width` are those of one group.
-detail::Plan plan_for(const detail::Chip& chip, const DenseCall& call, Product product, std::span<const Window> windows,
-                      int channels, int width) {
+detail::ProductShape shape_of(const DenseCall& call, Product product, std::span<const Window> windows, int channels,
+                              int width) {
   const Method& method = call.method;
   const Window& window = windows.front();
   int taps = 1;
   for (const Window::Phase& phase : window.phases) taps = std::max(taps, phase.tap_count);
-  const detail::ProductShape shape{.addressing = Addressing::kDense,
-                                   .product = product,
-                                   .math = math_for(method.dtype, method.allow_tf32),
-                                   .rows = std::int64_t{window.rows} * window.phase_count.value,
-                                   .taps = taps,
-                                   .channels = round_up(channels, kChunkBytes / size_of(method.dtype)),
-                                   .width = width,
-                                   .groups = call.shape.groups};
+  return {.addressing = Addressing::kDense,
+          .product = product,
+          .math = math_for(method.dtype, method.allow_tf32),
+          .rows = std::int64_t{window.rows} * window.phase_count.value,
+          .taps = taps,
+          .channels = round_up(channels, kChunkBytes / size_of(method.dtype)),
+          .width = width,
+          .groups = call.shape.groups};
+}
+
+detail::Plan plan_for(const detail::Chip& chip, const detail::ProductShape& shape, const Method& method) {
   return plan_product(chip, shape, {.kernel = method.kernel, .splits = method.splits});
 }
 
@@ -107,7 +111,9 @@ void run(Queue& queue, const DenseCall& call, Product product, DenseProblem& pro
   problem.taps = call.shape.taps();
   problem.groups = call.shape.groups;
   problem.width = (product == Product::kFeatures ? result.channels : result.samples) / problem.groups;
-  const detail::Plan plan = plan_for(queue.chip(), call, product, windows, channels, problem.width);
+  const detail::ProductShape shape = shape_of(call, product, windows, channels, problem.width);
+  const detail::Plan plan = plan_for(queue.chip(), shape, method);
+  queue.log([&] { return describe(queue.chip(), shape, plan); });
   const View rows{result.array.data, method.dtype, method.device, {result.samples, result.cells, result.channels}};
   const SplitKReduction reduction(queue, plan, problem, method.dtype, rows,
                                   result.array.channels_last ? 1 : result.cells);
@@ -194,10 +200,10 @@ std::string dense_kernel(const detail::Chip& chip, const DenseCall& call) {
   if (is_narrow(call)) return std::string(narrow_kernel(chip, call));
   const DenseShape& shape = call.shape;
   const auto pointwise = Pointwise::find(call, call.input, call.output, false);
-  const detail::Plan plan = pointwise ? plan_tiled(chip, pointwise->call(), shape.samples)
-                                      : plan_for(chip, call, Product::kFeatures, std::array{forward_window(shape)},
-                                                 shape.group_inputs(), shape.group_outputs());
-  return std::string(detail::kVariants[plan.variant].name);
+  const detail::ProductShape product = pointwise ? tiled_shape(pointwise->call(), shape.samples)
+                                                 : shape_of(call, Product::kFeatures, std::array{forward_window(shape)},
+                                                            shape.group_inputs(), shape.group_outputs());
+  return std::string(detail::kVariants[plan_for(chip, product, call.method).variant].name);
 }
 
 }  // namespace tapconv::cuda

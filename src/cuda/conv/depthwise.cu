@@ -2,6 +2,7 @@
 
 #include "cuda/conv/channel_sums.cuh"
 #include "cuda/conv/patch_stream.cuh"
+#include "cuda/plan/describe.h"
 #include "cuda/ptx/launch.cuh"
 #include "cuda/support/epilogue.cuh"
 #include "cuda/support/operands.h"
@@ -228,11 +229,26 @@ __global__ void __launch_bounds__(Queue::kThreads, PatchStream::kResidentBlocks)
   parts[(share * std::int64_t{taps} + block_tap + tap) * grad.chunks() + chunk] = total;
 }
 
+/// `features` has a row for each of the table's outputs.
+void log_launch(const Queue& queue, detail::Product product, const Table& table, const View& features, int splits) {
+  queue.log([&] {
+    const detail::ProductShape shape{.product = product,
+                                     .math = math_for(features.dtype, false),
+                                     .rows = features.shape[0],
+                                     .taps = table.taps,
+                                     .channels = 1,
+                                     .width = 1,
+                                     .groups = static_cast<int>(features.shape[1])};
+    return describe(shape, table.patches != nullptr ? "depthwise/patches" : "depthwise/table", splits);
+  });
+}
+
 }  // namespace
 
 void depthwise(Queue& queue, const Gathered& gathered, const View& weight, bool mirrored,
                const DeviceEpilogue& epilogue, const View& result) {
   const StreamPlan plan = PatchStream::plan(queue.chip(), gathered, 1, (1 + Patch::kMostTaps) * kLineBytes);
+  log_launch(queue, detail::Product::kFeatures, gathered.table, result, 1);
   with_element(result.dtype, [&]<class Element>(Element) {
     const auto launch = [&]<class Weights>(const Weights& weights) {
       queue.launch_as({plan.shares * plan.bands.count, Queue::kThreads, plan.shared_bytes},
@@ -248,6 +264,7 @@ void depthwise_weight_grad(Queue& queue, const Gathered& gathered, const View& o
   const int taps = gathered.table.taps;
   const int tap_groups = ceil_div(taps, kBlockTaps);
   const StreamPlan plan = PatchStream::plan(queue.chip(), gathered, tap_groups, 0);
+  log_launch(queue, detail::Product::kWgrad, gathered.table, output_grad, plan.shares);
   const Matrix grad = as_matrix(queue, output_grad);
   with_element(output_grad.dtype, [&]<class Element>(Element) {
     auto* parts = queue.scratch<Sums<Element>>(std::int64_t{plan.shares} * taps * grad.chunks());

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "cuda/conv/narrow_kernels.cuh"
+#include "cuda/plan/describe.h"
 #include "cuda/support/operands.h"
 #include "cuda/support/sums.h"
 
@@ -99,6 +100,21 @@ Weights readable_weights(Queue& queue, const DenseCall& call, bool channels_last
   return {transposed.data, shape.group_outputs(), 1, shape.taps() * pitch, pitch};
 }
 
+void log_launch(const Queue& queue, const DenseCall& call, detail::Product product, const Pass& pass, bool wide,
+                int splits) {
+  queue.log([&] {
+    const detail::ProductShape shape{.addressing = Addressing::kDense,
+                                     .product = product,
+                                     .math = math_for(call.method.dtype, false),
+                                     .rows = std::int64_t{pass.window.rows} * pass.window.phase_count.value,
+                                     .taps = call.shape.taps(),
+                                     .channels = pass.group_sources,
+                                     .width = pass.group_results.value,
+                                     .groups = call.shape.groups};
+    return describe(shape, kNarrowKernels[wide ? 1 : 0], splits);
+  });
+}
+
 void convolve(Queue& queue, const DenseCall& call, const DenseArray& inputs, std::span<const Window> windows,
               bool adjoint) {
   const bool channels_last = (adjoint ? call.output : inputs).channels_last;
@@ -106,6 +122,7 @@ void convolve(Queue& queue, const DenseCall& call, const DenseArray& inputs, std
   if (adjoint) std::swap(weights.result_pitch, weights.source_pitch);
   for (const Window& window : windows) {
     with_pass(queue, call, inputs, window, adjoint, [&]<class Element, class Box>(Element, Box, const Pass& pass) {
+      log_launch(queue, call, detail::Product::kFeatures, pass, Box::kColumns > 1, 1);
       const auto threads = round_up<std::int64_t>(std::int64_t{pass.boxes()} * pass.channels, Queue::kThreads);
       queue.launch(narrow::convolve<Element, Box>, threads * window.phase_count.value, pass,
                    Divisor(channels_last ? pass.channels : 1), Divisor(channels_last ? 1 : pass.channels), weights,
@@ -144,6 +161,7 @@ void narrow_weight_grad(Queue& queue, const DenseCall& call, const DenseArray& w
                            shape.group_inputs() * ceil_div(pass.channels, near);
         const int shares = std::min(ceil_div(kBlocksPerMultiprocessor * queue.chip().multiprocessors, blocks),
                                     (pass.boxes() - 1) / (Queue::kThreads / near * kFewestBoxes) + 1);
+        log_launch(queue, call, detail::Product::kWgrad, pass, Box::kColumns > 1, shares);
         auto* parts = queue.scratch<SumOf<Element>>(std::int64_t{shares} * pitch);
         queue.launch(narrow::correlate<Element, Box>, std::int64_t{blocks} * shares * Queue::kThreads, pass, near,
                      shares, weights_in(weight_grad, shape), pitch, parts);

@@ -8,6 +8,7 @@
 #include "cuda/gemm/split_k.h"
 #include "cuda/maps/pairs.h"
 #include "cuda/maps/regroup.h"
+#include "cuda/plan/describe.h"
 #include "cuda/plan/plan.h"
 #include "cuda/support/operands.h"
 #include "cuda/support/sums.h"
@@ -44,7 +45,9 @@ struct Planned {
               .groups = options.groups,
               .followed = setting.followed,
               .submanifold = setting.submanifold},
-        plan(plan_product(queue.chip(), shape, options)) {}
+        plan(plan_product(queue.chip(), shape, options)) {
+    queue.log([&] { return describe(queue.chip(), shape, plan); });
+  }
 
   /// For an input's gradient: whether TMA can load the layer's weights in place, which spares a transposed copy.
   [[nodiscard]] bool can_read_transposed(const View& weight) const {

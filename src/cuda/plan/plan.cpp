@@ -8,54 +8,26 @@
 namespace tapconv::detail {
 namespace {
 
-// The cost model, in a multiprocessor's cycles. Its constants are a fit to an H100's times for every variant and many
-// splits, on scans and surfaces of 800 to 2 million rows and 16 to 1024 channels.
+// The cost model. What it assumes of maps is here, and what it assumes of a chip is in architecture.h.
 
 /// The share of a sum's stages that a tile does not skip. Only the GPU knows the real one.
 constexpr double kTypicalDensity = 0.55;
 /// With at most this many rows, tiles of features skip few taps, whatever the order of the rows.
 constexpr int kMostFullRows = 1024;
-/// What a block that has a multiprocessor to itself waits for, in each stage and in each job.
-constexpr double kStageLatency = 290;
-constexpr double kJobLatency = 2500;
-constexpr double kCyclesPerResult = 0.15;
-/// The share of a job for which the last blocks run alone.
-constexpr double kTail = 0.4;
-/// Adding up the splits: a launch, and then bytes at a rate for the whole chip.
-constexpr double kAddingLatency = 3500;
-constexpr double kAddingBytesPerCycle = 1750;
-/// A small tiled product is bound by the host, whose time for that launch and its memory therefore counts too.
-constexpr double kTiledAddingLatency = 14000;
-/// Adding up the splits within a cluster.
-constexpr double kClusterAddingLatency = 1500;
-/// A cluster lies within one group of multiprocessors, so large ones can use only this share of the chip.
-constexpr double kClusterReach = 0.875;
-/// Rows in use beyond the cache's size slow every stage, by up to half at this many bytes.
-constexpr double kThrashingBytes = 2e8;
-/// Sparse jobs are unequal, so it pays to start loading the next in the same block only up to this many stages.
-constexpr double kShortJobStages = 24;
-/// From this many waves on, a product that follows can even out what the longest jobs leave.
-constexpr double kEvenWaves = 1.9;
-/// Narrower weight gradients are bound by their loads, which packing the pairs does not lessen.
-constexpr int kNarrowestPacked = 256;
-/// On shorter rows, storing and adding the parts costs more than regrouping saves.
-constexpr int kShortestRegroupedBytes = 1536;
-/// Regrouped jobs are unequal, so it takes this many waves to even them out.
-constexpr double kRegroupedWaves = 5;
-/// With fewer waves of whole tiles, those jobs would be too short to pay for their parts.
-constexpr double kLeastRegroupedWaves = 0.75;
 
-/// A line costs more when threads gather it than when TMA loads it.
-double loading_cycles(const Variant& variant) {
+double loading_cycles(const Costs& costs, const Variant& variant) {
   if (variant.addressing == Addressing::kTiled)
-    return 1.5 * (variant.block_m + 1.0 * variant.block_n / variant.cluster);
-  return 2.2 * variant.block_m + (variant.product == Product::kFeatures ? 0.4 : 1.6) * variant.block_n;
+    return costs.tiled_line * (variant.block_m + 1.0 * variant.block_n / variant.cluster);
+  return costs.gathered_line * variant.block_m +
+         (variant.product == Product::kFeatures ? costs.weight_line : costs.gradient_line) * variant.block_n;
 }
 
-double stage_cycles(const Variant& variant, Math math) {
-  const double slowdown = variant.pipeline == Pipeline::kSm90 ? 1 : math == Math::kFloat32 ? 9 : 2.3;
-  const double multiplying = variant.block_m * variant.block_n / 32.0 * slowdown;
-  const double loading = loading_cycles(variant);
+double stage_cycles(const Costs& costs, const Variant& variant, Math math) {
+  const double slowdown = variant.pipeline == Pipeline::kSm90 ? 1
+                          : math == Math::kFloat32            ? costs.float32_slowdown
+                                                              : costs.mma_slowdown;
+  const double multiplying = variant.block_m * variant.block_n / costs.results_per_cycle * slowdown;
+  const double loading = loading_cycles(costs, variant);
   return std::sqrt(multiplying * multiplying + loading * loading);
 }
 
@@ -71,10 +43,11 @@ class Tiling {
  public:
   Tiling(const Chip& chip, const Variant& variant, const ProductShape& shape)
       : chip_(chip),
+        costs_(chip.architecture->costs),
         variant_(variant),
         shape_(shape),
         blocks_(blocks_on(chip, variant)),
-        stage_cycles_(stage_cycles(variant, shape.math)) {
+        stage_cycles_(stage_cycles(costs_, variant, shape.math)) {
     const bool features = shape.product == Product::kFeatures;
     const auto fan_in = static_cast<double>(shape.taps * shape.channels);
     const auto rows = static_cast<double>(std::max<std::int64_t>(shape.rows, 1));
@@ -100,7 +73,7 @@ class Tiling {
   /// A cluster waits until there is room for all of it, so it suits only one wave.
   [[nodiscard]] bool clusters(int splits) const {
     return variant_.clusters_splits() && splits > 1 && splits <= kMostClusteredSplits && (splits & (splits - 1)) == 0 &&
-           tile_waves() * splits <= (splits > 2 ? kClusterReach : 1);
+           tile_waves() * splits <= (splits > 2 ? costs_.cluster_reach : 1);
   }
 
   [[nodiscard]] double job_stages(int splits) const {
@@ -112,28 +85,28 @@ class Tiling {
     const double resident = std::min<double>(std::ceil(jobs), blocks_);
     const double stages = job_stages(splits);
     const double busy =
-        stages * stage_cycles_ * cache_slowdown(splits) + kCyclesPerResult * variant_.block_m * variant_.block_n;
-    const double job = busy * resident + stages * kStageLatency + kJobLatency;
+        stages * stage_cycles_ * cache_slowdown(splits) + costs_.result * variant_.block_m * variant_.block_n;
+    const double job = busy * resident + stages * costs_.stage_latency + costs_.job_latency;
     // Jobs of unequal length fill a second wave's gaps only in part.
     double waves = std::max(jobs / resident, 1.0);
     if (waves < 2) waves = (waves + std::ceil(waves)) / 2;
-    waves = skips() ? waves + kTail : std::ceil(waves);
-    if (shape_.followed && jobs / resident >= kEvenWaves) waves = jobs / resident;
-    if (clusters(splits)) return job * waves + kClusterAddingLatency;
-    const double latency = is_tiled() ? kTiledAddingLatency : kAddingLatency;
-    const double adding = splits == 1 ? 0 : latency + splits * result_bytes_ / kAddingBytesPerCycle;
+    waves = skips() ? waves + costs_.tail : std::ceil(waves);
+    if (shape_.followed && jobs / resident >= costs_.even_waves) waves = jobs / resident;
+    if (clusters(splits)) return job * waves + costs_.cluster_reduction_latency;
+    const double latency = is_tiled() ? costs_.tiled_reduction_latency : costs_.reduction_latency;
+    const double adding = splits == 1 ? 0 : latency + splits * result_bytes_ / costs_.reduction_bytes_per_cycle;
     return job * waves + adding;
   }
 
   [[nodiscard]] bool is_persistent(int splits) const {
     return variant_.pipeline == Pipeline::kSm90 && !clusters(splits) &&
-           (!is_sparse() || job_stages(splits) <= kShortJobStages);
+           (!is_sparse() || job_stages(splits) <= costs_.short_job_stages);
   }
 
   /// Whether a sparse weight gradient packs its table, which it can only if each tile lies within one tap.
   [[nodiscard]] bool packs() const {
     return is_sparse() && shape_.product == Product::kWgrad && shape_.channels % variant_.block_m == 0 &&
-           shape_.width >= kNarrowestPacked;
+           shape_.width >= costs_.narrowest_packed;
   }
 
  private:
@@ -148,17 +121,20 @@ class Tiling {
     if (shape_.product == Product::kFeatures || !is_sparse()) return 1;
     const double running = std::min<double>(splits, chip_.multiprocessors * blocks_ / tiles_);
     const double bytes = running * stages_ / splits * kLineBytes * static_cast<double>(shape_.channels + shape_.width);
-    return 1 + 0.5 * std::min(bytes / kThrashingBytes, 1.0);
+    return 1 + 0.5 * std::min(bytes / costs_.thrashing_bytes, 1.0);
   }
 
   const Chip& chip_;
+  const Costs& costs_;
   const Variant& variant_;
   const ProductShape& shape_;
   int blocks_;
   double stage_cycles_, tiles_, stages_, result_bytes_;
 };
 
-bool runs_on(const Variant& variant, const Chip& chip) { return chip.hopper || variant.pipeline == Pipeline::kSm80; }
+bool runs_on(const Variant& variant, const Chip& chip) {
+  return chip.architecture->wgmma || variant.pipeline == Pipeline::kSm80;
+}
 
 int allowed_splits(int wanted, Product product, const ConvOptions& options) {
   if (options.splits > 0) return options.splits;
@@ -181,16 +157,17 @@ bool can_run(const Variant& variant, const Chip& chip, const ProductShape& shape
 }
 
 /// Into how many parts to regroup a product, or zero.
-int regrouped_parts(const Tiling& tiling, const ProductShape& shape, const ConvOptions& options) {
+int regrouped_parts(const Costs& costs, const Tiling& tiling, const ProductShape& shape, const ConvOptions& options) {
   const bool masked = options.algorithm == Algorithm::kAuto || options.algorithm == Algorithm::kMaskedSplitK;
   if (!masked || !shape.submanifold || shape.product != Product::kFeatures || shape.rows > kMostRegroupedRows ||
       shape.taps <= 2 * kMostPartTaps || shape.taps > 32 ||
-      shape.channels * size_of(shape.math) < kShortestRegroupedBytes)
+      shape.channels * size_of(shape.math) < costs.shortest_regrouped_bytes)
     return 0;
   const int fewest = std::max((shape.taps - 1) / kMostPartTaps + 1, tiling.fewest_splits());
   if (fewest > shape.taps) return 0;
   if (options.splits > 0) return options.splits >= fewest && options.splits <= shape.taps ? options.splits : 0;
-  return tiling.tile_waves() >= kLeastRegroupedWaves ? std::max(tiling.splits_for(kRegroupedWaves), fewest) : 0;
+  return tiling.tile_waves() >= costs.least_regrouped_waves ? std::max(tiling.splits_for(costs.regrouped_waves), fewest)
+                                                            : 0;
 }
 
 }  // namespace
@@ -216,6 +193,7 @@ Plan plan_product(const Chip& chip, const ProductShape& shape, const ConvOptions
     if (cycles >= least) return;
     least = cycles;
     best = {index, splits, tiling.is_persistent(splits), tiling.packs(), tiling.clusters(splits)};
+    best.cycles = cycles;
   };
   for (int index = 0; index < std::ssize(kVariants); ++index) {
     const Variant& variant = kVariants[index];
@@ -234,8 +212,10 @@ Plan plan_product(const Chip& chip, const ProductShape& shape, const ConvOptions
         consider(index, tiling, splits);
     }
   }
-  const int parts = regrouped_parts(Tiling(chip, kVariants[best.variant], shape), shape, options);
-  return parts > 0 ? Plan{.variant = best.variant, .splits = parts, .regrouped = true} : best;
+  const Tiling tiling(chip, kVariants[best.variant], shape);
+  const int parts = regrouped_parts(chip.architecture->costs, tiling, shape, options);
+  return parts > 0 ? Plan{.variant = best.variant, .splits = parts, .regrouped = true, .cycles = tiling.cycles(parts)}
+                   : best;
 }
 
 std::vector<std::string> variant_names(const Chip& chip) {

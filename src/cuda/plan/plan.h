@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "cuda/plan/architecture.h"
 #include "cuda/plan/variants.h"
 #include "tapconv/conv.h"
 
@@ -14,7 +15,7 @@ namespace tapconv::detail {
 
 struct Chip {
   int multiprocessors = 0;
-  bool hopper = false;
+  const Architecture* architecture = &kAmpere;
   int shared_bytes = 0, threads = 0;  ///< What one multiprocessor has.
 
   /// The most shared memory that each of this many blocks on a multiprocessor can have. The driver keeps some.
@@ -44,6 +45,7 @@ struct Plan {
   bool packed = false;      ///< Whether a sparse weight gradient first closes the gaps in its table.
   bool clustered = false;   ///< Whether a tile's splits, a power of two, run as a cluster and add themselves up.
   bool regrouped = false;   ///< Whether each split of sparse features has its own taps, and its own order of the rows.
+  double cycles = 0;  ///< The cost model's estimate. It is zero for a resident kernel, which the model does not cover.
 };
 
 /// Tensor cores truncate as they add, which shrinks a sum by about 3.6e-7 for each stage. So no job sums more stages.

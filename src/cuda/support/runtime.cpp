@@ -24,13 +24,13 @@ detail::Chip chip_of(Device device) {
     return value;
   };
   const int major = attribute(cudaDevAttrComputeCapabilityMajor);
+  const int minor = attribute(cudaDevAttrComputeCapabilityMinor);
   if (major < 8) {
     throw std::runtime_error("tapconv needs a GPU of compute capability 8.0 or later, but " + to_string(device) +
-                             " has " + std::to_string(major) + "." +
-                             std::to_string(attribute(cudaDevAttrComputeCapabilityMinor)));
+                             " has " + std::to_string(major) + "." + std::to_string(minor));
   }
   const detail::Chip chip{.multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
-                          .hopper = major == 9,
+                          .architecture = &detail::architecture_of(major, minor),
                           .shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
                           .threads = attribute(cudaDevAttrMaxThreadsPerMultiProcessor)};
   last.emplace(device.index, chip);
@@ -38,7 +38,11 @@ detail::Chip chip_of(Device device) {
 }
 
 Queue::Queue(const Context& context, Device device, bool pdl)
-    : context_(context), device_(device), chip_(chip_of(device)), pdl_(pdl && chip_.hopper), guard_(device) {}
+    : context_(context),
+      device_(device),
+      chip_(chip_of(device)),
+      pdl_(pdl && chip_.architecture->pdl),
+      guard_(device) {}
 
 Buffer Queue::allocate(std::size_t bytes) const {
   bytes = std::max<std::size_t>(bytes, 1);

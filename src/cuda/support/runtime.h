@@ -66,6 +66,12 @@ class Queue {
   [[nodiscard]] const detail::Chip& chip() const { return chip_; }
   [[nodiscard]] cudaStream_t stream() const { return static_cast<cudaStream_t>(context_.stream); }
 
+  /// Gives the context's log the line that `describe()` returns. Without a log, `describe` is not called.
+  template <class Describe>
+  void log(Describe describe) const {
+    if (context_.log) context_.log(describe());
+  }
+
   /// Memory that may outlive the call.
   [[nodiscard]] Buffer allocate(std::size_t bytes) const;
   /// Memory that is released with the queue.

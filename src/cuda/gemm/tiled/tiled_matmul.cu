@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cuda/gemm/tiled/pieces.cuh"
+#include "cuda/plan/describe.h"
 #include "cuda/ptx/launch.cuh"
 #include "cuda/support/elements.cuh"
 #include "cuda/support/epilogue.cuh"
@@ -142,21 +143,22 @@ class Builder {
 
 }  // namespace
 
-detail::Plan plan_tiled(const detail::Chip& chip, const TiledCall& call, int samples) {
+detail::ProductShape tiled_shape(const TiledCall& call, int samples) {
   const detail::Method& method = call.method;
-  const detail::ProductShape shape{.addressing = Addressing::kTiled,
-                                   .math = math_for(method.dtype, method.allow_tf32),
-                                   .taps = 1,
-                                   .channels = std::reduce(call.depths.begin(), call.depths.end(), std::int64_t{0}),
-                                   .groups = samples,
-                                   .heights = call.heights,
-                                   .widths = call.widths};
-  return plan_product(chip, shape, {.kernel = method.kernel, .splits = method.splits});
+  return {.addressing = Addressing::kTiled,
+          .math = math_for(method.dtype, method.allow_tf32),
+          .taps = 1,
+          .channels = std::reduce(call.depths.begin(), call.depths.end(), std::int64_t{0}),
+          .groups = samples,
+          .heights = call.heights,
+          .widths = call.widths};
 }
 
 void tiled_matmul(Queue& queue, const TiledCall& call, const Samples& samples) {
   const auto& [method, heights, widths, depths, a, b, c] = call;
-  const detail::Plan plan = plan_tiled(queue.chip(), call, samples.count);
+  const detail::ProductShape shape = tiled_shape(call, samples.count);
+  const detail::Plan plan = plan_product(queue.chip(), shape, {.kernel = method.kernel, .splits = method.splits});
+  queue.log([&] { return describe(queue.chip(), shape, plan); });
   const detail::Variant& variant = detail::kVariants[plan.variant];
   TiledProblem problem{.heights = static_cast<int>(heights.size()),
                        .widths = static_cast<int>(widths.size()),

@@ -18,7 +18,7 @@ struct Samples {
   DeviceEpilogue epilogue{};
 };
 
-detail::Plan plan_tiled(const detail::Chip& chip, const detail::TiledCall& call, int samples);
+detail::ProductShape tiled_shape(const detail::TiledCall& call, int samples);
 void tiled_matmul(Queue& queue, const detail::TiledCall& call, const Samples& samples = {});
 
 }  // namespace tapconv::cuda
