@@ -5,8 +5,10 @@ cannot do: force a kernel, and build a map without running a layer.
 """
 
 import tapconv
-from tapconv import _reference as reference
-from tapconv._measure import (
+from tapconv._backends.interface import Geometry
+from tapconv._backends.native import force
+from tapconv._testing import reference
+from tapconv._testing.measure import (
     DEFAULT_PRECISIONS,
     PRECISIONS,
     Precision,
@@ -19,9 +21,7 @@ from tapconv._measure import (
     worst_error,
     worst_errors,
 )
-from tapconv._table import format_table
-from tapconv.backends.interface import Geometry
-from tapconv.backends.native import force
+from tapconv._testing.table import format_table
 
 __all__ = [
     "DEFAULT_PRECISIONS",

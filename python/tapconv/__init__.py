@@ -2,15 +2,15 @@
 
 from typing import TYPE_CHECKING
 
-from tapconv import _operators as _operators  # Registers them, as an exported program needs before it is loaded.
+from tapconv import _ops as _ops  # Registers them, as an exported program needs before it is loaded.
 from tapconv import compat, functional, nn
+from tapconv._backends.choice import conv_backend, set_conv_backend
 from tapconv._core import __version__
-from tapconv._fuse import fuse
+from tapconv._graph.fuse import fuse
 from tapconv._settings import set_attn_backend, set_debug
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor
-from tapconv._voxelize import voxelize
-from tapconv.backends.choice import conv_backend, set_conv_backend
+from tapconv.functional._voxelize import voxelize
 
 __all__ = [
     "Sites",

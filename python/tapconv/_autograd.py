@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 from torch.autograd import Function, forward_ad
 
-from tapconv.backends.choice import TRACED, for_map, for_values
-from tapconv.backends.interface import Form, Layer
+from tapconv._backends.choice import TRACED, for_map, for_values
+from tapconv._backends.interface import Form, Layer
 
 
 def conv(layer: Layer, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

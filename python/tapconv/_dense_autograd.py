@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.autograd import Function
 
 from tapconv._autograd import _save_factors, is_recorded
-from tapconv._dense_layer import Layer
-from tapconv.backends.choice import TRACED, dense_of, for_device, for_values
-from tapconv.backends.dense import Tiles
-from tapconv.backends.interface import Gradients
+from tapconv._backends.choice import TRACED, dense_of, for_device, for_values
+from tapconv._backends.dense import Tiles
+from tapconv._backends.interface import Gradients
+from tapconv._ops.dense_layer import Layer
 
 
 def conv(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.autograd import Function
 
 from tapconv._autograd import is_recorded
-from tapconv.backends.choice import TRACED, for_device, for_map, for_values
-from tapconv.backends.interface import Backend, Links, Reduction, RowTable
+from tapconv._backends.choice import TRACED, for_device, for_map, for_values
+from tapconv._backends.interface import Backend, Links, Reduction, RowTable
 
 
 def reduce(links: Links, reduction: Reduction, features: Tensor, rows: int) -> Tensor:

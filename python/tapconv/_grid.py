@@ -9,8 +9,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tapconv._backends.interface import Geometry
 from tapconv._tracing import is_tracing
-from tapconv.backends.interface import Geometry
 
 _INT32_END = 2**31
 _MAX_DISTANCE = 2**30  # A coordinate within a box, moved this far, still fits int32.

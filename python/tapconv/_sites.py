@@ -7,13 +7,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from tapconv import _capture, _coords, _core, _grid, _settings
+from tapconv import _coords, _core, _grid, _settings
 from tapconv._arguments import positive_int, positive_ints, require_size, require_tensor
+from tapconv._backends import traced
+from tapconv._backends.choice import TRACED, for_device, for_values, is_capturing
+from tapconv._backends.interface import Geometry, Map
 from tapconv._grid import Grid
+from tapconv._ops import capture as _capture
 from tapconv._tracing import is_tracing, untraced
-from tapconv.backends import traced
-from tapconv.backends.choice import TRACED, for_device, for_values, is_capturing
-from tapconv.backends.interface import Geometry, Map
 
 __all__ = ["Geometry", "Sites"]
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from tapconv import _direct_autograd
 from tapconv._arguments import require_size, require_tensor
+from tapconv._backends.choice import for_device
 from tapconv._holder import FeatureHolder
 from tapconv._sites import Sites
 from tapconv._unfinished import Unfinished, refuse_part
-from tapconv.backends.choice import for_device
 
 
 class SparseTensor(FeatureHolder):

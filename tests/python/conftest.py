@@ -5,7 +5,7 @@ pytest.register_assert_rewrite("problems")
 
 from problems import DEVICES  # noqa: E402
 from tapconv import read_points  # noqa: E402
-from tapconv.backends import native  # noqa: E402
+from tapconv._backends import native  # noqa: E402
 
 
 def pytest_addoption(parser):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tapconv import compat
-from tapconv._measure import PRECISIONS
+from tapconv._testing.measure import PRECISIONS
 from tapconv.cli import execute, info, run
 
 

@@ -7,8 +7,8 @@ import torch
 
 import tapconv
 from tapconv import _settings
-from tapconv._measure import device_name
-from tapconv.backends import native
+from tapconv._backends import native
+from tapconv._testing.measure import device_name
 
 
 def show() -> None:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 
 import tapconv
-from tapconv import SparseTensor, _measure, _reference
-from tapconv._table import format_table
-from tapconv.backends.choice import for_map
-from tapconv.backends.interface import Geometry
+from tapconv import SparseTensor
+from tapconv._backends.choice import for_map
+from tapconv._backends.interface import Geometry
+from tapconv._testing import measure, reference
+from tapconv._testing.table import format_table
 from tapconv.cli.sweep import generate_sweep
 from tapconv.cli.unet import UNet
 from tapconv.cli.voxel_size import choose_voxel_size, count_pairs
@@ -50,14 +51,14 @@ class _Call(NamedTuple):
 def run(
     scan: Path | None, voxel_size: float | None, device_option: str | None, dtype: str | None, columns: int | None
 ) -> None:
-    device = _measure.choose_device(device_option)
-    dtype = dtype or _measure.DEFAULT_PRECISIONS[device.type]
-    precision = _measure.PRECISIONS[dtype]
+    device = measure.choose_device(device_option)
+    dtype = dtype or measure.DEFAULT_PRECISIONS[device.type]
+    precision = measure.PRECISIONS[dtype]
     torch.manual_seed(0)
 
     x = _load(scan, voxel_size, columns, device)
     x = x.with_features(_standardize(x.features).to(precision.dtype))
-    _say("Device", f"{device} ({_measure.device_name(device)}), {dtype}")
+    _say("Device", f"{device} ({measure.device_name(device)}), {dtype}")
 
     network = UNet(x.features.shape[1], WIDTHS).to(device, precision.dtype)
     # Handing each backward call to autograd's thread would cost more than these layers do on a GPU.
@@ -130,7 +131,7 @@ def _time_layer(call: _Call) -> list[str]:
 
     cells = [kind, f"{c_in} -> {c_out}", f"{len(y.sites):,}"]
     for work, products in ((call.run, 1), (backward, 2)):
-        ms = _measure.wall_ms(work, output_grad.device, BATCHES)
+        ms = measure.wall_ms(work, output_grad.device, BATCHES)
         cells += [f"{ms:.3f}", f"{products * 2 * pairs * c_in * c_out / ms / 1e6:,.1f}"]
     return cells
 
@@ -143,7 +144,7 @@ def _time_step(network: UNet, x: SparseTensor) -> None:
         fresh = SparseTensor._on(copy.copy(x.sites), x.features)  # New sites, so that everything is built again.
         return torch.autograd.grad(network(fresh).features, parameters, output_grad)
 
-    ms = _measure.wall_ms(step, x.features.device, BATCHES)
+    ms = measure.wall_ms(step, x.features.device, BATCHES)
     _say("Step", f"{ms:.2f} ms for the sites and maps, then forward and backward through the whole U-Net")
 
 
@@ -152,12 +153,12 @@ def _check_layer(call: _Call, tolerance: float) -> float:
     y = call.run()
     output_grad = torch.randn_like(y.features)
     results = (y.features, *torch.autograd.grad(y.features, call.operands, output_grad))
-    input, output = (_reference.Sites(tensor.coords, tensor.spatial_shape) for tensor in (call.x, y))
+    input, output = (reference.Sites(tensor.coords, tensor.spatial_shape) for tensor in (call.x, y))
     if call.geometry is None:
-        map = _reference.submanifold_map(input, call.layer.kernel_size, call.layer.dilation)
+        map = reference.submanifold_map(input, call.layer.kernel_size, call.layer.dilation)
     else:
-        map = _reference.conv_map(input, output, call.geometry)
-    errors = _measure.worst_errors(results, _measure.reference_results(map, call.operands, output_grad))
+        map = reference.conv_map(input, output, call.geometry)
+    errors = measure.worst_errors(results, measure.reference_results(map, call.operands, output_grad))
     for name, error in errors.items():
         if not error <= tolerance:
             raise RuntimeError(f"check failed: {name} differs from float64 by {error:.1e}, more than {tolerance:.0e}")

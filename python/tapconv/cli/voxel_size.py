@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import tapconv
-from tapconv.backends.choice import for_map
+from tapconv._backends.choice import for_map
 
 ENOUGH_NEIGHBOURS = 5.0  # of 27; detection networks see about 6 on LiDAR
 MOST_SITES = 500_000

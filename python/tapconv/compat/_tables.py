@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tapconv import Sites, SparseTensor, functional
-from tapconv.backends.portable.cells import divide
+from tapconv._backends.pytorch.cells import divide
 
 _QUERIES_AT_ONCE = 1 << 24
 _DIGIT = 1 << 16

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tapconv._arguments import autocast, positive_ints, require_tensor
+from tapconv._backends.attention import attend
 from tapconv._tensor import SparseTensor, require_sparse
-from tapconv.backends.attention import attend
 
 
 def packed_attention(

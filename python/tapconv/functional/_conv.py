@@ -7,11 +7,11 @@ from torch import Tensor
 
 from tapconv import _autograd, _core
 from tapconv._arguments import autocast_dtype, checked_groups, may_autocast, per_axis, require_tensor
+from tapconv._backends import native
+from tapconv._backends.interface import Algorithm, Layer
 from tapconv._sites import Geometry, Sites
 from tapconv._tensor import SparseTensor, require_sparse, sites_of
 from tapconv._tracing import is_tracing, memoized
-from tapconv.backends import native
-from tapconv.backends.interface import Algorithm, Layer
 from tapconv.functional._resample import add
 
 _ALGORITHMS = dict(Algorithm.__members__)

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from tapconv import _grid
 from tapconv._arguments import positive_ints, require_size, require_tensor
+from tapconv._backends.choice import for_device
+from tapconv._backends.interface import Curve
 from tapconv._coords import shifted
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor, sites_of
-from tapconv.backends.choice import for_device
-from tapconv.backends.interface import Curve
 
 _CURVES = dict(Curve.__members__)
 

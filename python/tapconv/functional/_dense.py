@@ -4,10 +4,10 @@ from torch import Tensor
 
 from tapconv import _dense_autograd
 from tapconv._arguments import autocast, may_autocast, require_tensor
-from tapconv._dense_layer import Axes, Layer, layer_for
-from tapconv._tuning import tuned
-from tapconv.backends.choice import dense_of, for_values
-from tapconv.backends.dense import ConvPlan
+from tapconv._backends.choice import dense_of, for_values
+from tapconv._backends.dense import ConvPlan
+from tapconv._ops.dense_layer import Axes, Layer, layer_for
+from tapconv.functional._tuning import tuned
 
 
 def conv1d(

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from tapconv._arguments import per_axis, require_size
+from tapconv._backends.interface import Reduction, RowTable
 from tapconv._direct_autograd import reduce
 from tapconv._sites import Geometry
 from tapconv._tensor import SparseTensor, require_sparse
-from tapconv.backends.interface import Reduction, RowTable
 
 
 def max_pool(

@@ -8,13 +8,13 @@ from torch import Tensor
 from tapconv import _grid
 from tapconv._arguments import per_axis, require_size, require_tensor
 from tapconv._autograd import is_recorded
+from tapconv._backends import traced
+from tapconv._backends.choice import for_device
+from tapconv._backends.interface import RowTable
 from tapconv._direct_autograd import gather
 from tapconv._sites import Geometry, Sites
 from tapconv._tensor import SparseTensor, require_sparse, sites_of
 from tapconv._tracing import is_tracing
-from tapconv.backends import traced
-from tapconv.backends.choice import for_device
-from tapconv.backends.interface import RowTable
 
 
 def upsample(

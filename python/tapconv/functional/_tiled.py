@@ -8,9 +8,9 @@ from torch import Tensor
 from tapconv import _dense_autograd
 from tapconv._arguments import autocast, may_autocast
 from tapconv._autograd import is_recorded
+from tapconv._backends.choice import dense_of, for_device
+from tapconv._backends.dense import Tiles
 from tapconv._tracing import is_tracing
-from tapconv.backends.choice import dense_of, for_device
-from tapconv.backends.dense import Tiles
 
 _LISTS = list, tuple
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tapconv._backends.interface import Reduction, RowTable
 from tapconv._direct_autograd import gather, reduce
 from tapconv._tensor import SparseTensor, require_sparse
 from tapconv._tracing import is_tracing
-from tapconv.backends.interface import Reduction, RowTable
 from tapconv.nn._containers import SparseModule
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from tapconv.backends.portable.cells import divide
+from tapconv._backends.pytorch.cells import divide
 from tapconv.compat._tables import Pairs
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from tapconv.backends.dense import ConvPlan
+from tapconv._backends.dense import ConvPlan
 
 
 @dataclasses.dataclass(frozen=True)
