@@ -5,8 +5,8 @@ cannot do: force a kernel, and build a map without running a layer.
 """
 
 import tapconv
-from tapconv._backends.interface import Geometry
 from tapconv._backends.native import force
+from tapconv._grid import Geometry
 from tapconv._testing import reference
 from tapconv._testing.measure import (
     DEFAULT_PRECISIONS,
@@ -47,4 +47,4 @@ def build_map(sites: tapconv.Sites, geometry: Geometry, submanifold: bool, train
     """What a layer's first call on these sites does before its product, created sites included."""
     if submanifold:  # The one map serves every pass.
         return sites._submanifold_map(geometry.kernel, geometry.dilation)
-    return sites._conv_map(sites._reached(geometry), geometry, reversible=training, channelwise=False)
+    return sites._map_onto(sites._reached(geometry), geometry, training, False)

@@ -2,10 +2,10 @@
 
 from typing import TYPE_CHECKING
 
-from tapconv import _ops as _ops  # Registers them, as an exported program needs before it is loaded.
 from tapconv import compat, functional, nn
 from tapconv._backends.choice import conv_backend, set_conv_backend
 from tapconv._core import __version__
+from tapconv._graph import migration as _migration  # noqa: F401 (It registers the operators of stored programs.)
 from tapconv._graph.fuse import fuse
 from tapconv._settings import set_attn_backend, set_debug
 from tapconv._sites import Sites

@@ -9,11 +9,27 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tapconv._backends.interface import Geometry
-from tapconv._tracing import is_tracing
+from tapconv._tracing import is_tracing, memoized
 
 _INT32_END = 2**31
 _MAX_DISTANCE = 2**30  # A coordinate within a box, moved this far, still fits int32.
+
+
+class Geometry(NamedTuple):
+    """How a kernel joins two grids: `input = output * stride - padding + tap * dilation` on each axis.
+
+    When `transposed`, input and output trade places in that rule.
+    """
+
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    transposed: bool = False
+
+    def reversed(self) -> "Geometry":
+        """The same pairs of cells, seen from the inputs."""
+        return Geometry(self.kernel, self.stride, self.padding, self.dilation, not self.transposed)
 
 
 class Grid(NamedTuple):
@@ -31,8 +47,8 @@ class Pairing(NamedTuple):
     input_shape: tuple[int, ...]
     output_shape: tuple[int, ...]
     geometry: Geometry
-    # What to add to the coordinates of the coarse side, which is the input of a transposed layer and else the output.
-    coarse_shift: tuple[int, ...] | None
+    # Anything to add to the coordinates of the coarse side: the input of a transposed layer, and else the output.
+    coarse_shift: tuple[int, ...] = ()
 
 
 def from_zero(shape: Sequence[int], is_open: bool = False) -> Grid:
@@ -58,7 +74,11 @@ def hull(grids: Sequence[Grid]) -> Grid:
 
 
 def reached(grid: Grid, geometry: Geometry) -> Grid:
-    """The open grid of the sites that a layer creates from those of the open `grid`."""
+    """The grid of the sites that a layer creates. A given one follows PyTorch's rule."""
+    if not grid.is_open:
+        return from_zero(
+            [_output_extent(*axis, geometry.transposed) for axis in zip(grid.shape, *geometry[:4], strict=True)]
+        )
     least, greatest, anchored = [], [], []
     for axis, (kernel, stride, padding, dilation) in enumerate(zip(*geometry[:4], strict=True)):
         first, last = grid.origin[axis], grid.origin[axis] + grid.shape[axis] - 1
@@ -79,10 +99,16 @@ def reached(grid: Grid, geometry: Geometry) -> Grid:
     return around(least, greatest, anchored)
 
 
+def _output_extent(extent: int, kernel: int, stride: int, padding: int, dilation: int, transposed: bool) -> int:
+    overhang = (kernel - 1) * dilation + 1 - 2 * padding
+    return (extent - 1) * stride + overhang if transposed else (extent - overhang) // stride + 1
+
+
+@memoized
 def pair(input: Grid, output: Grid, geometry: Geometry) -> Pairing:
     """Where either grid is open, both are extended until they obey the kernels' rule for given grids."""
     if not (input.is_open or output.is_open):
-        return Pairing(input.shape, output.shape, geometry, None)
+        return Pairing(input.shape, output.shape, geometry)
     require_same_axes(input, output)
     fine, coarse = (output, input) if geometry.transposed else (input, output)
     fine_shape, coarse_shape, paddings, shifts = [], [], [], []
@@ -98,7 +124,7 @@ def pair(input: Grid, output: Grid, geometry: Geometry) -> Pairing:
         shifts.append(shift)
     shapes = (coarse_shape, fine_shape) if geometry.transposed else (fine_shape, coarse_shape)
     padded = Geometry(geometry.kernel, geometry.stride, tuple(paddings), geometry.dilation, geometry.transposed)
-    return Pairing(tuple(shapes[0]), tuple(shapes[1]), padded, _checked_shift(shifts))
+    return Pairing(tuple(shapes[0]), tuple(shapes[1]), padded, _checked_shift(shifts) or ())
 
 
 def shift_onto(grid: Grid, other: Grid, scale: Sequence[int] | None = None) -> tuple[int, ...] | None:

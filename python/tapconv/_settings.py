@@ -7,6 +7,8 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 
+from tapconv import _core
+
 
 class Setting:
     def __init__(
@@ -65,8 +67,9 @@ def set_attn_backend(name: str | None) -> None:
 
 
 def set_debug(enabled: bool | None) -> None:
-    """Whether to check coordinates despite `check=False`, and to print the back end that each device is given.
+    """Whether to check coordinates despite `check=False`, and to print each device's back end and each kernel's plan.
 
     With None, `SPARSE_DEBUG` decides again.
     """
     debug.set(None if enabled is None else str(int(bool(enabled))))
+    _core.print_plans(debug.get() == "1")

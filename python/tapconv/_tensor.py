@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tapconv import _direct_autograd
+from tapconv import _grid
 from tapconv._arguments import require_size, require_tensor
-from tapconv._backends.choice import for_device
 from tapconv._holder import FeatureHolder
+from tapconv._ops.dense import from_dense, to_dense
+from tapconv._ops.nonzero_sites import nonzero_sites
 from tapconv._sites import Sites
 from tapconv._unfinished import Unfinished, refuse_part
 
@@ -78,8 +79,8 @@ class SparseTensor(FeatureHolder):
             )
         require_size("dense, with a row for each cell,", dense.shape[0] * math.prod(dense.shape[2:]), dense.shape[1])
         cells = _widened(dense).contiguous()
-        sites = Sites._adopt(for_device(cells.device).nonzero_sites(cells), tuple(dense.shape[2:]), dense.shape[0])
-        return SparseTensor._on(sites, _direct_autograd.from_dense(sites._grid_coords, cells).to(dense.dtype))
+        sites = Sites._on(_grid.from_zero(dense.shape[2:]), nonzero_sites(cells.detach()), dense.shape[0])
+        return SparseTensor._on(sites, from_dense(sites._grid_coords, cells).to(dense.dtype))
 
     @property
     def features(self) -> Tensor:
@@ -176,7 +177,7 @@ class SparseTensor(FeatureHolder):
         """`[batch_size, C, *spatial_shape]`, with zeros at absent sites. Of duplicate sites, the lowest row shows."""
         features = self._features
         shape = (self.batch_size, features.shape[1], *self.spatial_shape)
-        return _direct_autograd.to_dense(self._sites._grid_coords, _widened(features), shape).to(features.dtype)
+        return to_dense(self._sites._grid_coords, _widened(features), shape).to(features.dtype)
 
     def __repr__(self) -> str:
         rows, channels = self._features.shape

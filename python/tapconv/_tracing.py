@@ -1,25 +1,64 @@
-"""Telling an eager call from one that `torch.compile` or `torch.export` is tracing."""
+"""Telling a plain eager call from one that PyTorch's tools are watching."""
 
 import functools
+import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar
 
 import torch
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch._C import _are_functorch_transforms_active, _get_dispatch_mode, _len_torch_dispatch_stack
+from torch._compile import _disable_dynamo
+from torch.compiler import is_dynamo_compiling
+from torch.utils import _python_dispatch
 
+_P = ParamSpec("_P")
 _T = TypeVar("_T")
 
+_MODES = torch._C._TorchDispatchModeKey
+is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # PyTorch is retiring TorchScript.
 
-def is_tracing() -> bool:
-    # `is_compiling` is also true for other threads, and for operators that the compiler runs on real tensors.
-    return is_compiling() and (
-        is_dynamo_compiling() or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+def is_watched() -> bool:
+    """Whether a tracer, a dispatch mode or a function transform must see each operation."""
+    return bool(
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack()
+        or _are_functorch_transforms_active()
+        or is_jit_tracing()
+        or (_python_dispatch._is_in_torch_dispatch_mode and _traces_before_dispatch())
     )
 
 
-def untraced(function: Callable[..., _T]) -> Callable[..., _T]:
-    """For a function that reads values back: `torch.compile` breaks its graph there, and compiles nothing within."""
-    return cast(Callable[..., _T], torch.compiler.disable(function)) if is_dynamo_compiling() else function
+def is_tracing() -> bool:
+    """Whether a graph is being recorded, so that sizes may be symbolic and nothing may depend on a tensor's values."""
+    if is_dynamo_compiling():
+        return True
+    if _len_torch_dispatch_stack() and (_get_dispatch_mode(_MODES.FAKE) or _get_dispatch_mode(_MODES.PROXY)):
+        return True
+    return _python_dispatch._is_in_torch_dispatch_mode and _traces_before_dispatch()
+
+
+def _traces_before_dispatch() -> bool:
+    return torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+
+
+def may_need_gradient(tensor: torch.Tensor) -> bool:
+    """An exported program may be differentiated later, and a function transform may hide `requires_grad`."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return True
+    return getattr(torch.compiler, "_is_exporting_flag", False) or _are_functorch_transforms_active()
+
+
+def untraced(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """`torch.compiler.disable`, except that it does not import Dynamo, which takes seconds."""
+    disabled = _disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        # Dynamo may have skipped this frame, and would still compile the next.
+        return (disabled if is_dynamo_compiling() or "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return call
 
 
 def memoized(function: Callable[..., _T]) -> Callable[..., _T]:
@@ -27,7 +66,7 @@ def memoized(function: Callable[..., _T]) -> Callable[..., _T]:
     cached = functools.lru_cache(maxsize=1024, typed=True)(function)
 
     def call(*arguments: Any) -> _T:
-        if is_compiling():  # Symbolic sizes cannot be keys.
+        if is_dynamo_compiling() or _python_dispatch._is_in_torch_dispatch_mode:  # Symbolic sizes cannot be keys.
             return function(*arguments)
         try:
             return cached(*arguments)

@@ -1,1 +1,1 @@
-"""What carries out the operations, on plain tensors and without autograd. Not part of the public interface."""
+"""Which back end serves a device, and what the operations need of each."""

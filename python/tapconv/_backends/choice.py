@@ -1,31 +1,32 @@
-"""Which back end a device uses: the native one if it passes a probe there, and otherwise the portable one."""
+"""Which operations are native on a device: those that its back end supports, once that has passed a probe."""
 
 import contextlib
 import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-from torch.compiler import is_compiling
 
-from tapconv import _settings
-from tapconv._backends import dense, native, pytorch, traced
-from tapconv._backends.interface import Backend, DenseBackend, Layer, Map
-from tapconv._backends.pytorch import dense as portable_dense
-from tapconv._tracing import is_tracing
+from tapconv import _core, _settings
 
-# It has only the forward passes, which is all that anything asks of it. Its operators do the work of autograd functions
-# and of the caches in `Sites`.
-TRACED: Any = traced
 
-_chosen: dict[torch.device, Backend] = {}
+class Choice(dict[str, bool]):
+    """Whether each operation, by its C++ name, is native on one device. The others fall back to PyTorch."""
+
+    def __init__(self, device_type: str, name: str) -> None:
+        self.device_type = device_type
+        self.name = name
+
+    def __missing__(self, operation: str) -> bool:
+        return self.setdefault(operation, self.name == "native" and _core.supports(self.device_type, operation))
+
+
+_chosen: dict[torch.device, Choice] = {}
 # What the probe found on each device: why the native back end cannot serve it, or None.
 _faults: dict[torch.device, str | None] = {}
 _warned: set[torch.device] = set()
 _probing = threading.Lock()
-_is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # PyTorch is retiring TorchScript.
 
 
 def set_conv_backend(name: str | None) -> None:
@@ -41,31 +42,13 @@ def set_conv_backend(name: str | None) -> None:
 
 def conv_backend(device: torch.device | str) -> str:
     """The back end that `device` uses, `native` or `pytorch`. Asking counts as the device's first use."""
-    return for_values(torch.empty(0, device=device).device).NAME
+    return choice_for(torch.empty(0, device=device).device).name
 
 
-def for_device(device: torch.device) -> Backend:
+def choice_for(device: torch.device) -> Choice:
     """`device` is a tensor's, which has an index if it can."""
-    if not is_compiling() and not _is_jit_tracing() and (chosen := _chosen.get(device)) is not None:
-        return chosen  # Without two calls, which a small layer would feel.
-    backend: Backend = TRACED if is_tracing() else for_values(device)
-    return backend
-
-
-def for_values(device: torch.device) -> Backend:
-    """Never `TRACED`: for what a tracer cannot follow, and within autograd functions and operators."""
-    if _is_jit_tracing():  # It would record the allocation of a result, but not what fills it.
-        raise RuntimeError("tapconv's operations cannot be recorded by torch.jit.trace: use torch.export")
-    return _chosen.get(device) or _choose(device)
-
-
-def dense_of(backend: Backend) -> DenseBackend:
-    return dense if backend is native else portable_dense if backend is pytorch else TRACED
-
-
-def for_map(map: Map) -> Backend:
-    """A map stays with the back end that built it, so a backward pass survives a change of choice."""
-    return native if type(map) is native.Map else TRACED if isinstance(map, traced.Map) else pytorch
+    chosen = _chosen.get(device)
+    return _choose(device) if chosen is None else chosen
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -76,14 +59,16 @@ def is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def _choose(device: torch.device) -> Backend:
-    if device.type == "meta":
-        raise ValueError("tensors must have values, so they cannot be on the meta device")
+def _choose(device: torch.device) -> Choice:
+    if device.type == "meta":  # The library checks such calls, and computes nothing.
+        return _chosen.setdefault(device, Choice("meta", "native"))
+    debug = _settings.debug.get() == "1"
     wanted = _settings.conv_backend.get()
     if wanted != "pytorch" and device not in _faults:
         fault = _known_fault(device)
         if fault is None and is_capturing(device):
-            return native  # A capture cannot read results back, so the probe is left to the next use outside one.
+            # A capture cannot read results back, so the probe is left to the next use outside one.
+            return Choice(device.type, "native")
         with _probing:
             if device not in _faults:
                 _faults[device] = fault or _probe(device)
@@ -91,20 +76,20 @@ def _choose(device: torch.device) -> Backend:
     fault = None if wanted == "pytorch" else _faults[device]
     if fault is not None and wanted == "native":
         raise RuntimeError(f"tapconv's native back end was asked for, but it does not work on {device}: {fault}")
-    backend: Backend = native if wanted != "pytorch" and fault is None else pytorch
-    _chosen[device] = backend
-    if _settings.debug.get() == "1":
-        print(f"tapconv: {device} uses the {backend.NAME} back end", file=sys.stderr)
+    choice = _chosen[device] = Choice(device.type, "native" if wanted != "pytorch" and fault is None else "pytorch")
+    _core.print_plans(debug)
+    if debug:
+        print(f"tapconv: {device} uses the {choice.name} back end", file=sys.stderr)
     if fault is not None and device not in _warned:
         _warned.add(device)
         warnings.warn(f"tapconv falls back to its slower pytorch back end on {device}: {fault}", stacklevel=3)
-    return backend
+    return choice
 
 
 def _known_fault(device: torch.device) -> str | None:
     if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
         return "the native one serves only CPUs and NVIDIA GPUs"
-    if device.type == "cuda" and not native.cuda_architectures():
+    if device.type == "cuda" and not _core.cuda_architectures():
         return "this build was made without nvcc; reinstall it with nvcc on the PATH"
     return None
 
@@ -116,7 +101,6 @@ def _probe(device: torch.device) -> str | None:
         torch._C.DisableTorchFunction(),
         torch._C._DisableTorchDispatch(),
         torch._C._DisableFuncTorch(),
-        native.force(),
         _allowing_waits(device),
     ):
         return _try_convolution(device)
@@ -142,8 +126,9 @@ def _try_convolution(device: torch.device) -> str | None:
     windows = torch.nn.functional.pad(features, (0, 0, 1, 1)).unfold(0, 3, 1)
     expected = (windows.transpose(1, 2)[:, None] * weight).sum((2, 3))
     try:
-        layer = Layer(native.submanifold_map(coords.to(device), (3,), (3,), (1,), False))
-        output = native.conv(layer, features.to(device, torch.float32), weight.to(device, torch.float32), None)
+        map = _core.submanifold_map(coords.to(device), (3,), (3,), (1,), False)
+        operands = features.to(device, torch.float32), weight.to(device, torch.float32)
+        output = _core.conv(map, *operands, None, None, ("none", 0), (1, _core.Algorithm.auto, False, "", 0))
         if (output.device, output.dtype) != (device, torch.float32):
             return f"a test convolution in float32 gave {output.dtype} on {output.device}"
         return None if output.tolist() == expected.tolist() else "a test convolution gave wrong values"

@@ -1,4 +1,4 @@
-"""Giving sparse convolutions the work of the batch norms, residual additions and ReLUs that follow them."""
+"""Giving convolutions the work of the batch norms, residual additions and activations that follow them."""
 
 import copy
 import inspect
@@ -12,32 +12,44 @@ from torch.nn import Module, Parameter
 
 from tapconv import nn
 from tapconv._layouts import convert_weight
+from tapconv._ops.epilogue import NO_EPILOGUE, epilogue_of
 from tapconv.nn._containers import Absorbed, Postponed
+from tapconv.nn._dense import _Conv as DenseConv
 
 _Model = TypeVar("_Model", bound=Module)
 # Layers are known by their `forward`, so a subclass that computes something else is left alone.
-_Forward = Callable[..., Any]
+_Forward = Callable[..., Any] | None
+
+_CONTAINERS: set[_Forward] = {torch.nn.Sequential.forward, nn.Sequential.forward}
+_NORMS = {norm.forward for norm in (torch.nn.BatchNorm1d, torch.nn.SyncBatchNorm, nn.BatchNorm, nn.SyncBatchNorm)}
+_SPARSE_CONVS = nn.SubmanifoldConv3d.forward, nn.SparseConv3d.forward
+_LAYOUTS: dict[_Forward, str] = dict.fromkeys(_SPARSE_CONVS, "tapconv")
+
+
+def register_layers(container: type[Module], convolution: type[Module], layout: str) -> None:
+    """Tells `fuse` of an adapter's sequential container, and of its convolution and the layout of that one's weight."""
+    _CONTAINERS.add(container.forward)
+    _LAYOUTS[convolution.forward] = layout
 
 
 def fuse(model: _Model) -> _Model:
-    """A copy of `model` for inference, in which sparse convolutions do the work of the layers that follow them.
+    """A copy of `model` for inference, in which convolutions do the work of the layers that follow them.
 
     A batch norm must be the convolution's neighbour in a sequential container: tapconv's, PyTorch's or an adapter's.
-    tapconv's own convolutions also take over the addition of an `nn.Residual` whose body they end, and a ReLU that
-    follows in an `nn.Sequential`. What is taken over becomes an `Identity`. The copy is in eval mode, and gives the
-    results of `model.eval()` up to rounding. A model that calls only some of the layers that were merged raises
-    `RuntimeError`.
+    tapconv's own convolutions also take over the addition of an `nn.Residual` whose body they end, and an activation
+    that follows in an `nn.Sequential`. Its dense convolutions take over only within an `nn.Sequential`. What is taken
+    over becomes an `Identity`. The copy is in eval mode, and gives the results of `model.eval()` up to rounding. A
+    model that calls only some of the layers that were merged raises `RuntimeError`.
     """
     if not isinstance(model, Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     model = _copied(model)
-    containers, layouts, norms = _known_forwards()
     for layer in _inside_out(model):
         forward = None if "forward" in vars(layer) else type(layer).forward
-        if forward in containers:
-            _fold_norms(layer, layouts, norms)
+        if forward in _CONTAINERS:
+            _fold_norms(layer)
         if forward is nn.Sequential.forward:
-            _absorb_relus(layer)
+            _absorb_activations(layer)
         elif forward is nn.Residual.forward:
             _absorb_addition(layer)
     return model.eval()
@@ -49,30 +61,38 @@ def _inside_out(model: Module) -> list[Module]:
     return list({id(layer): layer for layer in (*inner, model)}.values())
 
 
-def _fold_norms(container: Module, layouts: dict[_Forward | None, str], norms: set[_Forward]) -> None:
+def _fold_norms(container: Module) -> None:
     for (conv_name, conv), (norm_name, norm) in itertools.pairwise(list(container._modules.items())):
-        if _forward_of(conv) in layouts and _forward_of(norm) in norms and _can_fold(conv, norm):
-            folded = _folded(conv, norm, layouts[_forward_of(conv)])
+        known = _forward_of(conv) in _LAYOUTS or (isinstance(container, nn.Sequential) and _is_dense_conv(conv))
+        if known and _forward_of(norm) in _NORMS and _can_fold(conv, norm):
+            folded = _folded(conv, norm, _LAYOUTS.get(_forward_of(conv), "tapconv"))
             container.add_module(conv_name, folded)
             container.add_module(norm_name, _absorbed_by(folded))
 
 
-def _absorb_relus(container: Module) -> None:
-    for (name, layer), (relu_name, relu) in itertools.pairwise(_working_layers(container)):
+def _absorb_activations(container: Module) -> None:
+    for (name, layer), (activation_name, activation) in itertools.pairwise(_working_layers(container)):
+        epilogue = _forward_of(activation) and epilogue_of(activation)
+        path = [] if _is_dense_conv(layer) else _path_to_last_conv(layer, into_sums=True)
         if (
-            _forward_of(relu) is torch.nn.ReLU.forward
-            and (path := _path_to_last_conv(layer, into_sums=True)) is not None
+            epilogue
+            and path is not None
+            and (conv := _twin(layer.get_submodule(".".join(path))))._epilogue == NO_EPILOGUE
         ):
-            conv = _twin(layer.get_submodule(".".join(path)))
-            conv._relu = True
+            conv._epilogue = epilogue
             container.add_module(name, _replaced(layer, path, conv))
-            container.add_module(relu_name, _absorbed_by(conv))
+            container.add_module(activation_name, _absorbed_by(conv))
+
+
+def _is_dense_conv(layer: Any) -> bool:
+    dense = nn.Conv1d.forward, nn.Conv2d.forward, nn.Conv3d.forward
+    return _forward_of(layer) in dense and type(layer)._conv_forward is DenseConv._conv_forward
 
 
 def _absorb_addition(block: Any) -> None:
     if "adding" not in block._modules and (path := _path_to_last_conv(block.body, into_sums=False)) is not None:
         conv = block.body.get_submodule(".".join(path))
-        if not conv._relu:  # The epilogue's ReLU comes after its addition.
+        if conv._epilogue == NO_EPILOGUE:  # The activation would have to come after its addition.
             block._mark = uuid.uuid4().hex
             block.body = _replaced(block.body, path, Postponed((*conv._marks, block._mark)))
             block.adding = _twin(conv)
@@ -95,7 +115,7 @@ def _working_layers(container: Module) -> list[tuple[str, Any]]:
 def _path_to_last_conv(layer: Any, into_sums: bool) -> list[str] | None:
     """The names that lead to the convolution whose result `layer` returns, if there is one that nothing observes."""
     forward = _forward_of(layer)
-    if forward in (nn.SubmanifoldConv3d.forward, nn.SparseConv3d.forward):
+    if forward in _SPARSE_CONVS:
         return []
     if forward is nn.Residual.forward and into_sums and "adding" in layer._modules:
         name, last = "adding", layer.adding
@@ -136,24 +156,7 @@ def _copied(model: _Model) -> _Model:
     return copy.deepcopy(model, results)
 
 
-def _known_forwards() -> tuple[set[_Forward], dict[_Forward | None, str], set[_Forward]]:
-    """Those of containers, of convolutions with their weights' layouts, and of batch norms."""
-    # Not at import, when the adapters would read their settings too early.
-    from tapconv.compat.mx_driving import spconv as mx_driving
-    from tapconv.compat.spconv.pytorch import conv, modules
-
-    containers = torch.nn.Sequential, nn.Sequential, modules.SparseSequential, mx_driving.SparseSequential
-    norms = torch.nn.BatchNorm1d, torch.nn.SyncBatchNorm, nn.BatchNorm, nn.SyncBatchNorm
-    layouts: dict[_Forward | None, str] = {
-        nn.SubmanifoldConv3d.forward: "tapconv",
-        nn.SparseConv3d.forward: "tapconv",
-        conv.SparseConvolution.forward: "spconv",
-        mx_driving.SparseConvolution.forward: "mx_driving",
-    }
-    return {kind.forward for kind in containers}, layouts, {kind.forward for kind in norms}
-
-
-def _forward_of(layer: Module | None) -> _Forward | None:
+def _forward_of(layer: Module | None) -> _Forward:
     """None if a hook or a parametrisation has a part in the layer's result."""
     if layer is None or "forward" in vars(layer) or layer._forward_hooks or layer._forward_pre_hooks:
         return None
@@ -161,8 +164,8 @@ def _forward_of(layer: Module | None) -> _Forward | None:
 
 
 def _can_fold(conv: Any, norm: Any) -> bool:
-    rectified = getattr(conv, "_relu", False)  # In a model that was fused before.
-    return norm.running_var is not None and not rectified and bool(norm.num_features == conv.out_channels)
+    activated = getattr(conv, "_epilogue", NO_EPILOGUE) != NO_EPILOGUE  # In a model that was fused before.
+    return norm.running_var is not None and not activated and bool(norm.num_features == conv.out_channels)
 
 
 @torch.no_grad()
@@ -173,8 +176,9 @@ def _folded(conv: Any, norm: Any, layout: str) -> Module:
     scale = torch.rsqrt(norm.running_var.to(wide) + norm.eps) * (1 if norm.weight is None else norm.weight)
     shift = (0 if conv.bias is None else conv.bias) - norm.running_mean.to(wide)
     bias = shift * scale + (0 if norm.bias is None else norm.bias)
-    weight = convert_weight(conv.weight, conv, layout, "tapconv", "weight")
-    weight = convert_weight((weight.movedim(0, -1) * scale).movedim(-1, 0), conv, "tapconv", layout, "weight")
+    weight = conv.weight if layout == "tapconv" else convert_weight(conv.weight, conv, layout, "tapconv", "weight")
+    weight = weight * scale.view(-1, *[1] * (weight.dim() - 1))
+    weight = weight if layout == "tapconv" else convert_weight(weight, conv, "tapconv", layout, "weight")
 
     folded: Module = copy.deepcopy(conv)
     folded.weight, folded.bias = (Parameter(values.to(dtype), conv.weight.requires_grad) for values in (weight, bias))

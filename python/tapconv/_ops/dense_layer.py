@@ -1,7 +1,6 @@
 """The geometry of a dense convolution and the layouts of its results, worked out once for each shape."""
 
 from collections.abc import Sequence
-from itertools import chain, islice
 from typing import NamedTuple
 
 from torch import Tensor
@@ -21,7 +20,7 @@ class Geometry(NamedTuple):
     groups: int
 
 
-class Form(NamedTuple):
+class TensorSpec(NamedTuple):
     """The shape and strides of an array without gaps, whose channels come first or last in memory."""
 
     shape: tuple[int, ...]
@@ -29,31 +28,18 @@ class Form(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """What the passes of a dense convolution have in common. `input` and `weight` are the forms of their gradients."""
+    """What the passes of a dense convolution have in common. `input` and `weight` are those of their gradients."""
 
     geometry: Geometry
-    input: Form
-    weight: Form
-    output: Form
+    input: TensorSpec
+    weight: TensorSpec
+    output: TensorSpec
     kernel: str = ""  # for the forward pass, in place of the planner's choice
 
 
 def layer_for(input: Tensor, weight: Tensor, stride: Axes, padding: Axes | str, dilation: Axes, groups: int) -> Layer:
     """Checks the shapes and PyTorch's arguments for a batched input."""
     return _layer(input.shape, input.stride(), weight.shape, weight.stride(), stride, padding, dilation, groups)
-
-
-def flattened(layer: Layer) -> list[int]:
-    """For an operator, which takes no structures. `kernel` is left out."""
-    return [layer.geometry.groups, *chain(*layer.geometry[:4], *layer.input, *layer.weight, *layer.output)]
-
-
-def unflattened(values: Sequence[int]) -> Layer:
-    dimensions = (len(values) - 1 - 6 * 2) // (4 + 6)  # The groups, four parts of the geometry, and six of forms.
-    rest = iter(values[1:])
-    stride, padding, far_padding, dilation = (tuple(islice(rest, dimensions)) for _ in range(4))
-    input, weight, output = (Form(*(tuple(islice(rest, dimensions + 2)) for _ in range(2))) for _ in range(3))
-    return Layer(Geometry(stride, padding, far_padding, dilation, values[0]), input, weight, output)
 
 
 @memoized
@@ -83,9 +69,9 @@ def _layer(
     weight_last = _looks_channels_last(weight_shape, weight_strides)
     return Layer(
         geometry,
-        _form(input_shape, input_last),
-        _form(weight_shape, weight_last),
-        _form(output_shape, input_last or weight_last),
+        _spec(input_shape, input_last),
+        _spec(weight_shape, weight_last),
+        _spec(output_shape, input_last or weight_last),
     )
 
 
@@ -141,9 +127,9 @@ def _looks_channels_last(shape: tuple[int, ...], strides: tuple[int, ...]) -> bo
     return True
 
 
-def _form(shape: Sequence[int], channels_last: bool) -> Form:
+def _spec(shape: Sequence[int], channels_last: bool) -> TensorSpec:
     strides, stride = [0] * len(shape), 1
     for axis in _axes_outward(len(shape), channels_last):
         strides[axis] = stride
         stride *= max(shape[axis], 1)
-    return Form(tuple(shape), tuple(strides))
+    return TensorSpec(tuple(shape), tuple(strides))

@@ -1,50 +1,150 @@
-"""Maps for operators, which are given coordinates as plain tensors and yet must share what is built on them."""
+"""Building maps. Each is kept with its coordinates, and in a graph it is a value that layers share."""
 
+import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from tapconv._backends.interface import Geometry, Links, RowTable
-from tapconv._coords import watched
-from tapconv._sites import Sites
+from tapconv import _core
+from tapconv._backends.choice import choice_for
+from tapconv._backends.pytorch.pairs import PairMap, pair_map
+from tapconv._grid import Geometry, Pairing
+from tapconv._ops.cache import cache_of, unchanged
+from tapconv._ops.operation import Operation
+from tapconv._ops.schema import Axes, Map, MapNode
+from tapconv._ops.sites import shifted
 
-# By memory, because autograd may hand the backward pass another tensor on it. What it holds cannot change: coordinates
-# come from a `Sites` or from an operator. Each entry has its own copy of them, so it does not keep its key alive.
-# Then by grid, because each layer on an open grid extends it in its own way.
-_sites: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[tuple[int, ...], Sites]] = weakref.WeakKeyDictionary()
-
-
-def sites_at(coords: Tensor, grid: Sequence[int], batch_size: int | None = None) -> Sites:
-    by_grid = _sites.setdefault(watched(coords).untyped_storage(), {})
-    sites = by_grid.get(tuple(grid))
-    if sites is None or sites._coords.shape != coords.shape:
-        sites = by_grid[tuple(grid)] = Sites(coords, grid, batch_size, check=False)
-    if sites._batch_size is None:
-        sites._batch_size = batch_size
-    return sites
+_P = ParamSpec("_P")
 
 
-def coords_for(sites: Sites) -> Tensor:
-    """A new tensor, as an operator must return, by which `sites_at` finds these sites."""
-    coords = sites._grid_coords.clone()
-    _sites[coords.untyped_storage()] = {sites.spatial_shape: sites}
-    return coords
+class _MapOperation(Operation[_P, Map]):
+    """Its first argument is the input's coordinates, and its last says whether the map is channelwise."""
+
+    def _call_operator(self, arguments: Sequence[Any]) -> MapNode:
+        nodes = {} if is_dynamo_compiling() else _nodes_of_trace()
+        key = (
+            "" if is_dynamo_compiling() else repr([self.name, *(id(a) if torch.is_tensor(a) else a for a in arguments)])
+        )
+        if key not in nodes:
+            nodes[key] = (
+                super()._call_operator(arguments),
+                arguments,
+            )  # These keep the ids in the key from being reused.
+        outputs = arguments[1] if isinstance(arguments[1], Tensor) else arguments[0]
+        return MapNode(nodes[key][0], arguments[0].shape[0], outputs.shape[0])
+
+    def _call_unrecorded(self, *arguments: Any) -> Any:
+        result = super()._call_unrecorded(*arguments)
+        return [result] if isinstance(result, MapNode) else result  # Autograd would take a tuple for several results.
+
+    def _call_watched(self, arguments: Sequence[Any]) -> Any:
+        result = super()._call_watched(arguments)
+        return result[0] if isinstance(result, list) else result
+
+    def _is_native(self, arguments: Sequence[Any]) -> bool:
+        """A map is read by the back end that built it, which must therefore have its readers too."""
+        choice = choice_for(arguments[0].device)
+        return choice[self._native_name] and choice["conv_grads"] and (not arguments[-1] or choice["reduce_grad"])
+
+    def _build(self, native: bool, arguments: Sequence[Any]) -> Any:
+        unchanged(arguments[0])
+        return self._native(*arguments) if native else self._pytorch(self.check(*arguments), *arguments)
 
 
-def links_from(tensors: Sequence[Tensor], recipe: Sequence[int]) -> Links:
-    """The map or table that a `traced.Map` stands for."""
-    if len(recipe) == 1:
-        rows, *weights = (tensor.contiguous() for tensor in tensors)
-        return RowTable(rows, weights[0] if weights else None, bool(recipe[0]))
-    transposed, reversible, channelwise = map(bool, recipe[:3])
-    dimensions = len(recipe[3:]) // 6
-    grid, output_grid, kernel, stride, padding, dilation = (
-        tuple(recipe[start : start + dimensions]) for start in range(3, len(recipe), dimensions)
-    )
-    sites = sites_at(tensors[0], grid)
-    if len(tensors) == 1:
-        return sites._submanifold_map(kernel, dilation, channelwise)
-    geometry = Geometry(kernel, stride, padding, dilation, transposed)
-    return sites._conv_map(sites_at(tensors[1], output_grid), geometry, reversible, channelwise)
+class _SubmanifoldMap(_MapOperation[_P]):
+    def _run(self, arguments: Sequence[Any]) -> Any:
+        cache, native = cache_of(arguments[0]), self._is_native(arguments)
+        if cache.copies:
+            cache.require_unchanged()
+        key = native, *arguments[1:]
+        return cache.find(cache.entries, key) or cache.keep(cache.entries, key, self._build(native, arguments))
+
+
+class _StridedMap(_MapOperation[_P]):
+    """A reversible map serves every request, and a native one serves the opposite direction too."""
+
+    def _run(self, arguments: Sequence[Any]) -> Any:
+        coords, output_coords, pairing, reversible, channelwise = arguments
+        inputs, outputs, native = cache_of(coords), cache_of(output_coords), self._is_native(arguments)
+        if inputs.copies or outputs.copies:
+            inputs.require_unchanged()
+            outputs.require_unchanged()
+        if inputs.between is None:
+            inputs.between = weakref.WeakKeyDictionary()
+        kind = native, pairing, channelwise
+        table = inputs.between.get(outputs)
+        if table and (map := inputs.find(table, (kind, True)) or inputs.find(table, (kind, reversible))):
+            return map
+        if native and outputs.between and (table := outputs.between.get(inputs)):
+            opposite = Pairing(pairing.output_shape, pairing.input_shape, pairing.geometry.reversed(), pairing[3])
+            if map := inputs.find(table, ((native, opposite, channelwise), True)):
+                return map.transposed()
+        unchanged(output_coords)
+        return inputs.keep(inputs.between.setdefault(outputs, {}), (kind, reversible), self._build(native, arguments))
+
+
+def _nodes_of_trace() -> dict[str, Any]:
+    """The maps in the graph that is being recorded. Dynamo's graphs repeat their nodes, and share when they run."""
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    mode = getattr(proxies, "get_proxy_mode", lambda: None)()
+    return {} if mode is None else vars(mode.tracer).setdefault("_tapconv_maps", {})
+
+
+def _handle(coords: Tensor) -> Any:
+    return coords.new_empty(1, dtype=torch.uint8)
+
+
+@_SubmanifoldMap
+def submanifold_map(coords: Tensor, grid: Axes, kernel: Axes, dilation: Axes, channelwise: bool) -> Map:
+    """A `channelwise` map is laid out for depthwise layers and pooling."""
+    return _handle(coords)
+
+
+submanifold_map.native(lambda *arguments: _core.submanifold_map(*arguments))
+
+
+@submanifold_map.pytorch
+def _(meta: _core.Map, coords: Tensor, grid: Axes, kernel: tuple[int, ...], dilation: tuple[int, ...], _: bool) -> Map:
+    padding = tuple(size // 2 * step for size, step in zip(kernel, dilation, strict=True))
+    map = pair_map(meta, coords, grid, coords, grid, Geometry(kernel, (1,) * len(grid), padding, dilation))
+    every_row = torch.arange(map.output_rows, device=coords.device)
+    map.taps[len(map.taps) // 2] = every_row, every_row
+    return map
+
+
+def _strided(shapes: Callable[_P, Map]) -> Operation[_P, Map]:
+    return _StridedMap(shapes, native_name="conv_map")
+
+
+@_strided
+def strided_map(coords: Tensor, output_coords: Tensor, pairing: Pairing, reversible: bool, channelwise: bool) -> Map:
+    """Between any two sets of sites. Only a `reversible` map gives the input a gradient."""
+    return _handle(coords)
+
+
+@strided_map.native
+def _(coords: Tensor, output_coords: Tensor, pairing: Pairing, reversible: bool, channelwise: bool) -> Map:
+    return _core.conv_map(*_sides(coords, output_coords, pairing), reversible, channelwise)
+
+
+@strided_map.pytorch
+def _(meta: _core.Map, coords: Tensor, output_coords: Tensor, pairing: Pairing, *_: bool) -> Map:
+    return pair_map(meta, *_sides(coords, output_coords, pairing))
+
+
+def _sides(inputs: Tensor, outputs: Tensor, pairing: Pairing) -> tuple[Tensor, Axes, Tensor, Axes, Geometry]:
+    if pairing.coarse_shift and pairing.geometry.transposed:
+        inputs = shifted(inputs, pairing.coarse_shift)
+    elif pairing.coarse_shift:
+        outputs = shifted(outputs, pairing.coarse_shift)
+    return inputs, pairing.input_shape, outputs, pairing.output_shape, pairing.geometry
+
+
+def count_pairs(map: Map) -> int:
+    """How many rows the map's outputs read in all. Waits for the GPU."""
+    assert not isinstance(map, MapNode)
+    return sum(rows.shape[0] for rows, _ in map.taps) if isinstance(map, PairMap) else _core.count_pairs(map)

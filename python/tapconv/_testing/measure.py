@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from tapconv._backends import native
+from tapconv import _core
 from tapconv._testing import reference
 
 Work = Callable[[], object]
@@ -71,14 +71,14 @@ def worst_errors(results: Sequence[torch.Tensor], expected: Sequence[torch.Tenso
 
 def choose_device(name: str | None) -> torch.device:
     """The named device, if tapconv can use it, or the best one."""
-    gpus = torch.cuda.device_count() if native.cuda_architectures() else 0
+    gpus = torch.cuda.device_count() if _core.cuda_architectures() else 0
     if name is None:
         return torch.device("cuda" if gpus else "cpu")
     if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
         raise ValueError(f"the device must be cpu, cuda or cuda:N, not {name!r}")
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= gpus:
-        cause = f"PyTorch sees {gpus} GPUs" if native.cuda_architectures() else "tapconv was built without nvcc"
+        cause = f"PyTorch sees {gpus} GPUs" if _core.cuda_architectures() else "tapconv was built without nvcc"
         raise ValueError(f"cannot use {name}: {cause}")
     return device
 

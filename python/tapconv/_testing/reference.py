@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tapconv._backends.interface import Geometry
+from tapconv._grid import Geometry
 
 
 class Sites(NamedTuple):

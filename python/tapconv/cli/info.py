@@ -6,7 +6,7 @@ import warnings
 import torch
 
 import tapconv
-from tapconv import _settings
+from tapconv import _core, _settings
 from tapconv._backends import native
 from tapconv._testing.measure import device_name
 
@@ -14,7 +14,7 @@ from tapconv._testing.measure import device_name
 def show() -> None:
     cpu = torch.device("cpu")
     best, *others = native.kernel_names(cpu)
-    architectures = native.cuda_architectures()
+    architectures = _core.cuda_architectures()
     facts = {
         "tapconv": f"{tapconv.__version__}, with PyTorch {torch.__version__} on Python {platform.python_version()}",
         "CPU": f"{device_name(cpu)}, {torch.get_num_threads()} threads",

@@ -8,8 +8,8 @@ import torch
 
 import tapconv
 from tapconv import SparseTensor
-from tapconv._backends.choice import for_map
-from tapconv._backends.interface import Geometry
+from tapconv._grid import Geometry
+from tapconv._ops import maps
 from tapconv._testing import measure, reference
 from tapconv._testing.table import format_table
 from tapconv.cli.sweep import generate_sweep
@@ -122,8 +122,8 @@ def _time_layer(call: _Call) -> list[str]:
         kind, pairs = "submanifold", count_pairs(x)
     else:
         kind = "inverse" if geometry.transposed else "strided"
-        map = x.sites._conv_map(y.sites, geometry, reversible=True, channelwise=False)
-        pairs = for_map(map).count_pairs(map)
+        map = x.sites._map_onto(y.sites, geometry, reversible=True, channelwise=False)
+        pairs = maps.count_pairs(map)
     c_in, c_out = x.features.shape[1], y.features.shape[1]
 
     def backward() -> object:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 import tapconv
-from tapconv._backends.choice import for_map
+from tapconv._ops import maps
 
 ENOUGH_NEIGHBOURS = 5.0  # of 27; detection networks see about 6 on LiDAR
 MOST_SITES = 500_000
@@ -42,7 +42,7 @@ def choose_voxel_size(points: torch.Tensor) -> float:
 def count_pairs(x: tapconv.SparseTensor) -> int:
     """How many rows a 3 x 3 x 3 layer reads, over all its output rows."""
     map = x.sites._submanifold_map((3, 3, 3), (1, 1, 1))
-    return for_map(map).count_pairs(map)
+    return maps.count_pairs(map)
 
 
 def _round_sizes(below: float) -> Iterator[float]:

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from tapconv import SparseTensor, _core, functional
 from tapconv._holder import FeatureHolder
-from tapconv._tracing import is_tracing
-from tapconv.compat._eager import eager
+from tapconv._tracing import is_tracing, untraced
 from tapconv.compat._tables import blank_at, blank_of, neighbor_rows, pair_lists, tap_offsets
 
 _Self = TypeVar("_Self", bound="IndexedTensor")
@@ -193,7 +192,7 @@ class IndexedTensor(FeatureHolder):
     def __repr__(self) -> str:
         return f"SparseConvTensor[shape={self._features.shape}]"
 
-    @eager
+    @untraced
     def _native(self) -> SparseTensor:
         return self._placement().blank.with_features(self._features)
 

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tapconv import _autograd, _core
+from tapconv import _core
 from tapconv._arguments import autocast_dtype, checked_groups, may_autocast, per_axis, require_tensor
-from tapconv._backends import native
-from tapconv._backends.interface import Algorithm, Layer
-from tapconv._sites import Geometry, Sites
+from tapconv._grid import Geometry
+from tapconv._ops.conv import ALGORITHMS, Layer, conv
+from tapconv._ops.epilogue import NO_EPILOGUE, Epilogue, activate
+from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor, require_sparse, sites_of
-from tapconv._tracing import is_tracing, memoized
+from tapconv._tracing import is_tracing, may_need_gradient, memoized
 from tapconv.functional._resample import add
 
-_ALGORITHMS = dict(Algorithm.__members__)
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -110,9 +110,9 @@ def convolve(
     algorithm: str,
     transposed: bool | None,
     residual: SparseTensor | None = None,
-    relu: bool = False,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> SparseTensor:
-    """Any sparse convolution, then the sum with any `residual`, then any ReLU. `transposed` is None for a submanifold.
+    """Any sparse convolution, then the sum with any `residual`, then the `epilogue`. A submanifold has no `transposed`.
 
     A small layer takes longer here than on the GPU, so the usual call goes through few functions. Creating sites leaves
     the GPU idle until the next launch, so whatever can come before that does.
@@ -127,26 +127,23 @@ def convolve(
         features = _checked_features(x, weight, bias)
     source = x._sites
     dimensions = len(source._grid.shape)
-    geometry, channelwise, method = _plan(
+    geometry, channelwise = _plan(
         dimensions, features.shape[1], weight.shape, stride, padding, dilation, groups, algorithm, transposed
     )
     if transposed is None:
         target = source
         map = source._submanifold_map(geometry.kernel, geometry.dilation, channelwise)
     else:
-        reversible = features.requires_grad and torch.is_grad_enabled()
+        reversible = may_need_gradient(features)
         target = source._reached(geometry) if sites is None else sites_of(sites)
-        map = source._conv_map(target, geometry, reversible, channelwise)
+        map = source._map_onto(target, geometry, reversible, channelwise)
 
-    if type(map) is native.Map and (residual is None or _fits(residual, target, features, weight)):
+    layer = Layer(map, groups, algorithm)
+    if residual is None or _fits(residual, target, features, weight):
         addend = None if residual is None else residual._features
-        if not _autograd.is_recorded(features, weight, bias, addend):
-            layer = tuple.__new__(Layer, (map, groups, method))  # Its own constructor is a Python function.
-            return SparseTensor._on(target, native.conv(layer, features, weight, bias, addend, relu))
-    y = SparseTensor._on(target, _autograd.conv(Layer(map, groups, method), features, weight, bias))
-    if residual is not None:
-        y = add(y, residual)
-    return SparseTensor._on(y._sites, y._features.relu()) if relu else y
+        return SparseTensor._on(target, conv(features, weight, bias, addend, layer, epilogue))
+    y = add(SparseTensor._on(target, conv(features, weight, bias, None, layer, NO_EPILOGUE)), residual)
+    return SparseTensor._on(y._sites, activate(epilogue, y._features))
 
 
 def _fits(residual: SparseTensor, sites: Sites, features: Tensor, weight: Tensor) -> bool:
@@ -167,10 +164,10 @@ def _plan(
     groups: int,
     algorithm: str,
     transposed: bool | None,
-) -> tuple[Geometry, bool, Algorithm]:
-    """A layer's geometry, whether it is depthwise, and its algorithm, after all checks that need no map."""
-    if not isinstance(algorithm, str) or algorithm not in _ALGORITHMS:
-        raise ValueError(f"algorithm must be one of {', '.join(_ALGORITHMS)}, not {algorithm!r}")
+) -> tuple[Geometry, bool]:
+    """A layer's geometry and whether it is depthwise, after all checks that need no map."""
+    if not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
+        raise ValueError(f"algorithm must be one of {', '.join(ALGORITHMS)}, not {algorithm!r}")
     if len(weight_shape) != dimensions + 2:
         raise ValueError(
             f"weight must be [C_out, *kernel, C_in / groups] with a {dimensions}-dimensional kernel, "
@@ -186,7 +183,7 @@ def _plan(
         per_axis(dilation, dimensions, "dilation"),
         bool(transposed),
     )
-    return geometry, bool(groups > 1 and weight_shape[0] == groups and weight_shape[-1] == 1), _ALGORITHMS[algorithm]
+    return geometry, bool(groups > 1 and weight_shape[0] == groups and weight_shape[-1] == 1)
 
 
 def _checked_features(x: SparseTensor, weight: Tensor, bias: Tensor | None) -> Tensor:

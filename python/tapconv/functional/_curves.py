@@ -8,13 +8,10 @@ from torch import Tensor
 
 from tapconv import _grid
 from tapconv._arguments import positive_ints, require_size, require_tensor
-from tapconv._backends.choice import for_device
-from tapconv._backends.interface import Curve
-from tapconv._coords import shifted
+from tapconv._ops import curves
+from tapconv._ops.sites import shifted
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor, sites_of
-
-_CURVES = dict(Curve.__members__)
 
 
 def encode_sites(sites: Sites | SparseTensor, curve: str = "z_order") -> Tensor:
@@ -24,8 +21,7 @@ def encode_sites(sites: Sites | SparseTensor, curve: str = "z_order") -> Tensor:
     for the position, counted from the `origin`. All of that must fit in 63 bits.
     """
     sites = sites_of(sites)
-    backend = for_device(sites._device)
-    return backend.encode_sites(_named(curve), sites._grid_coords, sites.spatial_shape, sites.batch_size)
+    return curves.encode_sites(_checked(curve), sites._grid_coords, sites.spatial_shape, sites.batch_size)
 
 
 def decode_sites(
@@ -39,7 +35,7 @@ def decode_sites(
     require_size("codes", rows=codes.numel())
     codes = codes.long() if codes.dtype is torch.int32 else codes
     shape = positive_ints(spatial_shape, "spatial_shape")
-    coords = for_device(codes.device).decode_sites(_named(curve), codes, shape)
+    coords = curves.decode_sites(_checked(curve), codes, shape)
     if origin is None:
         return coords
     if len(origin) != len(shape):
@@ -50,7 +46,7 @@ def decode_sites(
     return shifted(coords, box.origin).where(coords[:, :1] >= 0, -1)
 
 
-def _named(curve: str) -> Curve:
-    if not isinstance(curve, str) or curve not in _CURVES:
-        raise ValueError(f"curve must be {' or '.join(_CURVES)}, not {curve!r}")
-    return _CURVES[curve]
+def _checked(curve: str) -> str:
+    if not isinstance(curve, str) or curve not in curves.CURVES:
+        raise ValueError(f"curve must be {' or '.join(curves.CURVES)}, not {curve!r}")
+    return curve

@@ -2,11 +2,10 @@
 
 from torch import Tensor
 
-from tapconv import _dense_autograd
 from tapconv._arguments import autocast, may_autocast, require_tensor
-from tapconv._backends.choice import dense_of, for_values
-from tapconv._backends.dense import ConvPlan
+from tapconv._ops.dense_conv import ConvPlan, conv_dense, plan
 from tapconv._ops.dense_layer import Axes, Layer, layer_for
+from tapconv._ops.epilogue import NO_EPILOGUE, Epilogue
 from tapconv.functional._tuning import tuned
 
 
@@ -22,7 +21,7 @@ def conv1d(
     tune: bool = False,
 ) -> Tensor:
     """`conv2d` along one axis. A transposed `[N, L, C]` tensor counts as channels-last, and so is its output."""
-    return _conv(1, input, weight, bias, stride, padding, dilation, groups, tune)
+    return convolve(1, input, weight, bias, stride, padding, dilation, groups, tune)
 
 
 def conv2d(
@@ -52,7 +51,7 @@ def conv2d(
     Returns:
         A tensor that is channels-last if the input or the weight is.
     """
-    return _conv(2, input, weight, bias, stride, padding, dilation, groups, tune)
+    return convolve(2, input, weight, bias, stride, padding, dilation, groups, tune)
 
 
 def conv3d(
@@ -67,7 +66,7 @@ def conv3d(
     tune: bool = False,
 ) -> Tensor:
     """`conv2d` along three axes."""
-    return _conv(3, input, weight, bias, stride, padding, dilation, groups, tune)
+    return convolve(3, input, weight, bias, stride, padding, dilation, groups, tune)
 
 
 def conv_plan(
@@ -87,11 +86,10 @@ def conv_plan(
         raise ValueError(f"weight must be [C_out, C_in / groups, *kernel] with 1 to 3 axes, not {list(weight.shape)}")
     if not _is_batched(input, weight.dim() - 2):
         input = input.unsqueeze(0)
-    backend = dense_of(for_values(input.device))
-    return backend.conv_plan(*_prepare(input, weight, bias, stride, padding, dilation, groups, tune))
+    return plan(*_prepare(input, weight, bias, stride, padding, dilation, groups, tune))
 
 
-def _conv(
+def convolve(
     dimensions: int,
     input: Tensor,
     weight: Tensor,
@@ -100,11 +98,14 @@ def _conv(
     padding: Axes | str,
     dilation: Axes,
     groups: int,
-    tune: bool,
+    tune: bool = False,
+    epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
     if not _is_batched(input, dimensions):
-        return _conv(dimensions, input.unsqueeze(0), weight, bias, stride, padding, dilation, groups, tune).squeeze(0)
-    return _dense_autograd.conv(*_prepare(input, weight, bias, stride, padding, dilation, groups, tune))
+        options = stride, padding, dilation, groups, tune, epilogue
+        return convolve(dimensions, input.unsqueeze(0), weight, bias, *options).squeeze(0)
+    input, weight, bias, layer = _prepare(input, weight, bias, stride, padding, dilation, groups, tune)
+    return conv_dense(input, weight, bias, None, layer, epilogue)
 
 
 def _is_batched(input: Tensor, dimensions: int) -> bool:
@@ -126,12 +127,12 @@ def _prepare(
     dilation: Axes,
     groups: int,
     tune: bool,
-) -> tuple[Layer, Tensor, Tensor, Tensor | None]:
-    """The layer, and its operands in the dtype to compute in."""
+) -> tuple[Tensor, Tensor, Tensor | None, Layer]:
+    """The operands in the dtype to compute in, and their layer."""
     require_tensor(weight, "weight")
     if bias is not None:
         require_tensor(bias, "bias")
     layer = layer_for(input, weight, stride, padding, dilation, groups)
     if may_autocast(input):
         input, weight, bias = autocast(input), autocast(weight), None if bias is None else autocast(bias)
-    return tuned(layer, input, weight, bias) if tune else layer, input, weight, bias
+    return input, weight, bias, tuned(layer, input, weight, bias) if tune else layer

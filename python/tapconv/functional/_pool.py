@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from tapconv._arguments import per_axis, require_size
-from tapconv._backends.interface import Reduction, RowTable
-from tapconv._direct_autograd import reduce
-from tapconv._sites import Geometry
+from tapconv._grid import Geometry
+from tapconv._ops.reduce import Links, reduce
 from tapconv._tensor import SparseTensor, require_sparse
+from tapconv._tracing import may_need_gradient
 
 
 def max_pool(
@@ -26,7 +25,7 @@ def max_pool(
     The windows and the grid are those of `sparse_conv`, and `stride` defaults to `kernel_size`. Creating the sites
     waits for the GPU once for each input `Sites` and geometry.
     """
-    return _pool(x, Reduction.max, kernel_size, stride, padding)
+    return _pool(x, "max", kernel_size, stride, padding)
 
 
 def avg_pool(
@@ -36,22 +35,22 @@ def avg_pool(
     padding: int | Sequence[int] = 0,
 ) -> SparseTensor:
     """As `max_pool`, but the mean over the sites that are present."""
-    return _pool(x, Reduction.mean, kernel_size, stride, padding)
+    return _pool(x, "mean", kernel_size, stride, padding)
 
 
 def global_max_pool(x: SparseTensor) -> Tensor:
     """`[batch_size, C]`: the largest value among each sample's rows, or zero without any. The lowest of equals wins."""
-    return _global_pool(x, Reduction.max)
+    return _global_pool(x, "max")
 
 
 def global_avg_pool(x: SparseTensor) -> Tensor:
     """`[batch_size, C]`: the mean of each sample's rows, or zero without any. Each row of a repeated site counts."""
-    return _global_pool(x, Reduction.mean)
+    return _global_pool(x, "mean")
 
 
 def _pool(
     x: SparseTensor,
-    reduction: Reduction,
+    reduction: str,
     kernel_size: int | Sequence[int],
     stride: int | Sequence[int] | None,
     padding: int | Sequence[int],
@@ -66,13 +65,12 @@ def _pool(
         (1,) * dimensions,
     )
     sites = x.sites._reached(geometry)
-    reversible = x.features.requires_grad and torch.is_grad_enabled()
-    map = x.sites._conv_map(sites, geometry, reversible, channelwise=True)
-    return SparseTensor._on(sites, reduce(map, reduction, x.features, sites._coords.shape[0]))
+    map = x.sites._map_onto(sites, geometry, may_need_gradient(x.features), True)
+    return SparseTensor._on(sites, reduce(x.features, Links(None, None, False, map), reduction, sites._coords.shape[0]))
 
 
-def _global_pool(x: SparseTensor, reduction: Reduction) -> Tensor:
+def _global_pool(x: SparseTensor, reduction: str) -> Tensor:
     require_sparse(x)
     require_size("the result, with a row for each sample,", rows=x.batch_size)
-    samples = RowTable(x.sites._sample_indices()[:, None], scatters=True)
-    return reduce(samples, reduction, x.features, x.batch_size)
+    samples = Links(x.sites._sample_indices()[:, None], scatters=True)
+    return reduce(x.features, samples, reduction, x.batch_size)

@@ -7,14 +7,15 @@ from torch import Tensor
 
 from tapconv import _grid
 from tapconv._arguments import per_axis, require_size, require_tensor
-from tapconv._autograd import is_recorded
-from tapconv._backends import traced
-from tapconv._backends.choice import for_device
-from tapconv._backends.interface import RowTable
-from tapconv._direct_autograd import gather
-from tapconv._sites import Geometry, Sites
+from tapconv._grid import Geometry
+from tapconv._ops.find_corners import find_corners
+from tapconv._ops.find_rows import find_rows
+from tapconv._ops.operation import is_recorded
+from tapconv._ops.prune_sites import prune_sites
+from tapconv._ops.reduce import gather
+from tapconv._ops.sites import own_sites
+from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor, require_sparse, sites_of
-from tapconv._tracing import is_tracing
 
 
 def upsample(
@@ -46,8 +47,8 @@ def prune(x: SparseTensor, keep: Tensor) -> SparseTensor:
     require_tensor(keep, "keep")
     if keep.dtype is not torch.bool:
         raise TypeError(f"keep must hold booleans, not {keep.dtype}")
-    coords, rows = for_device(x.sites._device).prune_sites(x.sites._grid_coords, x.spatial_shape, keep)
-    return SparseTensor._on(Sites._on(x.sites._grid, coords, x.sites._batch_size), gather(rows, x.features))
+    coords, rows = prune_sites(x.sites._grid_coords, x.spatial_shape, keep)
+    return SparseTensor._on(Sites._on(x.sites._grid, coords, x.sites._batch_size), gather(x.features, rows))
 
 
 def add(a: SparseTensor, b: SparseTensor) -> SparseTensor:
@@ -97,15 +98,15 @@ def sample(x: SparseTensor, points: Tensor, mode: str = "linear") -> Tensor:
     flat = points.reshape(-1, columns).to(torch.promote_types(points.dtype, torch.float32))
     if mode == "nearest":
         values = _read_cells(x, _from_origin(flat.detach(), x.sites._grid, floor=True))
-        if is_recorded(flat):  # An empty sum joins the points to the graph, with a gradient of zero.
+        if is_recorded([flat]):  # An empty sum joins the points to the graph, with a gradient of zero.
             values = values + flat[:, :0].sum(1, keepdim=True).to(values.dtype)
     else:
         sites, flat = x.sites, _from_origin(flat, x.sites._grid)
-        corners = for_device(sites._device).find_corners(
+        corners = find_corners(
             sites._grid_coords, sites.spatial_shape, sites._batch_size, flat.detach(), x.features.dtype
         )
-        values = gather(corners, x.features)
-        if is_recorded(flat):
+        values = gather(x.features, *corners)
+        if is_recorded([flat]):
             values = values + _motion(x, flat, values.detach()).to(values.dtype)
     return values.view(*points.shape[:-1], values.shape[1])
 
@@ -135,7 +136,7 @@ def _motion(x: SparseTensor, points: Tensor, values: Tensor) -> Tensor:
     cells = torch.cat([points.detach()[:, None, :1].expand(-1, 2**dimensions, 1), below + is_upper], dim=2)
     table = _find_cells(x, cells.flatten(0, 1))
 
-    weights = (table.rows >= 0).view(-1, 2**dimensions).to(points.dtype)
+    weights = (table >= 0).view(-1, 2**dimensions).to(points.dtype)
     for factor in torch.where(is_upper, centred - below, below + 1 - centred).unbind(2):
         weights = weights * factor
     totals = weights.sum(1, keepdim=True)
@@ -143,19 +144,18 @@ def _motion(x: SparseTensor, points: Tensor, values: Tensor) -> Tensor:
 
     # The weights add up to one, so subtracting `values` changes no derivative, but spares them a cancellation.
     dtype = torch.promote_types(values.dtype, torch.float32)
-    slopes: Tensor = gather(table, x.features).unflatten(0, (-1, 2**dimensions)).to(dtype) - values[:, None]
+    slopes: Tensor = gather(x.features, table).unflatten(0, (-1, 2**dimensions)).to(dtype) - values[:, None]
     return ((weights - weights.detach()).to(dtype)[:, :, None] * slopes.where(slopes.isfinite(), 0)).sum(1)
 
 
-def _find_cells(x: SparseTensor, points: Tensor, scale: Sequence[int] | None = None) -> RowTable:
+def _find_cells(x: SparseTensor, points: Tensor, scale: Sequence[int] | None = None) -> Tensor:
     """The `points` count from the first cell of the grid of `x`."""
     sites, scale = x.sites, scale or (1,) * len(x.spatial_shape)
-    backend = for_device(sites._device)
-    return backend.find_rows(sites._grid_coords, sites.spatial_shape, sites._batch_size, points, scale)
+    return find_rows(sites._grid_coords, sites.spatial_shape, sites._batch_size, points, scale)
 
 
 def _read_cells(x: SparseTensor, points: Tensor, scale: Sequence[int] | None = None) -> Tensor:
-    return gather(_find_cells(x, points, scale), x.features)
+    return gather(x.features, _find_cells(x, points, scale))
 
 
 def _read_sites(x: SparseTensor, sites: Sites, scale: Sequence[int] | None = None) -> Tensor:
@@ -186,9 +186,9 @@ def _align(tensors: Sequence[SparseTensor]) -> tuple[Sites, list[Tensor]]:
     known = [x.sites._batch_size for x in tensors if x.sites._batch_size is not None]
     batch_size = max(known) if len(known) == len(tensors) else None
     coords = torch.cat([x.sites._shifted_coords(_grid.shift_onto(x.sites._grid, grid)) for x in tensors])
-    if is_tracing():
-        coords = traced.own_sites(coords, grid.shape, batch_size, False)
-    union = Sites._on(grid, coords, batch_size)._reached(_blocks((1,) * len(grid.shape)))
+    union = Sites._on(grid, own_sites(coords, grid.shape, batch_size, False), batch_size)._reached(
+        _blocks((1,) * len(grid.shape))
+    )
     return union, [_read_sites(x, union) for x in tensors]
 
 

@@ -5,11 +5,10 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from tapconv import _dense_autograd
 from tapconv._arguments import autocast, may_autocast
-from tapconv._autograd import is_recorded
-from tapconv._backends.choice import dense_of, for_device
-from tapconv._backends.dense import Tiles
+from tapconv._ops import tiled_matmul as products
+from tapconv._ops.operation import is_recorded
+from tapconv._ops.tiled_matmul import Tiles
 from tapconv._tracing import is_tracing
 
 _LISTS = list, tuple
@@ -33,12 +32,12 @@ def tiled_matmul(a: Tiles, b: Tiles, out: Tiles | None = None) -> list[list[Tens
     if out is None:
         if may_autocast(a[0][0]):
             a, b = ([[autocast(tile) for tile in row] for row in grid] for grid in (a, b))
-        return _dense_autograd.tiled_matmul(a, b)
+        return products.tiled_matmul(a, b)
 
     _require_grid(out, "out")
-    if is_recorded(*chain(*a, *b, *out)):
+    if is_recorded([*chain(*a, *b, *out)]):
         raise ValueError("tiled_matmul has no gradients with out=, but a tile requires one")
-    dense_of(for_device(a[0][0].device)).tiled_matmul_out(a, b, out)
+    products.tiled_matmul_out(a, b, out)
     for tile in () if is_tracing() else chain(*out):
         if not tile.is_inference():  # Autograd must notice if it had saved the old values.
             torch.autograd.graph.increment_version(tile)

@@ -9,9 +9,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from tapconv._backends import dense, native
-from tapconv._backends.choice import for_device, is_capturing
+from tapconv._backends import native
+from tapconv._backends.choice import choice_for, is_capturing
+from tapconv._ops.dense_conv import conv_dense, plan
 from tapconv._ops.dense_layer import Layer
+from tapconv._ops.epilogue import NO_EPILOGUE
+from tapconv._tracing import is_watched
 
 CAPACITY = 256
 _LAUNCHES = 5
@@ -25,9 +28,9 @@ _lock = threading.Lock()
 
 def tuned(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None) -> Layer:
     """The layer with its fastest kernel. During graph capture a new shape keeps the planner's, for that call."""
-    if for_device(input.device) is not native:
+    if is_watched() or input.is_meta or not choice_for(input.device)["dense_conv"]:
         return layer
-    key = layer, input.dtype, input.device, dense.conv_options(input)
+    key = layer, input.dtype, input.device, native.dense_options(input.dtype)
     with _lock:
         if (winner := _winners.get(key)) is not None:
             _winners.move_to_end(key)
@@ -48,12 +51,12 @@ def _fastest(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None) -
     candidates: dict[str, Layer] = {}
     for name in ("", *native.kernel_names(input.device)):
         candidate = layer._replace(kernel=name)
-        candidates.setdefault(dense.conv_plan(candidate, input, weight, bias).kernel, candidate)
+        candidates.setdefault(plan(input, weight, bias, candidate).kernel, candidate)
     if len(candidates) == 1:
         return layer
 
     def cost(candidate: Layer) -> float:
-        launch = functools.partial(dense.conv, candidate, input, weight, bias)
+        launch = functools.partial(conv_dense, input, weight, bias, None, candidate, NO_EPILOGUE)
         launch()  # The first launch loads the kernel.
         return min(_device_ms(launch, input.device) if input.is_cuda else _host_ms(launch) for _ in range(_BATCHES))
 

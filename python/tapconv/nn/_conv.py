@@ -9,6 +9,7 @@ import torch
 
 from tapconv._arguments import per_axis
 from tapconv._layouts import LAYOUTS, is_flat, look_alikes, stored, weight_shape, weights_in
+from tapconv._ops.epilogue import NO_EPILOGUE, Epilogue
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor
 from tapconv._unfinished import Unfinished
@@ -21,7 +22,7 @@ _DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "algorithm":
 class _Conv(SparseModule):
     _dimensions: ClassVar[int]
     # `fuse` sets these two. See `Unfinished` for the marks.
-    _relu = False
+    _epilogue = NO_EPILOGUE
     _marks: tuple[str, ...] = ()
     bias: torch.nn.Parameter | None
 
@@ -120,6 +121,11 @@ class _Conv(SparseModule):
                     return
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.pop("_relu", False):  # As the first release pickled a fused layer.
+            state["_epilogue"] = Epilogue("relu")
+        super().__setstate__(state)
+
     def extra_repr(self) -> str:
         parts = [f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"]
         for name, default in _DEFAULTS.items():
@@ -127,8 +133,8 @@ class _Conv(SparseModule):
                 parts.append(f"{name}={value!r}")
         if self.bias is None:
             parts.append("bias=False")
-        if self._relu:
-            parts.append("then ReLU")
+        if self._epilogue != NO_EPILOGUE:
+            parts.append(f"then {self._epilogue.activation}")
         return ", ".join(parts)
 
 
@@ -142,7 +148,7 @@ class _SubmanifoldConv(_Conv):
     def forward(self, x: SparseTensor, *, _residual: SparseTensor | None = None) -> SparseTensor:
         weight, bias = self._operands()
         y = convolve(
-            x, weight, bias, 1, 0, self.dilation, self.groups, None, self.algorithm, None, _residual, self._relu
+            x, weight, bias, 1, 0, self.dilation, self.groups, None, self.algorithm, None, _residual, self._epilogue
         )
         return Unfinished(y, self._marks) if self._marks else y  # type: ignore[return-value]
 
@@ -172,7 +178,7 @@ class _SparseConv(_Conv):
         """The output lies on `sites` if they are given, and else on every site that `x` reaches."""
         options = self.stride, self.padding, self.dilation, self.groups, sites, self.algorithm, self._transposed
         weight, bias = self._operands()
-        y = convolve(x, weight, bias, *options, _residual, self._relu)
+        y = convolve(x, weight, bias, *options, _residual, self._epilogue)
         return Unfinished(y, self._marks) if self._marks else y  # type: ignore[return-value]
 
 

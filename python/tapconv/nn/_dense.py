@@ -1,42 +1,35 @@
 """Dense convolution layers. They inherit PyTorch's arguments, initialisation and state."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-from tapconv import functional
+from tapconv._ops.epilogue import NO_EPILOGUE
+from tapconv._unfinished import Unfinished
+from tapconv.functional._dense import convolve
 
 
-def _convolve(
-    conv: Callable[..., Tensor],
-    layer: torch.nn.modules.conv._ConvNd,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-) -> Tensor:
-    if layer.padding_mode == "zeros":
-        return conv(input, weight, bias, layer.stride, layer.padding, layer.dilation, layer.groups)
-    padded = torch.nn.functional.pad(input, layer._reversed_padding_repeated_twice, mode=layer.padding_mode)
-    return conv(padded, weight, bias, layer.stride, 0, layer.dilation, layer.groups)
+class _Conv(torch.nn.modules.conv._ConvNd):
+    # `fuse` sets these two. See `Unfinished` for the marks.
+    _epilogue = NO_EPILOGUE
+    _marks: tuple[str, ...] = ()
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        padding = self.padding
+        if self.padding_mode != "zeros":
+            input = torch.nn.functional.pad(input, self._reversed_padding_repeated_twice, mode=self.padding_mode)
+            padding = "valid"
+        options = self.stride, padding, self.dilation, self.groups, False, self._epilogue
+        output = convolve(len(self.kernel_size), input, weight, bias, *options)
+        return Unfinished(output, self._marks) if self._marks else output  # type: ignore[return-value]
 
 
-class Conv1d(torch.nn.Conv1d):
+class Conv1d(_Conv, torch.nn.Conv1d):
     """`torch.nn.Conv1d` on tapconv's kernels."""
 
-    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return _convolve(functional.conv1d, self, input, weight, bias)
 
-
-class Conv2d(torch.nn.Conv2d):
+class Conv2d(_Conv, torch.nn.Conv2d):
     """`torch.nn.Conv2d` on tapconv's kernels."""
 
-    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return _convolve(functional.conv2d, self, input, weight, bias)
 
-
-class Conv3d(torch.nn.Conv3d):
+class Conv3d(_Conv, torch.nn.Conv3d):
     """`torch.nn.Conv3d` on tapconv's kernels."""
-
-    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        return _convolve(functional.conv3d, self, input, weight, bias)

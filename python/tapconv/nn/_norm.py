@@ -5,8 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tapconv._backends.interface import Reduction, RowTable
-from tapconv._direct_autograd import gather, reduce
+from tapconv._ops.reduce import Links, gather, reduce
 from tapconv._tensor import SparseTensor, require_sparse
 from tapconv._tracing import is_tracing
 from tapconv.nn._containers import SparseModule
@@ -66,8 +65,8 @@ class GroupNorm(torch.nn.GroupNorm, SparseModule):
 
         def group_mean(values: Tensor) -> Tensor:
             # Not `index_add` and `index_select`: one sums with atomics on a GPU, and so does the other's gradient.
-            means = reduce(RowTable(samples, scatters=True), Reduction.mean, values.mean(dim=2), x.batch_size)
-            return gather(RowTable(samples), means).unsqueeze(2)
+            means = reduce(values.mean(dim=2), Links(samples, scatters=True), "mean", x.batch_size)
+            return gather(means, samples).unsqueeze(2)
 
         values = features.to(torch.promote_types(features.dtype, torch.float32)).unflatten(1, (self.num_groups, -1))
         centred = values - group_mean(values)  # First, or a large mean would cancel the variance's digits.

@@ -2,17 +2,19 @@
 
 import gc
 import io
+from unittest import mock
 
 import pytest
 import torch
+import torch._dynamo.testing
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tapconv
 from problems import make_sites
-from tapconv import SparseTensor, nn
+from tapconv import SparseTensor, _core, nn
 from tapconv import functional as F
-from tapconv._backends import native
-from tapconv._ops import maps
+from tapconv._ops.cache import Cache
+from tapconv._ops.operation import OPERATIONS
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="older tracers cannot follow the sparse layers")
 
@@ -70,13 +72,19 @@ def compiled(function, **options):
     return torch._dynamo.config.patch(error_on_recompile=True)(lambda *arguments: graph(*arguments))
 
 
+def caches():
+    """How many real tensors have maps or sites built on them."""
+    gc.collect()
+    return sum(type(value) is Cache and bool(value.entries) for value in gc.get_objects())
+
+
 def test_a_unet_compiles_once_for_any_number_of_sites_and_shares_its_maps(device, monkeypatch):
     model, built = FromCoordinates().to(device), []
     tapconv.conv_backend(device)
     for name in "submanifold_map", "conv_map":
-        build = getattr(native, name)
-        monkeypatch.setattr(native, name, lambda *arguments, build=build: built.append(build) or build(*arguments))
-    function = compiled(model)
+        build = getattr(_core, name)
+        monkeypatch.setattr(_core, name, lambda *arguments, build=build: built.append(build) or build(*arguments))
+    function, before = compiled(model), caches()
     for rows in 300, 77, 500:
         features, coords = scan(rows, device)
         for tensor in features, coords:
@@ -90,8 +98,8 @@ def test_a_unet_compiles_once_for_any_number_of_sites_and_shares_its_maps(device
     coords[5, 1] = 99
     with pytest.raises(ValueError, match="row 5"):
         function(features, coords)
-    gc.collect()
-    assert not maps._sites
+    del actual
+    assert caches() <= before
 
 
 def test_sparse_tensors_cross_into_and_out_of_a_graph_under_autocast(device):
@@ -165,15 +173,56 @@ def test_dense_convolution_and_tiled_products_compile_and_export(device):
 
 
 def test_eager_calls_use_no_operator(device):
-    class Refuse(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-            assert operator.namespace != "tapconv"
-            return operator(*arguments, **options or {})
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        FromCoordinates().to(device)(*scan(50, device)).sum().backward()
+    names = {event.name for event in profile.events()}
+    assert "ConvBackward" in names
+    assert not any(name.startswith("tapconv::") for name in names)
 
-    features, coords = scan(50, device)
-    with Refuse():
-        FromCoordinates().to(device)(features, coords).sum().backward()
-    assert features.grad.any()
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_plain_compile_keeps_one_graph_over_layers_that_create_sites(backend, device):
+    model, counter = FromCoordinates().to(device), torch._dynamo.testing.CompileCounterWithBackend(backend)
+    function = torch.compile(model, backend=counter)
+    features, coords = scan(300, device)
+    assert_same_results(function(features, coords), model(features, coords), [features, *model.parameters()])
+    assert counter.frame_count == 1
+
+
+def test_plain_compile_keeps_one_graph_over_the_other_operations(device):
+    counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
+    features, coords = scan(300, device)
+    arguments = features, coords, coords[:30] + 0.3
+    actual = torch.compile(other_operations, backend=counter)(*arguments)
+    assert_same_results(actual, other_operations(*arguments), [features])
+    assert counter.frame_count == 1
+
+
+def test_graphs_and_eager_calls_share_the_maps_of_a_tensor_that_they_are_given(device):
+    layer, x = nn.SubmanifoldConv3d(4, 4, 3, device=device), SparseTensor(*scan(50, device), GRID)
+    function = compiled(lambda x: torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False))
+    tapconv.conv_backend(device)
+    with mock.patch.object(_core, "submanifold_map", wraps=_core.submanifold_map) as build:
+        assert_same_results(function(x).features, layer(x).features, [x.features, layer.weight])
+    build.assert_called_once()
+
+
+@pytest.mark.parametrize("activation", [torch.nn.ReLU(), torch.nn.SiLU(), torch.nn.LeakyReLU(0.2)], ids=str)
+def test_an_exported_fused_block_has_one_node_for_each_convolution_and_one_for_their_map(activation, device):
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            first, second = ([nn.SubmanifoldConv3d(4, 4, 3), nn.BatchNorm(4)] for _ in range(2))
+            self.layers = nn.Sequential(nn.Residual(nn.Sequential(*first, activation, *second)), activation)
+
+        def forward(self, features, coords):
+            return self.layers(SparseTensor(features, coords, GRID, 2)).features
+
+    model, (features, coords) = Block().to(device).eval(), scan(60, device)
+    program = torch.export.export(tapconv.fuse(model), (features, coords))
+    targets = [str(node.target) for node in program.graph.nodes if node.op == "call_function"]
+    assert targets == [f"tapconv.{name}.default" for name in ("own_sites", "submanifold_map", "conv", "conv")]
+    assert_same_results(program.module()(features, coords), model(features, coords), [features])
 
 
 def test_opcheck_of_every_operator(device):
@@ -191,17 +240,21 @@ def test_opcheck_of_every_operator(device):
             self.sparse, self.dense = nn.SparseConv3d(4, 4, 2, stride=2), Dense()
 
         def forward(self, features, coords, points, image):
-            strided = self.sparse(SparseTensor(features, coords, GRID)).features
-            return strided.sum() + other_operations(features, coords, points).sum() + self.dense(image).sum()
+            x = SparseTensor(features, coords, GRID)
+            voxels, _ = tapconv.voxelize(features, 1, (0, 0, 0, 3, 3, 3))
+            others = other_operations(features, coords, points).sum() + self.dense(image).sum() + x.coords.sum()
+            return (
+                self.sparse(F.submanifold_conv(x, self.sparse.weight[:, :1, :1, :1])).features.sum()
+                + voxels.features.sum()
+                + others
+            )
 
     features, coords = scan(40, device)
     inputs = features, coords, coords[:5] + 0.3, torch.randn(2, 3, 5, 5, device=device)
     program = torch.export.export(Everything().to(device), inputs).module()
     with Record():
         program(*inputs).backward()
-    assert {operator.name() for operator in calls} == {
-        name for name in torch._C._dispatch_get_all_op_names() if name.startswith("tapconv::")
-    }
+    assert {operator.name() for operator in calls} == {f"tapconv::{name}" for name in OPERATIONS}
 
     def prepared(value, differentiable):
         if isinstance(value, list):
@@ -211,7 +264,9 @@ def test_opcheck_of_every_operator(device):
         return value.detach().requires_grad_(differentiable and value.is_floating_point())
 
     for operator, arguments in calls.items():
-        differentiable = operator.name().endswith(("conv", "dense", "matmul", "reduce"))
+        if "_map" in operator.name() or any(getattr(value, "dtype", None) is torch.uint8 for value in arguments):
+            continue  # opcheck copies the arguments and compares the results, and a map's handle has no values.
+        differentiable = operator.name().endswith(("dense", "tiles", "rows")) and "find" not in operator.name()
         checks = ["test_schema", "test_faketensor", "test_autograd_registration"]
         checks += ["test_aot_dispatch_dynamic"] * differentiable
         torch.library.opcheck(operator, tuple(prepared(list(arguments), differentiable)), test_utils=checks)

@@ -8,8 +8,7 @@ from torch.nn.utils import prune
 
 import tapconv
 from compat_support import BATCH, make_input
-from tapconv import nn
-from tapconv._backends import native
+from tapconv import _core, nn
 from tapconv._testing import reference
 from tapconv.compat.mx_driving import spconv as mx_driving
 from tapconv.compat.spconv import pytorch as spconv
@@ -157,10 +156,12 @@ class UNet(torch.nn.Module):
 def epilogues(model, x):
     """What each call of the native forward pass did besides convolving."""
     tapconv.conv_backend(x.features.device)  # Its probe convolves too.
-    with mock.patch.object(native, "conv", wraps=native.conv) as spy, torch.no_grad():
+    with mock.patch.object(_core, "conv", wraps=_core.conv) as spy, torch.no_grad():
         model(x)
-    calls = ((*call.args, None, False)[4:6] for call in spy.call_args_list)
-    return tuple(" ".join(["residual"] * (residual is not None) + ["relu"] * relu) for residual, relu in calls)
+    calls = (call.args[4:6] for call in spy.call_args_list)
+    return tuple(
+        " ".join(["residual"] * (residual is not None) + [name] * (name != "none")) for residual, (name, _) in calls
+    )
 
 
 def test_a_fused_block_matches_the_reference(device):

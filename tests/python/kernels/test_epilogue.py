@@ -22,6 +22,7 @@ from problems import (
     problem,
     tf32,
 )
+from tapconv import _core
 from tapconv._backends import native
 
 EPILOGUES = [(True, True), (True, False), (False, True)]  # Whether there is a residual, and a ReLU.
@@ -30,10 +31,11 @@ EPILOGUES = [(True, True), (True, False), (False, True)]  # Whether there is a r
 def convolve(instance, precision, device, bias, residual, relu, algorithm="auto"):
     """The native back end's forward pass, on the map that the case's layer builds."""
     features, weight = (operand.to(device, PRECISIONS[precision]) for operand in instance.operands[:2])
-    with mock.patch.object(native, "conv", wraps=native.conv) as spy:
+    with tf32(precision == "tf32"), mock.patch.object(_core, "conv", wraps=_core.conv) as spy:
         instance.apply(instance.tensor(features), weight, algorithm=algorithm)
-    with tf32(precision == "tf32"), poisoned_memory():
-        return native.conv(spy.call_args.args[0], features, weight, bias, residual, relu)
+    map, *_, options = spy.call_args.args
+    with poisoned_memory():
+        return _core.conv(map, features, weight, bias, residual, ("relu" if relu else "none", 0), options)
 
 
 def check_problem(instance, precision, device, algorithm="auto"):

@@ -5,6 +5,7 @@ import contextlib
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +13,9 @@ from torch._subclasses import FakeTensorMode
 
 import tapconv
 from problems import DEVICES, Case, Problem
-from tapconv import _settings
+from tapconv import _core, _settings
 from tapconv import functional as F
-from tapconv._backends import choice, native, pytorch
+from tapconv._backends import choice, native
 from tapconv.cli import info
 
 VARIABLES = "SPARSE_CONV_BACKEND", "SPARSE_ATTN_BACKEND", "ATTN_BACKEND", "SPARSE_DEBUG"
@@ -33,6 +34,7 @@ def _as_in_a_new_process(monkeypatch):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "tapconv")
         yield
+    _core.print_plans(False)
 
 
 def fail(output):
@@ -40,8 +42,8 @@ def fail(output):
 
 
 def break_native(monkeypatch, damage):
-    conv = native.conv
-    monkeypatch.setattr(native, "conv", lambda *arguments: damage(conv(*arguments)))
+    conv = _core.conv
+    monkeypatch.setattr(_core, "conv", lambda *arguments: damage(conv(*arguments)))
 
 
 every_fault = pytest.mark.parametrize(
@@ -130,7 +132,7 @@ def test_the_probe_starts_no_thread(device, monkeypatch):
 @pytest.mark.parametrize("transform", [torch.func.grad, torch.func.vmap, torch.func.functionalize])
 def test_first_use_inside_a_function_transform(transform):
     def function(values):
-        assert choice.for_values(values.device) is native
+        assert choice.choice_for(values.device)["conv"]
         return values.sum()
 
     transform(function)(torch.ones(2))
@@ -138,7 +140,7 @@ def test_first_use_inside_a_function_transform(transform):
 
 def test_first_use_among_fake_tensors():
     with FakeTensorMode():
-        assert choice.for_values(torch.device("cpu")) is native
+        assert choice.choice_for(torch.device("cpu"))["conv"]
 
 
 @pytest.mark.parametrize(
@@ -147,10 +149,10 @@ def test_first_use_among_fake_tensors():
 )
 def test_devices_that_the_build_does_not_serve_are_not_touched(device, hip, reason, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", hip)
-    monkeypatch.setattr(native, "cuda_architectures", list)
+    monkeypatch.setattr(_core, "cuda_architectures", list)
     monkeypatch.setattr(choice, "_probe", None)
     with pytest.warns(UserWarning, match=reason):
-        assert choice.for_device(torch.device(device)) is pytorch
+        assert not choice.choice_for(torch.device(device))["conv"]
 
 
 def test_lack_of_memory_is_no_verdict(monkeypatch):
@@ -189,9 +191,9 @@ def test_the_probe_ignores_its_surroundings_and_draws_no_random_numbers(surround
 
     before = generator_states()
     with surroundings(device):
-        forced = native._forced_kernel
+        forced = native._forced
         assert tapconv.conv_backend(device) == "native"
-        assert native._forced_kernel == forced
+        assert native._forced == forced
     assert torch.equal(generator_states(), before)
 
 
@@ -227,13 +229,40 @@ def test_a_change_reaches_old_sites_but_not_a_pending_backward_pass(device):
     x = instance.tensor(features.requires_grad_())
     for first, second in ("native", "pytorch"), ("pytorch", "native"):
         tapconv.set_conv_backend(first)
-        assert first == choice.for_map(x.sites._submanifold_map((3, 3, 3), (1, 1, 1))).NAME
+        assert isinstance(x.sites._submanifold_map((3, 3, 3), (1, 1, 1)), _core.Map) == (first == "native")
         y, pooled = instance.apply(x, weight, bias), F.global_max_pool(x)
         tapconv.set_conv_backend(second)
         assert torch.equal(
             torch.autograd.grad(y.features, features, output_grad)[0], instance.expected.input_grad.float()
         )
         assert torch.autograd.grad(pooled.sum(), features)[0].sum() == pooled.numel()
+
+
+def test_operations_that_a_back_end_lacks_fall_back_one_by_one(device, monkeypatch):
+    tapconv.conv_backend(device)
+    tapconv.set_conv_backend("auto")
+    monkeypatch.setattr(_core, "supports", lambda _, name: name.startswith(("conv", "submanifold_map")))
+    for name in "reached_sites", "reduce", "reduce_grad", "conv", "conv_grads":
+        monkeypatch.setattr(_core, name, mock.Mock(wraps=getattr(_core, name)))
+    instance = Problem(Case(200, 8, 8, stride=2), device)
+    instance.check(instance.solve())
+    x = instance.tensor(instance.operands.features.double().requires_grad_())
+    F.avg_pool(x, 2, padding=1).features.sum().backward()
+    assert x.features.grad.sum().item() == pytest.approx(8 * len(F.avg_pool(x, 2, padding=1)))
+
+    def devices(function):
+        return {value.device.type for call in function.call_args_list for value in call.args if torch.is_tensor(value)}
+
+    assert devices(_core.conv) == devices(_core.conv_grads) == {device}
+    assert devices(_core.reached_sites) == devices(_core.reduce) == devices(_core.reduce_grad) == {"meta"}
+
+
+def test_debug_prints_each_plan(device, capfd):
+    instance = Problem(CASE, device)
+    for enabled in True, False:
+        tapconv.set_debug(enabled)
+        instance.solve()
+        assert (("sm" if device == "cuda" else native.kernel_names("cpu")[0]) in capfd.readouterr().err) == enabled
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The portable back end: the tests of the other modules again, and what it needs of a device."""
+"""The operations' fallbacks: the tests of the other modules again, and what it needs of a device."""
 
 import functools
 import importlib
@@ -17,8 +17,10 @@ from torch.utils._pytree import tree_leaves
 import tapconv
 from problems import PRECISIONS, Case, Problem, assert_same_bits, cases, check_case, random_case
 from tapconv import functional as F
-from tapconv._backends import choice, pytorch
-from tapconv._backends.interface import Geometry
+from tapconv._backends.pytorch import cells as numbering
+from tapconv._backends.pytorch import reach
+from tapconv._grid import Geometry, Pairing
+from tapconv._ops import maps, operation
 from test_operations import OPERATIONS, apply, name  # noqa: F401 (`name` is a fixture of borrowed tests)
 
 # By module, the tests to run again. Those left out are slow, or are about the native kernels.
@@ -44,7 +46,9 @@ for module, beginnings in BORROWED.items():
 
 
 @pytest.fixture(autouse=True)
-def _portable():
+def _fallback(monkeypatch):
+    # The modes in this file look at what the fallbacks do, which an operator would hide from them.
+    monkeypatch.setattr("tapconv._ops.operation.is_watched", lambda: False)
     tapconv.set_conv_backend("pytorch")
     yield
     tapconv.set_conv_backend(None)
@@ -70,7 +74,7 @@ def test_layers(case, precision, device):
 
 
 def test_rows_in_several_parts(device, monkeypatch):
-    monkeypatch.setattr(pytorch.reach, "_READS", 500)
+    monkeypatch.setattr(reach, "_READS", 500)
     check_case(Case(200, 4, 4, stride=2, padding=1), device, "fp32")
 
 
@@ -227,7 +231,7 @@ def test_every_stride_and_dilation_on_repeated_sites(rows, onto, transposed):
 
         coords = [torch.stack([0 * positions, positions], dim=1).int() for positions in (inputs, outputs)]
         geometry = Geometry((kernel,), (stride,), (3,), (dilation,), transposed)
-        map = pytorch.conv_map(coords[0], grids[:1], coords[1], grids[1:], geometry, True, False)
+        map = maps.strided_map(*coords, Pairing(tuple(grids[:1]), tuple(grids[1:]), geometry), True, False)
         assert [sorted(zip(*(side.tolist() for side in pairs), strict=True)) for pairs in map.taps] == expected
 
 
@@ -280,7 +284,7 @@ def test_division_is_exact_where_the_device_rounds(divisor):
     multiples = values // divisor * divisor
     values = torch.cat([values, multiples, multiples - 1, multiples + 1, torch.tensor([2**62 - 1])])
     with Float32Division():
-        rounded, results = values // divisor, pytorch.cells.divide(values, divisor)
+        rounded, results = values // divisor, numbering.divide(values, divisor)
     assert not torch.equal(rounded, values // divisor)
     torch.testing.assert_close(results, (values // divisor, values % divisor), rtol=0, atol=0)
 
@@ -329,6 +333,8 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator, types, arguments=(), options=None):
         result = operator(*arguments, **options or {})
+        if any(torch.is_tensor(leaf) and leaf.is_meta for leaf in tree_leaves(result)):  # A check, on any device.
+            return result
         self.operators.add(operator.name().removeprefix("aten::"))
         self.dtypes |= {leaf.dtype for leaf in tree_leaves((arguments, result)) if torch.is_tensor(leaf)}
         return result
@@ -347,14 +353,14 @@ def record_every_operation():
         return lambda *arguments: called.add(key) or function(*arguments)
 
     with pytest.MonkeyPatch.context() as patch, Recorder() as recorder, sdpa_kernel(SDPBackend.MATH):
-        for function in set(pytorch.__all__) - {"NAME"}:
-            patch.setattr(pytorch, function, noting(function, getattr(pytorch, function)))
+        for key, op in operation.OPERATIONS.items():
+            patch.setattr(op, "_pytorch", noting(key, op._pytorch))
         for precision in "fp32", "fp16":
             for layer in layers:
                 layer.solve(precision)
-            for operation in OPERATIONS:
+            for each in OPERATIONS:
                 features = torch.randn(14, 4, dtype=PRECISIONS[precision], requires_grad=True)
-                apply(operation, features).sum().backward()
+                apply(each, features).sum().backward()
             input, weight, bias = dense_operands(2, "cpu", PRECISIONS[precision])
             image = F.conv2d(input, weight, bias, padding="same", groups=2)[0, 0]
             F.tiled_matmul([[image]], [[image]])[0][0].sum().backward()
@@ -363,10 +369,9 @@ def record_every_operation():
         x = tapconv.SparseTensor(x.features.requires_grad_(), x.coords.long(), x.spatial_shape)
         F.attention(x, x, tapconv.nn.GroupNorm(2, 4)(x)).features.sum().backward()
         F.decode_sites(F.encode_sites(x, "hilbert"), x.spatial_shape, "hilbert")
-        map = x.sites._submanifold_map((3, 3, 3), (1, 1, 1))
-        choice.for_map(map).count_pairs(map)
-        choice.for_map(map).bias_grad(x.features, torch.float16)
-    assert called == set(pytorch.__all__) - {"NAME"}
+        maps.count_pairs(x.sites._submanifold_map((3, 3, 3), (1, 1, 1)))
+        F.add(*(tapconv.SparseTensor(x.features, x.coords + shift) for shift in (0, 1)))
+    assert called == set(operation.OPERATIONS)
     return recorder
 
 

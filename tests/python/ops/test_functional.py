@@ -7,6 +7,7 @@ import torch
 
 import tapconv
 from problems import PRECISIONS, Case, Operands, Problem, assert_same_bits, check_case, differentiate, problem, tf32
+from tapconv import _core
 from tapconv import functional as F
 from tapconv._backends import native
 
@@ -196,7 +197,7 @@ def test_random_problem(seed, device):
         distinct=choose.choice([None, None, choose.randint(1, rows)]),
         seed=seed,
     )
-    algorithm = choose.choice(list(native.Algorithm)).name
+    algorithm = choose.choice(list(_core.Algorithm)).name
     with native.force(choose.choice(["", *native.kernel_names(device)]), choose.choice([0, 0, 2, 5])):
         check_case(case, device, choose.choice(list(PRECISIONS)), algorithm)
 

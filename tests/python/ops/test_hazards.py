@@ -29,7 +29,9 @@ from problems import (
 )
 from tapconv import functional as F
 from tapconv import nn
-from tapconv._backends import dense, native
+from tapconv._backends import native
+from tapconv._ops.conv_derivatives import GradSpecs
+from tapconv._ops.dense_conv import conv_dense_grads
 from tapconv._ops.dense_layer import layer_for
 from tapconv.functional import _tuning
 
@@ -199,11 +201,11 @@ def test_a_depthwise_layer_is_faster_than_a_full_one_in_every_pass(layout, devic
 
     def milliseconds(groups):
         weight = input.new_ones(64, 64 // groups, 3, 3, 3)
-        layer = layer_for(input, weight, 1, 1, 1, groups)
+        layer, specs = layer_for(input, weight, 1, 1, 1, groups), GradSpecs(weight.shape, dtype, None)
         passes = {
-            "forward": lambda: dense.conv(layer, input, weight, None),
-            "input_grad": lambda: dense.conv_grads(layer, input, weight, input, (True, False, False)),
-            "weight_grad": lambda: dense.conv_grads(layer, input, weight, input, (False, True, False)),
+            "forward": lambda: F.conv3d(input, weight, None, 1, 1, 1, groups),
+            "input_grad": lambda: conv_dense_grads(input, None, weight, layer, specs),
+            "weight_grad": lambda: conv_dense_grads(input, input, None, layer, specs),
         }
         return {name: min(clock(launch) for _ in range(8)) for name, launch in passes.items()}
 

@@ -7,9 +7,7 @@ from problems import make_sites, poisoned_memory
 from scenes import column, values_of
 from tapconv import SparseTensor, _core, nn
 from tapconv import functional as F
-from tapconv._backends import direct
-from tapconv._backends.interface import Reduction, RowTable
-from tapconv._sites import Geometry
+from tapconv._grid import Geometry
 
 
 def shifted(x):
@@ -126,19 +124,17 @@ def test_bad_arguments(call, error, message, device):
 
 def test_the_library_refuses_what_would_corrupt_memory(device):
     x = column([1, 2], [[0, 0], [0, 3]], (4,), device)
-    features, table = x.features.detach(), RowTable(x.coords.clone())
-    one_way = x.sites._conv_map(x.sites, Geometry((1,), (1,), (0,), (1,)), reversible=False, channelwise=True)
+    features, table = x.features.detach(), (x.coords.clone(), None, False)
+    one_way = x.sites._map_onto(x.sites, Geometry((1,), (1,), (0,), (1,)), reversible=False, channelwise=True)
+    two, three, (total, _, most) = features.new_empty(2, 1), features.new_empty(3, 1), _core.Reduction
     for call, message in [
-        (lambda: direct.reduce(table, Reduction.sum, features, 3), r"rows must have shape \[3, 2\]"),
-        (
-            lambda: direct.reduce(table._replace(weights=features), Reduction.sum, features, 2),
-            "weights must have shape",
-        ),
-        (lambda: direct.reduce(table, Reduction.max, features, 2, x.coords), r"trace must have shape \[2, 1\]"),
-        (lambda: direct.reduce(one_way, Reduction.sum, features, 3), "output has 3 rows, but the map has 2"),
-        (lambda: direct.reduce_grad(table, Reduction.max, features, 2, None), "needs a trace"),
-        (lambda: direct.reduce_grad(one_way, Reduction.sum, features, 2, None), "needs a reversible map"),
-        (lambda: _core.reduce(table, Reduction.sum, features, features, None), "output overlaps input"),
+        (lambda: _core.reduce(table, total, features, three, None), r"rows must have shape \[3, 2\]"),
+        (lambda: _core.reduce((table[0], features, False), total, features, two, None), "weights must have shape"),
+        (lambda: _core.reduce(table, most, features, two, x.coords), r"must have shape \[2, 1\]"),
+        (lambda: _core.reduce(one_way, total, features, three, None), "output has 3 rows, but the map has 2"),
+        (lambda: _core.reduce_grad(table, most, features, two, None), "gradient of a mean or maximum needs"),
+        (lambda: _core.reduce_grad(one_way, total, features, two, None), "needs a reversible map"),
+        (lambda: _core.reduce(table, total, features, features, None), "output overlaps input"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

@@ -18,7 +18,7 @@ from problems import (
     problem,
     random_case,
 )
-from tapconv._backends import native
+from tapconv import _core
 
 
 def assert_equal(actual, expected):
@@ -82,7 +82,7 @@ def test_equals_a_dictionary_of_sites(case):
 def test_count_pairs(case, device):
     instance = problem(case, device, None)
     map = instance.tensor().sites._submanifold_map(case.kernel, case.dilation)
-    assert native.count_pairs(map) == (brute_force_map(instance.coords, case.kernel, case.dilation) >= 0).sum()
+    assert _core.count_pairs(map) == (brute_force_map(instance.coords, case.kernel, case.dilation) >= 0).sum()
 
 
 @pytest.mark.parametrize("dimensions", [1, 2, 3, 4])

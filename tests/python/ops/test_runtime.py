@@ -77,7 +77,7 @@ def test_python_threads_share_sites(device):
 @pytest.mark.parametrize("allowed", [True, False])
 def test_tf32_follows_the_old_switch(allowed):
     with tf32(allowed):
-        assert native._tf32_allowed() is allowed
+        assert native.matmul_options(torch.float32)[0] is allowed
 
 
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs PyTorch 2.9")
@@ -85,7 +85,7 @@ def test_tf32_follows_the_old_switch(allowed):
 def test_tf32_follows_the_new_switch(setting, allowed):
     with tf32(not allowed):
         torch.backends.cuda.matmul.fp32_precision = setting
-        assert native._tf32_allowed() is allowed
+        assert native.matmul_options(torch.float32)[0] is allowed
 
 
 def test_public_names():

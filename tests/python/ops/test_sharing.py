@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from problems import Case, problem
+from tapconv import _core
 from tapconv import functional as F
-from tapconv._backends import native
+from tapconv._ops.cache import cache_of
 
 
 @pytest.fixture
@@ -20,8 +21,8 @@ def instance(device):
 @pytest.fixture
 def requests(monkeypatch):
     """The (reversible, channelwise) of each map that is built between sites."""
-    build, seen = native.conv_map, []
-    monkeypatch.setattr(native, "conv_map", lambda *arguments: seen.append(arguments[-2:]) or build(*arguments))
+    build, seen = _core.conv_map, []
+    monkeypatch.setattr(_core, "conv_map", lambda *arguments: seen.append(arguments[-2:]) or build(*arguments))
     return seen
 
 
@@ -38,7 +39,7 @@ def trainable(x):
 
 def test_layers_of_one_geometry_share_sites_and_map(instance, requests):
     x, weight = instance.tensor(), instance.operands.weight
-    with mock.patch.object(native, "check_sites") as check:
+    with mock.patch.object(_core, "check_sites") as check:
         first, second = instance.apply(x, weight), instance.apply(x, -weight)
     check.assert_not_called()
     assert first.sites is second.sites
@@ -88,7 +89,7 @@ def test_sites_go_without_the_collector(keep_output, instance):
     input_sites, output_sites = weakref.ref(x.sites), weakref.ref(y.sites)
     del x
     if keep_output:
-        assert not y.sites._conv_maps
+        assert not cache_of(y.sites._coords).between
     else:
         del y
         assert output_sites() is None
@@ -102,7 +103,7 @@ def test_long_lived_sites_keep_nothing_of_their_partners(instance):
     F.sparse_conv(lasting, weight, padding=1, sites=passing)
     F.sparse_conv(passing, weight, padding=1, sites=lasting)
     sites = weakref.ref(passing.sites)
-    assert len(lasting.sites._conv_maps) == 1
+    assert len(cache_of(lasting.sites._coords).between) == 1
     del passing
     assert sites() is None
-    assert not lasting.sites._conv_maps
+    assert not cache_of(lasting.sites._coords).between

@@ -81,7 +81,7 @@ def test_unchecked_int64_never_wraps_into_the_grid(device):
         ({"coords": torch.zeros(5, 3)}, TypeError, "coords must hold integers"),
         ({"coords": torch.zeros(5, 3).bool()}, TypeError, "coords must hold integers"),
         ({"coords": torch.zeros(5, 2).int()}, ValueError, r"coords must be \[N, 3\]"),
-        ({"coords": torch.zeros(5, 3).int().to("meta")}, ValueError, "cannot be on the meta device"),
+        ({"coords": torch.zeros(5, 3).int().to("meta")}, ValueError, "features are on cpu, but coords are on meta"),
         ({"spatial_shape": (4, 0)}, ValueError, "spatial_shape must be positive"),
         ({"spatial_shape": (4, 2.5)}, TypeError, "spatial_shape must hold integers"),
         ({"spatial_shape": ()}, ValueError, "1 to 4 dimensions"),
@@ -149,7 +149,7 @@ def test_copies_leave_the_maps_behind(duplicate, device):
     y = F.submanifold_conv(x, instance.operands.weight)
     new_x, new_y = duplicate([x, y])
     assert new_x.sites is new_y.sites is not x.sites
-    assert not new_x.sites._maps
+    assert not cache_of(new_x.sites._coords).entries.keys() - {"coords"}
     assert (new_x.spatial_shape, new_x.batch_size) == (x.spatial_shape, x.batch_size)
     assert torch.equal(F.submanifold_conv(new_x, instance.operands.weight).features, y.features)
 

@@ -207,7 +207,7 @@ class Problem:
         kind, chosen, *_ = _core.plan_dense_conv(input, weight, bias, output, *options)
         label = f"{placement}, forced {kernel!r} with {splits} splits, forward {kind.name} on {chosen}"
         with poisoned_memory():
-            _core.dense_conv(input, weight, bias, output, *options)
+            _core.dense_conv(input, weight, bias, None, output, options[0], ("none", 0), options[1])
             factors = input if wanted[1] else None, weight if wanted[0] else None
             _core.dense_conv_grads(*factors, output_grad, *grads, *options)
         results = Results(*(None if result is None else result.clone() for result in [output, *grads]))

@@ -13,12 +13,14 @@ import pytest
 import torch
 
 import tapconv
+from tapconv import _core
 from tapconv import functional as F
 from tapconv._arguments import per_axis
 from tapconv._backends import native
+from tapconv._grid import Geometry
 from tapconv._testing import reference
 
-DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() and native.cuda_architectures() else ["cpu"]
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() and _core.cuda_architectures() else ["cpu"]
 KERNELS = [(device, name) for device in DEVICES for name in native.kernel_names(device)]
 # A GPU's pipelines, within which the planner chooses, and the CPU's instruction sets.
 FAMILIES = list(dict.fromkeys((device, name.split("/")[0]) for device, name in KERNELS))
@@ -60,7 +62,7 @@ class Case:
         steps = (
             per_axis(value, len(self.kernel), "", True) for value in (self.stride or 1, self.padding, self.dilation)
         )
-        return native.Geometry(self.kernel, *steps, self.transposed)
+        return Geometry(self.kernel, *steps, self.transposed)
 
 
 class Operands(NamedTuple):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import tapconv
+from tapconv import _core
 from tapconv._backends import native
 from tapconv._testing import measure
 from tapconv.cli import main
@@ -29,7 +30,7 @@ def save(tmp_path):
 def test_info_names_the_instruction_set_and_architectures():
     command = [sys.executable, "-m", "tapconv.cli", "info"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    for fact in (tapconv.__version__, native.kernel_names(torch.device("cpu"))[0], *native.cuda_architectures()):
+    for fact in (tapconv.__version__, native.kernel_names(torch.device("cpu"))[0], *_core.cuda_architectures()):
         assert fact in output
 
 

@@ -11,7 +11,6 @@ from torch.autograd import forward_ad
 
 from problems import PRECISIONS, Case, Operands, Problem, assert_same_bits, cases, differentiate, problem
 from tapconv import _core
-from tapconv._backends import native
 
 
 def leaves(instance, wanted=(True, True, True)):
@@ -39,7 +38,7 @@ def test_only_wanted_gradients_are_computed_and_in_one_call(case, wanted, device
     instance = problem(case, device, None)
     inputs = leaves(instance, wanted)
     output = instance.convolve(*inputs)
-    with mock.patch.object(native, "_core", wraps=_core) as spy:
+    with mock.patch("tapconv._ops.conv._core", wraps=_core) as spy:
         output.backward(instance.operands.output_grad)
     [(name, arguments, _)] = spy.method_calls
     assert (name, *(grad is not None for grad in _core.conv_grads(*arguments))) == ("conv_grads", *wanted)

@@ -53,6 +53,13 @@ def divide(values: Tensor, divisor: int) -> tuple[Tensor, Tensor]:
     return quotients + errors, remainders - errors * divisor
 
 
+def whole(values: Tensor) -> Tensor:
+    """Rounds down to int64. What no grid can hold, NaN included, becomes negative."""
+    if values.is_floating_point():
+        values = values.masked_fill(~((values >= 0) & (values < 2.0**31)), -1)
+    return values.long()
+
+
 def indices_of(mask: Tensor) -> Tensor:
     return mask.nonzero().squeeze(1)
 

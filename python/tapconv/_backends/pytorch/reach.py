@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tapconv._backends.interface import Geometry
 from tapconv._backends.pytorch.cells import cells_at, divide, indices_of
+from tapconv._grid import Geometry
 
 # How many reads are worked on at once. That bounds the memory, whatever the kernel.
 _READS = 2**22
@@ -20,11 +20,6 @@ class Reads(NamedTuple):
     rows: Tensor
     taps: Tensor
     cells: Tensor
-
-
-def reverse(geometry: Geometry) -> Geometry:
-    """The same pairs, seen from the inputs."""
-    return geometry._replace(transposed=not geometry.transposed)
 
 
 def most_reads(geometry: Geometry) -> int:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from tapconv._arguments import per_axis
+from tapconv._graph.fuse import register_layers
+from tapconv._tracing import untraced
 from tapconv._unfinished import Unfinished, refuse_part
 from tapconv.compat._checkpoints import refuse_native_weight
-from tapconv.compat._eager import eager
 from tapconv.compat._indexed import IndexedTensor, inverse_conv, strided_conv, submanifold_conv
 from tapconv.compat._sequential import Sequential
 from tapconv.compat._tables import output_shape
@@ -108,7 +109,7 @@ class SparseConvolution(SparseModule):
             if parameter is not None:
                 torch.nn.init.uniform_(parameter, -1 / math.sqrt(fan), 1 / math.sqrt(fan))
 
-    @eager
+    @untraced
     def forward(self, input_: SparseConvTensor) -> SparseConvTensor:
         if not isinstance(input_, SparseConvTensor):
             if isinstance(input_, Unfinished):
@@ -171,3 +172,6 @@ class SubMConv3d(_Conv3d):
 
 class SparseInverseConv3d(_Conv3d):
     _inverse = True
+
+
+register_layers(SparseSequential, SparseConvolution, "mx_driving")

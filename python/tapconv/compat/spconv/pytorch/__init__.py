@@ -1,5 +1,6 @@
 """spconv's tensor and layers."""
 
+from tapconv._graph.fuse import register_layers
 from tapconv.compat.spconv.core import ConvAlgo
 from tapconv.compat.spconv.pytorch import conv, core, functional, modules, ops, pool, tables, utils
 from tapconv.compat.spconv.pytorch.conv import *  # noqa: F403
@@ -13,3 +14,5 @@ __all__ += conv.__all__
 __all__ += modules.__all__
 __all__ += pool.__all__
 __all__ += tables.__all__
+
+register_layers(modules.SparseSequential, conv.SparseConvolution, "spconv")

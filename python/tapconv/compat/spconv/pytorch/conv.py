@@ -9,9 +9,9 @@ from torch import Tensor
 
 from tapconv._arguments import per_axis
 from tapconv._layouts import convert_weight
+from tapconv._tracing import untraced
 from tapconv._unfinished import Unfinished, refuse_part
 from tapconv.compat._checkpoints import refuse_native_weight
-from tapconv.compat._eager import eager
 from tapconv.compat._indexed import inverse_conv, strided_conv, submanifold_conv
 from tapconv.compat.spconv import constants
 from tapconv.compat.spconv.core import ConvAlgo
@@ -109,7 +109,7 @@ class SparseConvolution(Windowed):
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}, bias={self.bias is not None}"
 
-    @eager
+    @untraced
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         if not isinstance(input, SparseConvTensor):
             if isinstance(input, Unfinished):

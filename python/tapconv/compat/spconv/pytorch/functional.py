@@ -3,12 +3,12 @@
 import functools
 
 from tapconv import SparseTensor, functional
-from tapconv.compat._eager import eager
+from tapconv._tracing import untraced
 from tapconv.compat._indexed import Placement
 from tapconv.compat.spconv.pytorch.core import SparseConvTensor
 
 
-@eager
+@untraced
 def sparse_add(*tensors: SparseConvTensor) -> SparseConvTensor:
     """The sum on the union of the sites. If one operand has them all, the result has its rows and its keys."""
     total = functools.reduce(functional.add, [x._native() for x in tensors])

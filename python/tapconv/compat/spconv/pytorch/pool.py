@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tapconv import SparseTensor, functional
-from tapconv.compat._eager import eager
+from tapconv._tracing import untraced
 from tapconv.compat._indexed import IndiceData, Placement
 from tapconv.compat._tables import neighbor_rows, tap_offsets
 from tapconv.compat.spconv.core import ConvAlgo
@@ -43,7 +43,7 @@ class _Pool(Windowed):
         stride = kernel_size if stride is None else stride
         super().__init__(self.ndim, kernel_size, stride, padding, dilation, indice_key, algo, record_voxel_count, name)
 
-    @eager
+    @untraced
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         self._require_new_key(input)
         source = input._placement()

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from tapconv._backends.dense import ConvPlan
+from tapconv._ops.dense_conv import ConvPlan
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from tapconv import SparseTensor, functional
 from tapconv._arguments import per_axis
-from tapconv.compat._eager import eager
+from tapconv._tracing import untraced
 from tapconv.compat._tables import blank_of, output_shape
 from tapconv.compat.flex_gemm._shapes import Watched, blank_3d, blank_in
 from tapconv.compat.flex_gemm.ops.spconv._options import native_algorithm, output_curve, uncast
@@ -43,7 +43,7 @@ class SparseConv3dNeighborCache:
         return y
 
 
-@eager
+@untraced
 def sparse_conv3d(
     feats: Tensor,
     coords: Tensor,

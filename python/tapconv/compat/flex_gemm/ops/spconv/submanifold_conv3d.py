@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tapconv import Sites, SparseTensor, functional
 from tapconv._arguments import per_axis
-from tapconv.compat._eager import eager
+from tapconv._tracing import untraced
 from tapconv.compat._tables import Pairs, neighbor_rows, tap_offsets
 from tapconv.compat.flex_gemm._shapes import Watched, blank_3d, blank_around, blank_in
 from tapconv.compat.flex_gemm.ops.spconv._options import native_algorithm, uncast
@@ -85,7 +85,7 @@ def sparse_submanifold_conv3d(
     return sparse_submanifold_conv(feats, coords, shape, weight, bias, neighbor_cache, dilation, algorithm)
 
 
-@eager
+@untraced
 def sparse_submanifold_conv(
     feats: Tensor,
     coords: Tensor,
@@ -108,7 +108,7 @@ def sparse_submanifold_conv(
     return neighbor_cache._convolve(feats, weight, bias, algorithm), neighbor_cache
 
 
-@eager
+@untraced
 def sparse_submanifold_conv_any_offset(
     feats: Tensor,
     coords: Tensor,

@@ -1,0 +1,244 @@
+"""Makes an operation's eager form and its `torch.library` operator from one definition.
+
+A definition starts with a function that gives the results' shapes, whose annotations are the schema. It then adds the
+native call, the PyTorch fallback and any derivative. Calling the operation takes one of three ways:
+
+- A plain eager call goes straight to a back end, through an `autograd.Function` if a gradient is recorded. An operator
+  would cost more than a small layer does.
+- Under a tracer or a dispatch mode it calls `torch.ops.tapconv.NAME`, whose autograd kernel is that same function.
+- Under `torch.func` it calls that function, which is where PyTorch peels off its transforms.
+
+Derivatives call operations in turn, and so reach every order on each of the three.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch._C import _functorch
+from torch.autograd import Function, forward_ad
+from torch.compiler import is_dynamo_compiling
+from torch.utils.flop_counter import register_flop_formula
+
+from tapconv import _core
+from tapconv._backends.choice import choice_for
+from tapconv._backends.pytorch.pairs import PairMap
+from tapconv._ops.cache import unchanged
+from tapconv._ops.schema import NO_MAP, Map, MapNode, Schema, handle_for, map_in, replaced
+from tapconv._tracing import is_jit_tracing, is_watched, untraced
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+LIBRARY = torch.library.Library("tapconv", "FRAGMENT")
+OPERATIONS: dict[str, "Operation[..., Any]"] = {}
+_PLAIN = Tensor, torch.nn.Parameter
+
+
+class Operation(Generic[_P, _R]):
+    def __init__(
+        self,
+        shapes: Callable[_P, _R],
+        native_name: str | None = None,
+        map_of: Callable[[Sequence[Any]], Map] | None = None,
+        creates_sites: bool = False,
+        capturable: bool = False,
+    ) -> None:
+        """
+        Args:
+            shapes: Allocates the results, and leaves them empty.
+            native_name: By which a back end says that it supports the operation, if that is not its own.
+            map_of: Picks the map among the arguments. A map stays with the back end that built it.
+            creates_sites: Whether the number of rows depends on the data.
+            capturable: Whether the CUDA graphs of `torch.compile` may hold it: it never waits and uses no cached map.
+        """
+        self.name, self.shapes = shapes.__name__, shapes
+        self._native_name = native_name or self.name
+        self._map_of, self._creates_sites = map_of, creates_sites
+        self._schema = Schema(shapes)
+        self._first = self._schema.tensors[0]
+        self._operands = slice(self._first, None if self._schema.variadic else self._schema.tensors[-1] + 1)
+        self._function: Any = _autograd_function(self)
+        self._apply: Any = None
+        OPERATIONS[self.name] = self
+
+        unsafe = None if capturable else getattr(torch.Tag, "cudagraph_unsafe", None)
+        LIBRARY.define(self.name + self._schema.text, tags=(torch.Tag.pt2_compliant_tag, *filter(None, [unsafe])))
+        self._operator = getattr(torch.ops.tapconv, self.name).default
+        LIBRARY.impl(self.name, untraced(self._kernel), "CompositeExplicitAutograd")
+        LIBRARY.impl(self.name, untraced(self._autograd_kernel), "Autograd")
+        torch.library.register_fake(self._operator, self._fake_kernel, lib=LIBRARY)
+
+    def native(self, function: _F) -> _F:
+        """Calls the compiled library, which checks the arguments."""
+        self._native = function
+        return function
+
+    def pytorch(self, function: _F) -> _F:
+        """The fallback. Its arguments have been checked."""
+        self._pytorch = function
+        return function
+
+    def derivative(self, setup_context: Callable[..., None], backward: Callable[..., Sequence[Any]]) -> None:
+        """As in `autograd.Function`, except that `backward` may stop after the last argument that has a gradient."""
+        self._setup_context, self._backward = setup_context, backward
+        # Without `Function.apply`, which spends 3 microseconds on `torch.func` before it comes to this.
+        self._apply = super(Function, self._function).apply  # type: ignore[misc]
+
+    def flops(self, count: _F) -> _F:
+        """For `FlopCounterMode`."""
+        register = register_flop_formula(self._operator.overloadpacket, get_raw=True)
+        register(lambda *values, out_val=None: count(*self._resolved(values)))
+        return count
+
+    def __call__(self, *arguments: _P.args, **_: _P.kwargs) -> _R:
+        if is_watched() or type(arguments[self._first]) not in _PLAIN:
+            return self._call_watched(arguments)  # type: ignore[no-any-return]
+        if self._apply is not None and is_recorded(arguments[self._operands]):
+            return self._apply(*arguments)  # type: ignore[no-any-return]
+        return self._run(arguments)  # type: ignore[no-any-return]
+
+    def check(self, *arguments: Any) -> Any:
+        """Refuses what the library would, by a call on the meta device. Returns that call's results."""
+        first = self._schema.names[self._first]
+        device = arguments[self._first].device
+
+        def on_meta(value: Any, name: str) -> Any:
+            if not isinstance(value, Tensor):
+                return value.meta if isinstance(value, PairMap) else value
+            if value.device != device:
+                raise ValueError(f"{name} is on {value.device}, but {first} is on {device}")
+            return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+
+        names = self._schema.names + self._schema.names[-1:] * len(arguments)
+        return self._native(
+            *[replaced(a, lambda x, n=n: on_meta(x, n)) for a, n in zip(arguments, names, strict=False)]
+        )  # type: ignore[misc]
+
+    def _run(self, arguments: Sequence[Any]) -> Any:
+        map = NO_MAP if self._map_of is None else self._map_of(arguments)
+        if type(map) is _core.Map:
+            return self._native(*arguments)
+        if map is not NO_MAP and type(map) is MapNode and map.handle is not None:
+            return self._call_operator(arguments)  # The forward pass ran under a mode that has ended since.
+        device = arguments[self._first].device
+        if type(map) is PairMap or not choice_for(device)[self._native_name]:
+            self.check(*arguments)
+            return self._pytorch(*arguments)
+        results = self._native(*arguments)
+        return self.shapes(*arguments) if self._creates_sites and device.type == "meta" else results  # type: ignore[call-arg]
+
+    def _call_watched(self, arguments: Sequence[Any]) -> Any:
+        if is_dynamo_compiling():
+            return self._call_operator(arguments)
+        if is_jit_tracing():  # It would record the number of sites as a constant.
+            raise RuntimeError("tapconv's operations cannot be recorded by torch.jit.trace: use torch.export")
+        if not torch._C._are_functorch_transforms_active():
+            return self._call_operator(arguments)
+        return _untracked(self._function.apply(*arguments), differentiable=self._apply is not None)
+
+    def _call_operator(self, arguments: Sequence[Any]) -> Any:
+        results = self._operator(*self._schema.flatten(arguments, arguments[self._first].device))
+        return tuple(results) if isinstance(results, list) else results
+
+    def _call_unrecorded(self, *arguments: Any) -> Any:
+        if not is_watched() and type(arguments[self._first]) in _PLAIN:
+            return self._run(arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return self._call_operator(arguments)
+
+    def _resolved(self, values: Sequence[Any]) -> list[Any]:
+        """The operator's arguments as the operation's, with maps in place of their nodes."""
+        arguments = self._schema.unflatten(values)
+        return [replaced(a, lambda x: map_in(x) if isinstance(x, MapNode) else x) for a in arguments]
+
+    def _kernel(self, *values: Any) -> Any:
+        arguments = self._resolved([unchanged(value) if isinstance(value, Tensor) else value for value in values])
+        if self._map_of is not None and type(map := self._map_of(arguments)) is MapNode and map.handle is not None:
+            raise RuntimeError("a map cannot be copied, as by a hook that moves saved tensors out of a compiled graph")
+        results = self._run(arguments)
+        if isinstance(results, (_core.Map, PairMap)):
+            return handle_for(results, arguments[self._first].device)
+        if not self._creates_sites:
+            return results
+        # A tracer assumes that each result starts its own memory, but the library may put several in one block.
+        return results.clone() if isinstance(results, Tensor) else tuple(result.clone() for result in results)
+
+    def _fake_kernel(self, *values: Any) -> Any:
+        arguments = self._schema.unflatten([unchanged(v) if isinstance(v, Tensor) else v for v in values])
+        return self.shapes(*arguments)  # type: ignore[call-arg]
+
+    def _autograd_kernel(self, *values: Any) -> Any:
+        if self._apply is not None:
+            arguments = self._schema.unflatten(values)
+            if is_recorded(arguments[self._operands]):
+                return self._apply(*arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return self._operator(*values)
+
+
+def operation(**options: Any) -> Callable[[Callable[_P, _R]], Operation[_P, _R]]:
+    return lambda shapes: Operation(shapes, **options)
+
+
+def is_recorded(operands: Sequence[Any]) -> bool:
+    if torch.is_grad_enabled():
+        for operand in operands:
+            if operand is not None and operand.requires_grad:
+                return True
+    # Forward mode is not supported. Autograd says so, whereas bypassing it would drop the tangents in silence.
+    return forward_ad._current_level >= 0
+
+
+def created_rows(like: Tensor, most: Callable[[], int]) -> int:
+    """For `shapes`: a number of rows that depends on the data. Without a tracer, the `most` that there can be."""
+    shapes = getattr(getattr(like, "fake_mode", None), "shape_env", None)
+    if shapes is None:
+        return most()
+    # `new_dynamic_size` would have Dynamo break its graph here, unless it was compiling with `fullgraph`.
+    rows: int = shapes.create_unbacked_symint()
+    sys.modules["torch.fx.experimental.symbolic_shapes"]._constrain_range_for_size(rows, min=0)
+    return rows
+
+
+def _autograd_function(op: Operation[..., Any]) -> type[Function]:
+    def setup_context(ctx: Any, arguments: Sequence[Any], results: Any) -> None:
+        if op._apply is not None:
+            op._setup_context(ctx, arguments, results)
+
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+        results = op._backward(ctx, *grads)
+        return *results, *(None,) * (len(ctx.needs_input_grad) - len(results))
+
+    def vmap(info: Any, dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
+        """One call for each member of the batch."""
+        leaves, layout = torch.utils._pytree.tree_flatten(arguments)
+        pairs = list(zip(leaves, torch.utils._pytree.tree_leaves(dims), strict=True))
+        members = [[x if dim is None else x.select(dim, index) for x, dim in pairs] for index in range(info.batch_size)]
+        results = [op(*torch.utils._pytree.tree_unflatten(member, layout)) for member in members]
+        if op._creates_sites or not isinstance(results[0], (Tensor, tuple)) or isinstance(results[0], MapNode):
+            raise RuntimeError(
+                f"vmap can map over features, weights and points, but {op.name} was given a batch of sites"
+            )
+        if isinstance(results[0], Tensor):
+            return torch.stack(results), 0
+        stacks = tuple(None if same[0] is None else torch.stack(same) for same in zip(*results, strict=True))
+        return stacks, tuple(None if stack is None else 0 for stack in stacks)
+
+    methods = {"forward": op._call_unrecorded, "setup_context": setup_context, "backward": backward, "vmap": vmap}
+    name = op.name.title().replace("_", "")
+    return type(Function)(name, (Function,), {key: staticmethod(method) for key, method in methods.items()})  # type: ignore[no-any-return, misc]
+
+
+def _untracked(value: Any, differentiable: bool) -> Any:
+    """A result without a derivative needs no wrapper of `torch.func.grad`, and sites may outlive the transform."""
+    if type(value) is tuple:
+        return tuple(_untracked(member, differentiable) for member in value)
+    if not isinstance(value, Tensor) or (differentiable and value.is_floating_point()):
+        return value
+    while _functorch.is_gradtrackingtensor(value):
+        value = _functorch.get_unwrapped(value)
+    return value
