@@ -4,7 +4,7 @@ from tapconv.functional._attention import attention, packed_attention
 from tapconv.functional._conv import sparse_conv, sparse_conv_transpose, submanifold_conv
 from tapconv.functional._curves import decode_sites, encode_sites
 from tapconv.functional._dense import conv1d, conv2d, conv3d, conv_plan
-from tapconv.functional._pool import avg_pool, global_avg_pool, global_max_pool, max_pool
+from tapconv.functional._pool import avg_pool, global_avg_pool, global_max_pool, global_sum_pool, max_pool, sum_pool
 from tapconv.functional._resample import add, cat, prune, sample, upsample
 from tapconv.functional._tiled import tiled_matmul
 
@@ -21,6 +21,7 @@ __all__ = [
     "encode_sites",
     "global_avg_pool",
     "global_max_pool",
+    "global_sum_pool",
     "max_pool",
     "packed_attention",
     "prune",
@@ -28,6 +29,7 @@ __all__ = [
     "sparse_conv",
     "sparse_conv_transpose",
     "submanifold_conv",
+    "sum_pool",
     "tiled_matmul",
     "upsample",
 ]

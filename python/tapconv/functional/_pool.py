@@ -38,6 +38,16 @@ def avg_pool(
     return _pool(x, "mean", kernel_size, stride, padding)
 
 
+def sum_pool(
+    x: SparseTensor,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    padding: int | Sequence[int] = 0,
+) -> SparseTensor:
+    """As `max_pool`, but the sum."""
+    return _pool(x, "sum", kernel_size, stride, padding)
+
+
 def global_max_pool(x: SparseTensor) -> Tensor:
     """`[batch_size, C]`: the largest value among each sample's rows, or zero without any. The lowest of equals wins."""
     return _global_pool(x, "max")
@@ -46,6 +56,11 @@ def global_max_pool(x: SparseTensor) -> Tensor:
 def global_avg_pool(x: SparseTensor) -> Tensor:
     """`[batch_size, C]`: the mean of each sample's rows, or zero without any. Each row of a repeated site counts."""
     return _global_pool(x, "mean")
+
+
+def global_sum_pool(x: SparseTensor) -> Tensor:
+    """As `global_avg_pool`, but the sum."""
+    return _global_pool(x, "sum")
 
 
 def _pool(

@@ -17,7 +17,7 @@ from tapconv.nn._conv import (
 )
 from tapconv.nn._dense import Conv1d, Conv2d, Conv3d
 from tapconv.nn._norm import BatchNorm, GroupNorm, LayerNorm, SyncBatchNorm
-from tapconv.nn._pool import AvgPool, GlobalAvgPool, GlobalMaxPool, MaxPool
+from tapconv.nn._pool import AvgPool, GlobalAvgPool, GlobalMaxPool, GlobalSumPool, MaxPool, SumPool
 from tapconv.nn._resample import Add, Cat, FromDense, Prune, Sample, ToDense, Upsample
 
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "FromDense",
     "GlobalAvgPool",
     "GlobalMaxPool",
+    "GlobalSumPool",
     "GroupNorm",
     "LayerNorm",
     "MaxPool",
@@ -51,6 +52,7 @@ __all__ = [
     "SubmanifoldConv2d",
     "SubmanifoldConv3d",
     "SubmanifoldConv4d",
+    "SumPool",
     "SyncBatchNorm",
     "ToDense",
     "Upsample",

@@ -39,6 +39,13 @@ class AvgPool(_Pool):
         return functional.avg_pool(x, self.kernel_size, self.stride, self.padding)
 
 
+class SumPool(_Pool):
+    """See `functional.sum_pool`."""
+
+    def forward(self, x: SparseTensor) -> SparseTensor:
+        return functional.sum_pool(x, self.kernel_size, self.stride, self.padding)
+
+
 class GlobalMaxPool(SparseModule):
     """See `functional.global_max_pool`."""
 
@@ -51,3 +58,10 @@ class GlobalAvgPool(SparseModule):
 
     def forward(self, x: SparseTensor) -> Tensor:
         return functional.global_avg_pool(x)
+
+
+class GlobalSumPool(SparseModule):
+    """See `functional.global_sum_pool`."""
+
+    def forward(self, x: SparseTensor) -> Tensor:
+        return functional.global_sum_pool(x)

@@ -17,12 +17,16 @@ def maximum(features, rows):
     return values.gather(1, values.argmax(1, keepdim=True)).squeeze(1).where((rows >= 0).any(1, keepdim=True), 0)
 
 
+def total(features, rows):
+    return read(features, rows).sum(1)
+
+
 def mean(features, rows):
-    return read(features, rows).sum(1) / (rows >= 0).sum(1, keepdim=True).clamp(min=1)
+    return total(features, rows) / (rows >= 0).sum(1, keepdim=True).clamp(min=1)
 
 
 @over_scenes
-@pytest.mark.parametrize(("pool", "reference"), [(F.max_pool, maximum), (F.avg_pool, mean)])
+@pytest.mark.parametrize(("pool", "reference"), [(F.max_pool, maximum), (F.avg_pool, mean), (F.sum_pool, total)])
 def test_windows(pool, reference, dimensions, precision, device):
     scene = Scene(dimensions, precision, device)
     kernel, stride = scene.draw(1 + (dimensions < 3), 3), scene.draw(1, 3)
@@ -53,7 +57,7 @@ def test_max_pool_equals_pytorch_even_in_ties(device):
 
 
 @over_scenes
-@pytest.mark.parametrize(("pool", "reference"), [(F.global_max_pool, maximum), (F.global_avg_pool, mean)])
+@pytest.mark.parametrize(("pool", "reference"), [(F.global_max_pool, maximum), (F.global_avg_pool, mean), (F.global_sum_pool, total)])
 def test_samples(pool, reference, dimensions, precision, device):
     scene = Scene(dimensions, precision, device, rows=[40, 300, 1000, 4500][dimensions - 1])
     rows = torch.arange(len(scene.coords)).where(scene.coords[:, 0] == torch.arange(SAMPLES)[:, None], -1)
