@@ -25,7 +25,7 @@ void find_corners(const Context& context, const Sites& sites, const View& points
 
 struct PrunedSites {
   Array coords;  ///< int32 [M, 1 + D], in their original order.
-  Array rows;    ///< int32 [M, 1]: the row that each was.
+  Array rows;    ///< int32 [M, 1]: the input row of each kept site.
 };
 
 /// The sites whose entry in the int32 mask `keep` [rows] is not zero. On a GPU this waits for the stream, once.

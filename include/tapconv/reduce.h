@@ -22,7 +22,7 @@ enum class Reduction : std::uint8_t {
   kMax,  ///< NaN is greater than every number, and the first of equal values wins. Link each pair of rows once at most.
 };
 
-/// Links that are written out, `kMaxRows` of them at most.
+/// Links that a table lists, in contrast to those of a map. There may be `kMaxRows` links at most.
 struct RowTable {
   /// int32 [rows, links]: the input rows that each output reads. One that does not exist, such as -1, is no link.
   View rows;

@@ -49,8 +49,9 @@ struct Geometry {
 Shape output_grid(const Shape& input_grid, const Geometry& geometry);
 
 /// Every site of `output_grid` that an input reaches, once each and in lexicographic order: int32 [M, 1 + D].
-/// On a GPU this waits for the stream, once. A `batch_size` above every sample index makes it faster. The samples
-/// must fit `kMaxCells` in both grids: a `batch_size` is checked for that, and without one the rest reach nothing.
+/// On a GPU this waits for the stream, once. A `batch_size` above every sample index makes it faster. The cells of all
+/// samples must fit `kMaxCells` in both grids. A `batch_size` that breaks this limit is refused; without one, the
+/// samples beyond the limit reach no sites.
 Array reached_sites(const Context& context, const Sites& input, const Geometry& geometry,
                     std::optional<std::int64_t> batch_size = {});
 
@@ -79,7 +80,7 @@ class Map {
 
 struct MapOptions {
   /// Whether the map can be read backwards, as input gradients and `Map::transposed` need. That doubles the cost of a
-  /// `conv_map`. A submanifold map can always be.
+  /// `conv_map`. A submanifold map is always reversible.
   bool reversible = true;
   /// Lays the map out for work on each channel alone (depthwise convolution, pooling) and not for matrix products.
   /// Either layout serves every operation; only the speed differs.
@@ -97,8 +98,8 @@ Map submanifold_map(const Context& context, const Sites& sites, const Shape& ker
 Map conv_map(const Context& context, const Sites& input, const Sites& output, const Geometry& geometry,
              const MapOptions& options = {});
 
-/// How many (row, tap) entries have an input row: a layer does twice this, times both widths, useful operations.
-/// On a GPU this waits for the stream.
+/// How many (row, tap) entries have an input row. A layer's useful FLOPs are twice this, times both channel counts. On
+/// a GPU this waits for the stream.
 std::int64_t count_pairs(const Context& context, const Map& map);
 
 }  // namespace tapconv

@@ -66,7 +66,7 @@ struct Conv {
   const Epilogue& epilogue;
 };
 
-/// `weight` is there and checked if `grads.input` is, and `input` if `grads.weight` is.
+/// `weight` is present and checked if `grads.input` is wanted, and `input` if `grads.weight` is.
 struct ConvBackward {
   static constexpr std::string_view kName = "conv_grads";
   const MapData& map;

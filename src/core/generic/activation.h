@@ -27,10 +27,10 @@ struct Activator {
   Activator() = default;
   explicit Activator(const Epilogue& epilogue) : kind(epilogue.activation), slope(epilogue.slope) {}
 
-  /// Calls `body(function)` with the activation as a function of one float or double. The choice is so made once,
-  /// outside the body's loops. With `kCheap` it chooses only among those that take an instruction or two, and with
-  /// `!kCheap` among the others; `body` is not called for an activation of the other class, or for none.
-  /// The cheap functions also take the CPU's vectors.
+  /// Calls `body(function)` with the activation as a function of one float or double, so that the choice is made once,
+  /// outside the body's loops. With `kCheap` it chooses only among the activations that take an instruction or two, and
+  /// with `!kCheap` among the others; `body` is not called for an activation of the other class, or for none. The cheap
+  /// functions also take the CPU's vectors.
   template <bool kCheap, class Body>
   constexpr void visit(Body body) const {
     if constexpr (kCheap) {

@@ -37,8 +37,8 @@ struct Coder {
   int bits;
   bool hilbert;
 
-  /// By one bit of an axis, either reflects the first axis below that bit, or exchanges the two. The step is its own
-  /// inverse.
+  /// One step of the Hilbert rotation, on the bits below `bit`. If `axis` has that bit set, it inverts those of the
+  /// first axis; otherwise it exchanges them between `axis` and the first axis. The step is its own inverse.
   static constexpr void rotate(Position& position, int axis, int bit) {
     const std::uint32_t below = (1U << bit) - 1;
     if ((position[axis] >> bit & 1) != 0) {

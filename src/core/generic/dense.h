@@ -32,7 +32,7 @@ struct FindNonzero {
 
 using DenseJobs = JobList<ToDense, FromDense, FindNonzero>;
 
-/// [batch, channels, volume]
+/// A dense array of shape [batch, channels, volume].
 template <class Bits>
 struct DenseCells {
   Bits* data;

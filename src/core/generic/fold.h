@@ -57,7 +57,7 @@ class Fold {
     return {static_cast<int>(step / chunks), static_cast<int>(step % chunks) * kWidth};
   }
 
-  /// Takes in the link by which `row` reads `source`.
+  /// Adds to the partial result the link by which `row` reads `source`.
   constexpr void add(Partial& total, int row, int column, int source, Value weight = 1) const {
     Partial term{from_.load(source, column), {}, 1};
     if (gradient && reduction_ == Reduction::kMean) weight /= static_cast<Value>(counts_[source]);

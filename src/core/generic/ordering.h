@@ -77,8 +77,8 @@ struct WriteKept {
   }
 };
 
-/// Finds the indices below `count` that pass `keeps`, and gives their number to `prepare`. That returns a function
-/// object, which is called with each of them and its place among them.
+/// Finds the indices below `count` that pass `keeps`, and calls `prepare` with how many they are. `prepare` returns a
+/// function object, which is called with each kept index and its place among the kept ones.
 template <class Machine, class Test, class Prepare>
 void compact(Machine& machine, int count, const Test& keeps, const Prepare& prepare) {
   int* sums = machine.template scratch<int>(count);

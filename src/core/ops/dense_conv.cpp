@@ -63,7 +63,8 @@ detail::Method method_for(const View& view, const KernelOptions& options) {
   return {view.dtype, view.device, options.allow_tf32, options.kernel, options.splits};
 }
 
-/// With one channel or one cell the two layouts are the same. A back end is then told the one with the longer runs.
+/// With one channel or one cell, channels-first and channels-last are the same memory. The back end is then given the
+/// layout with the longer contiguous runs.
 detail::DenseArray to_array(const std::optional<DenseView>& array) {
   if (!array) return {};
   const Shape& shape = array->view.shape;
@@ -97,7 +98,7 @@ DenseLayer backward_layer(const std::optional<DenseView>& input, const std::opti
   const std::optional<DenseView>& any_weight = weight ? weight : gradients.weight;
   if (any_input && any_weight) return detail::dense_layer(any_input->view.shape, any_weight->view.shape, geometry);
 
-  // The bias's gradient depends on the output alone, so a pointwise layer with that output stands in.
+  // The bias's gradient depends on the output alone, so a pointwise layer with that output stands in for the real one.
   require(output.rank() > 2 && output.rank() <= 2 + detail::kDenseAxes,
           "output_grad must have shape [samples, channels, *grid] with 1 to 3 spatial axes, not ", output);
   std::array<std::int64_t, 2 + detail::kDenseAxes> pointwise{output[1], output[1], 1, 1, 1};

@@ -26,7 +26,7 @@ detail::SiteSet checked_map_sites(const Sites& sites, std::optional<std::int64_t
   return checked_sites(sites, batch_size);
 }
 
-/// Only samples that fit both grids have cells in both.
+/// Lowers both grids' limits on the sample index to the smaller one, so that every sample has cells in both.
 void share_samples(detail::Grid& first, detail::Grid& second) {
   first.samples = second.samples = std::min(first.samples, second.samples);
 }
@@ -143,7 +143,7 @@ Array reached_sites(const Context& context, const Sites& input, const Geometry& 
   detail::Grid grid = checked_grid(extents, batch_size);
   share_samples(inputs.grid, grid);
   const detail::Stencil stencil = stencil_of(geometry);
-  // The true count is known only after all the work, which would run out of memory first.
+  // The limit is checked on an upper bound, because finding the true number of sites would run out of memory first.
   const std::int64_t most =
       std::min(grid.samples * extents.volume(), input.coords.shape[0] * stencil.reversed().most_sources());
   require(most <= kMaxRows, "the layer could create ", most, " sites, but the limit is ", kMaxRows);

@@ -12,7 +12,8 @@ using detail::DenseArray;
 using detail::DenseAxes;
 using detail::DenseShape;
 
-/// The same convolution with longer lines: a last axis that the kernel does not act on joins the one before it.
+/// Returns the same convolution with longer lines, by merging a last axis that the kernel does not act on into the axis
+/// before it.
 DenseShape with_long_lines(DenseShape shape) {
   for (int round = 1; round < detail::kDenseAxes; ++round) {
     const int width = shape.input[2];

@@ -70,9 +70,9 @@ std::vector<Stage<T>> make_stages(const Context& context, const Windows& windows
   return stages;
 }
 
-/// How many of a group's `rows` a task takes, when there are `others` tasks for each such block. With fewer than
-/// `most`, each window is staged more often, which is worth it only to keep all threads busy. Rows have separate sums,
-/// so no bit changes.
+/// How many of a group's `rows` a task takes, when there are `others` tasks for each such block. Fewer rows than `most`
+/// make each window be staged more often, which is worth it only to keep all threads busy. Rows have separate sums, so
+/// this division does not change the results' bits.
 inline std::int64_t rows_per_task(const Context& context, std::int64_t rows, std::int64_t most, std::int64_t others) {
   constexpr std::int64_t kTasksPerThread = 4, kWholePatches = 24;
   const std::int64_t wanted = context.threads > 1 ? ceil_div(kTasksPerThread * context.threads, others) : 1;

@@ -17,7 +17,8 @@ namespace {
 /// Each box's gradients are read again for every few source channels, so they should stay in cache beside the window.
 constexpr std::int64_t kBlockRows = 128;
 
-/// Sets the bytes of the lanes that hold results. The others may see a NaN that no result depends on.
+/// Makes a mask whose bytes are set in the lanes that hold results. The other lanes may read a NaN that no result
+/// depends on.
 void mark_results(const Box& box, std::size_t vector_bytes, std::size_t value_bytes, std::vector<std::uint8_t>& mask) {
   mask.assign(box.starts.size() * vector_bytes, 0);
   for (const Run& run : box.results) std::fill_n(&mask[run.place * value_bytes], run.count * value_bytes, 0xff);

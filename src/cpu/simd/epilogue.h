@@ -12,7 +12,8 @@ template <class T>
 void apply_epilogue(const Microkernels<T>& kernels, const T* sums, const T* bias, const T* residual,
                     const detail::Activator& activator, int count, T* results) {
   kernels.epilogue(sums, bias, residual, activator, count, results);
-  // These activations call the standard library, which code that is compiled for one instruction set must not.
+  // The costly activations are applied here because they call the standard library, which simd.cpp must not: simd.h
+  // says why.
   activator.visit</*kCheap=*/false>([=](auto function) {
     for (int i = 0; i < count; ++i) results[i] = function(results[i]);
   });

@@ -97,7 +97,7 @@ template <class T, int kRows, int kVectors, class Scalar, class Vectors, class R
   }
 #pragma GCC unroll 8
   for (int row = 0; row < kRows; ++row) {
-    // Unlike a copy of bytes, a store of this type cannot change the callers' pointers, which stay in registers.
+    // Storing through this type, unlike `memcpy`, cannot alias the callers' pointers, so those stay in registers.
     using Unaligned [[gnu::vector_size(kVectorBytes), gnu::aligned(sizeof(T))]] = T;
     Unaligned* values = reinterpret_cast<Unaligned*>(result(row));  // NOLINT(modernize-use-auto): it drops alignment.
 #pragma GCC unroll 8

@@ -58,7 +58,8 @@ struct Microkernels {
   /// sums[channel, :] += source[channel] * tile[slot, :], over all pairs. Both blocks have the same columns.
   void (*correlate)(const Batch<T>& batch, const Block<T>& tile, const Block<T>& sums);
 
-  // These two take each of the batch's channels alone, and touch no padding. The tile's rows lie `stride` apart.
+  // The next two kernels are depthwise: they take each channel alone, and touch no padding. The tile's rows lie
+  // `stride` apart.
 
   /// tile[slot, channel] += source[channel] * weights[channel], for each pair in turn. A slot may recur.
   void (*multiply_channels)(const Batch<T>& batch, const T* weights, T* tile, std::int64_t stride);
@@ -70,7 +71,8 @@ struct Microkernels {
   void (*epilogue)(const T* sums, const T* bias, const T* residual, const detail::Activator& activator, int count,
                    T* results);
 
-  // In these two, vectors run across cells, so they serve any number of `rows`, which are result channels.
+  // The next two kernels are for dense layers. Their vectors run across cells, so they serve any number of `rows`,
+  // which are result channels.
 
   /// sums[row, v] += weights[row, step] * window[step, v], over all steps. If given, `initial[row]` replaces the old
   /// sums.

@@ -100,7 +100,7 @@ void convolve(const Context& context, const InstructionSet& simd, const Microker
     for (std::int64_t index = 0; index < groups.step_count(); ++index) {
       const Range step = groups.step(index);
       for (int tap = 0; tap < groups.taps; ++tap) {
-        if (index == 0) {  // A few rows with each tap, so that they arrive while the products are summed.
+        if (index == 0) {  // Each tap prefetches a few output rows, which arrive while the products are summed.
           const Range slots = Range::share(tap, groups.taps, std::ssize(rows));
           for (const std::int32_t row : rows.subspan(slots.begin, slots.size())) output.prefetch(row, columns);
         }

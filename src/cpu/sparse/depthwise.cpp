@@ -17,8 +17,8 @@
 namespace tapconv::cpu {
 namespace {
 
-/// With more outputs to a group, a block's planes are narrower than a vector, while one group's outputs fill a vector
-/// of a product.
+/// The most outputs to a group that these kernels take. With more, a block's planes would be narrower than a vector,
+/// whereas one group's outputs fill a vector of the GEMM's microkernel.
 constexpr std::int64_t kMaxMultiples = 15;
 
 /// The output channels of some groups, as a tile keeps them.

@@ -1,4 +1,5 @@
-// The end of a sparse pass: the bias and the epilogue meet sums that are still in cache, and each row is written once.
+// The end of a sparse pass: the bias and the epilogue are applied to sums that are still in cache, and each row is
+// written once.
 #pragma once
 
 #include <array>

@@ -11,7 +11,8 @@
 namespace tapconv::cpu {
 
 /// Follows the taps one axis at a time, so that a row which misses on one axis, as most do under a transposed stride,
-/// costs nothing on the rest. A tap never changes the order of two sites, so its cells ascend.
+/// costs nothing on the rest. A tap never changes the order of two sites, so the cells that it reaches are in ascending
+/// order.
 class Reach {
  public:
   struct Target {

@@ -125,7 +125,7 @@ std::shared_ptr<const TiledMap> submanifold_map(const Context& context, const de
   });
   const std::int64_t rows = directory.row_count();
   const detail::MapData data{sites.coords.device, rows, rows, stencil.shape(sites.grid.dimensions), true};
-  // A row's neighbour reaches it through the opposite tap.
+  // The adjoint is `readers` with its taps reversed, since a row's neighbour reaches it through the opposite tap.
   return std::make_shared<TiledMap>(TiledMap{data, side.reads, side.readers.mirrored()});
 }
 

@@ -56,8 +56,9 @@ struct Widen {
   }
 };
 
-/// Widening 16-bit values is most of the work, and the tensor cores do it four times as fast, for a whole warp. They
-/// let a value that is not finite spoil other channels, so the sums must then be made again without them.
+/// Widens 16-bit values to float32 on the tensor cores. Widening is most of a depthwise layer's work, and they do it
+/// four times as fast, for a whole warp. But a value that is not finite then spoils other channels, so the caller must
+/// redo such sums with plain conversions.
 template <class Element>
 struct WidenQuickly {
   static constexpr bool kBFloat16 = std::is_same_v<Element, nv_bfloat16>;

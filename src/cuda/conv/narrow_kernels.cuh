@@ -142,8 +142,8 @@ struct Overlay {
   }
 };
 
-/// The forward pass, or the input's gradient. With the channels last, `near` is their number and `far` is one; with the
-/// channels first it is the other way round.
+/// The forward pass, or the input's gradient. With the channels last, `near` is the number of channels and `far` is
+/// one; with the channels first, `far` is the number of channels and `near` is one.
 template <class Element, class Box>
 __global__ void __launch_bounds__(Queue::kThreads, 2)
     convolve(const __grid_constant__ Pass pass, Divisor near, Divisor far, Weights weights,
@@ -202,7 +202,8 @@ __global__ void __launch_bounds__(Queue::kThreads, 2)
   const auto exists = [&](int axis, int step) {
     return place(axis) + std::int64_t{step} * pass.window.axes[axis].spacing < pass.window.axes[axis].result_extent;
   };
-  // Calls `visit(sum, element)` for each result that exists, with its element in an array that is laid out as they are.
+  // Calls `visit(sum, element)` for each result that exists. `element` is its address in `array`, which is laid out as
+  // the results are.
   const auto for_each_result = [&](const void* array, auto visit) {
     const Planes& result = pass.result;
     const Element* line = static_cast<const Element*>(array) +
@@ -281,8 +282,8 @@ __global__ void __launch_bounds__(Queue::kThreads, 2)
       });
     }
   };
-  // Results beyond the edge count as zeros, which is quicker than leaving them out, and right unless one meets a value
-  // that is not finite.
+  // Results beyond the edge get a gradient of zero, which is quicker than leaving them out. That is exact unless such a
+  // zero multiplies an input that is not finite.
   add_boxes(std::false_type{});
   Sum check = 0;
 #pragma unroll

@@ -108,7 +108,8 @@ class PatchStream {
         wanted = __reduce_max_sync(kWholeWarp, rows_for(heading));
         late = max(held + wanted - plan_.room, 0);
         if (wanted > 0 && threadIdx.x < 32) fetch_index(static_cast<int>(heading.number), other);
-        // The patch at the low end has its late rows last, and the one at the high end first.
+        // `late` rows overlap the current patch and are fetched after it. They are the last rows of a patch at the low
+        // end of the room, and the first rows of one at the high end.
         fetch_rows(other, wanted, other * late, wanted - side * late);
       }
       if (held > 0) {
@@ -137,7 +138,8 @@ class PatchStream {
 
   [[nodiscard]] __device__ Shared& own() const { return *static_cast<Shared*>(__cvta_shared_to_generic(base_)); }
 
-  /// The rows that a patch takes in shared memory, those of any gradient included, or zero if the patch is of no use.
+  /// The rows that a patch takes in shared memory, those of any gradient included, or zero if its slots must be read
+  /// through the table.
   [[nodiscard]] __device__ int rows_for(const Patch::Heading& heading) const {
     const bool usable =
         (heading.count <= Patch::kMostRows) & ((heading.has_repeats == 0) | (gathered_.repeats.depths == nullptr));
@@ -149,8 +151,8 @@ class PatchStream {
     return base_ + sizeof(Shared) + side * (plan_.room - rows) * bands_.bytes() + bands_.lane() * kChunkBytes;
   }
 
-  /// Copies a part of a patch to shared memory. One of the first warps does this alone, since those have the fewest
-  /// taps.
+  /// Copies a part of a patch to shared memory. One of the block's first warps does this alone, since those warps have
+  /// the fewest taps to sum.
   template <class Part>
   __device__ static void fetch(Part& to, const Part& from) {
     constexpr int kWarpBytes = 32 * kChunkBytes;

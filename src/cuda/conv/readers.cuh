@@ -128,7 +128,8 @@ class PatchReader {
   [[nodiscard]] __device__ uint2 find(int tap, int slot) const {
     return reinterpret_cast<const uint2&>(index_.places[1 + tap][slot]);
   }
-  /// A dot product of bytes picks a half of the word, scales it and adds the address, in one instruction.
+  /// Finds each row's address with `dp2a`, which picks a 16-bit place, multiplies it by the pitch and adds the base in
+  /// one instruction.
   [[nodiscard]] __device__ Quad inputs(uint2 found) const {
     const auto at = [&](unsigned pair, int half) { return chunk_at(__dp2a_lo(pair, pitch_ << 8 * half, zeros_)); };
     return {at(found.x, 0), at(found.x, 1), at(found.y, 0), at(found.y, 1)};
@@ -141,7 +142,7 @@ class PatchReader {
   __device__ void for_each_tap(int slot, Weigh weigh, Visit visit) const {
     unsigned left = mask(slot);
     int turns = static_cast<int>(__reduce_max_sync(kWholeWarp, __popc(left)));
-    // A tap's places are read two turns ahead, and its rows one.
+    // To hide latency, a tap's places are read two iterations ahead, and its rows one iteration ahead.
     int tap = 0;
     uint2 found{};
     const auto advance = [&] {

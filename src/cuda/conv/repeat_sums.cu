@@ -10,7 +10,7 @@ namespace {
 constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / 32;
 
-/// As much of a sum as the tensor cores can take in one operand.
+/// The leading bits of a sum: as many as one tensor-core operand can hold.
 template <class Element>
 __device__ Element leading_part(SumOf<Element> sum) {
   if (!isfinite(sum)) return Element{};
@@ -35,7 +35,7 @@ class SiteSum {
     return ceil_div(source.row_bytes / kChunkBytes, kChunks);
   }
 
-  /// Leaves the sum of its warp's turns in each lane.
+  /// Sums this thread's share of the site's rows, and then leaves the whole warp's sum in each lane.
   __device__ SiteSum(const Repeats& repeats, const Matrix& source, int row, int task, int thread, int threads)
       : span_(repeats.spans[row]), byte_((task * kChunks + thread % kChunks) * kChunkBytes), pitch_(source.row_bytes) {
     constexpr int kBatch = 8;

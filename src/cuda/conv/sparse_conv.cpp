@@ -22,7 +22,7 @@ bool is_depthwise(const View& weight, const ConvOptions& options) {
   return options.groups > 1 && weight.shape[0] == options.groups && weight.shape.back() == 1;
 }
 
-/// The fields of `ProductShape` that a product's operands do not tell.
+/// The fields of `ProductShape` that cannot be read off a product's operands.
 struct Setting {
   bool followed = false, submanifold = false;
 };

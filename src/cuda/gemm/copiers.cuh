@@ -81,7 +81,7 @@ class FeatureCopier : public Copier {
   }
 
  private:
-  /// A box may reach into the next tap's columns, which is harmless: they reach only sums that are never stored.
+  /// A TMA load may reach into the next tap's columns, which is harmless: they feed only sums that are never stored.
   __device__ void tma_load_transposed(const Step& step, std::uint32_t stage, std::uint32_t barrier) const {
     int tap = step.weight_chunk;
     const int channel = problem_.chunks.take(tap) * Tile::kChunkElements;

@@ -115,7 +115,7 @@ CUtensorMap make_tensor_map(const void* data, int element_bytes, const std::arra
   const std::array<cuuint32_t, 3> box{static_cast<cuuint32_t>(kLineBytes / element_bytes),
                                       static_cast<cuuint32_t>(lines), 1};
   const std::array<cuuint32_t, 3> step{1, 1, 1};
-  // Of the four-byte types only TF32 comes this way, and TMA rounds it.
+  // The only four-byte type that TMA loads is TF32, and this data type makes TMA round it.
   const auto type = element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
   CUtensorMap tensor_map{};
   const CUresult status = encode(&tensor_map, type, 3, const_cast<void*>(data), extent.data(), pitch.data(), box.data(),

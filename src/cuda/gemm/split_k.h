@@ -11,12 +11,12 @@ namespace tapconv::cuda {
 class SplitKReduction {
  public:
   /// Sets the results of a problem whose operands are of `dtype`, and takes from its epilogue what the GEMM is not to
-  /// apply. `result` is taken as rows of its last axis. If `cells` is above 1 it really has its channels first, within
-  /// every that many rows.
+  /// apply. `result` is taken as rows of its last axis. If `cells` is above 1, `result` has its channels first: each
+  /// sample of `cells` rows is stored transposed.
   SplitKReduction(Queue& queue, const detail::Plan& plan, Problem& problem, DType dtype, const View& result,
                   int cells = 1);
 
-  /// Whether `epilogue` launches anything.
+  /// Whether `finish` launches a kernel.
   [[nodiscard]] bool has_parts() const { return parts_ != nullptr; }
   /// To be called after the product's last launch. `pdl_skip_wait` is as in `Launch`.
   void finish(bool pdl_skip_wait = false) const;

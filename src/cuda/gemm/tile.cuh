@@ -2,10 +2,10 @@
 //
 // A stage holds operand A and then operand B, as 128-byte lines whose eight chunks are swizzled by the line's number.
 //   Features: a line is one row's next 128 bytes of (tap, channel). A has `kBlockM` lines and B `kBlockN`,
-//             unless B is transposed weights, which are in the next form.
+//             unless B is transposed weights, which lie as in Wgrad.
 //   Wgrad:    the sum runs over rows, so both operands arrive transposed. Each is cut into panels one line wide and
 //             `kDepth` rows deep.
-//   Tiled:    each operand is in one form or the other, which may change from stage to stage.
+//   Tiled:    each operand lies as in Features or as in Wgrad, which may change from stage to stage.
 #pragma once
 
 #include <cuda_bf16.h>

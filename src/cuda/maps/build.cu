@@ -21,8 +21,8 @@ using detail::Stencil;
 
 constexpr int kRunWarps = kRunSlots / 32;
 static_assert(kRunSlots == Queue::kThreads, "a block fills one run");
-/// Grouping makes most tiles cheaper and a few dearer. A layer with fewer rows than this takes as long as its dearest
-/// tile, so its rows are not grouped.
+/// Grouping makes most tiles cheaper and a few costlier. A layer with fewer rows than this takes as long as its
+/// costliest tile, so its rows are not grouped.
 constexpr int kFewestGrouped = 24000;
 
 /// One direction of a map, and everything that goes into building it.
@@ -51,11 +51,12 @@ struct Side {
   [[nodiscard]] constexpr int count() const { return own.sites.count; }
   [[nodiscard]] constexpr int stretches() const { return ceil_div(slots / kRunSlots, Halving::kRows / kRunSlots); }
   [[nodiscard]] constexpr std::uint32_t repeat_flag() const { return 1U << order.key_bits; }
-  /// The unsorted keys borrow the table, which is written last.
+  /// The unsorted keys borrow the table's memory, which is free because the table is written last.
   [[nodiscard]] __host__ __device__ std::uint32_t* unsorted_keys() const {
     return reinterpret_cast<std::uint32_t*>(inputs);
   }
-  /// The rows' masks borrow the table too, if the keys lose bits of them. The table then has taps enough for both.
+  /// If the keys lose bits of the rows' masks, the masks borrow the table's memory too. A table with so many taps has
+  /// room for both.
   [[nodiscard]] __device__ std::uint32_t* unsorted_masks() const { return unsorted_keys() + slots; }
   [[nodiscard]] __device__ int repeat_count() const { return own.entries != nullptr ? *own.repeat_count : 0; }
 };

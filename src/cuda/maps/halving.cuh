@@ -1,8 +1,9 @@
-// Brings rows with like taps together, better than a sort by fixed keys can: about a tenth fewer are multiplied.
+// Groups rows with like taps, better than a sort by fixed keys can: about a tenth fewer rows are multiplied.
 //
-// A block halves its rows again and again, down to slabs. For a first half it drops the rows that have the rarest tap,
-// then those with the next rarest, and so on for as long as enough are left. That half so lacks all of those taps.
-// Counting again after each tap gains another hundredth, and takes several times as long.
+// A block halves its rows again and again, down to slabs. To choose a first half it drops the rows that have the rarest
+// tap, then those with the next rarest, and so on for as long as enough rows are left. The first half therefore lacks
+// all of those taps. Counting the taps again after each one would save another hundredth of the rows, and take several
+// times as long.
 #pragma once
 
 #include "cuda/maps/map.h"

@@ -3,10 +3,11 @@
 // Rows are dealt into slots, in an order that puts rows with the same taps side by side. 64 slots make a slab, which
 // has one mask: the taps that any of its rows has.
 //
-// An input gradient reads the table of the opposite direction. That is the exact adjoint except for repeats: rows
-// whose site also belongs to a lower row. Nothing reads a repeat, so it must get no gradient, and repeats have slabs of
-// their own to make that easy; but it does read, so the gradient must also visit the repeats of each row it finds, in
-// further passes. A site with many repeats is a crowd. Their rows are summed first, and the passes read that sum.
+// An input gradient reads the table of the opposite direction. That is the exact adjoint except for repeats: rows whose
+// site also belongs to a lower row. No output reads a repeat, so it must get no gradient, and repeats have slabs of
+// their own to make that easy. But a repeat does read inputs, so the gradient must also visit the repeats of each row
+// that it finds, in further passes. A site with many repeats is a crowd. A crowd's rows are summed first, and the
+// passes read that sum.
 #pragma once
 
 #include <algorithm>
@@ -54,7 +55,7 @@ struct Table {
   }
 };
 
-/// What turns the opposite direction's table into an adjoint.
+/// The repeats of the rows that a table names. With them, the opposite direction's table is an exact adjoint.
 struct Repeats {
   /// A crowd's sum must not be rounded to the rows' dtype, so it is stored as several terms that add up to it. There is
   /// room for a term for every this many repeats, and a crowd is any site that has room for two.

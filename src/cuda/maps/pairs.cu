@@ -43,7 +43,8 @@ __global__ void pack_stretches(Table table, int* inputs, int* outputs, std::uint
     if (pair.x >= 0) inputs[own] = pair.x, outputs[own] = pair.y;
     place += __popc(present);
   }
-  // A loader with nothing to do still reads the first slab.
+  // Pads the pairs with -1 to a whole slab, and to one slab at least: a loader with nothing to do still reads the
+  // first.
   const int gap = total + static_cast<int>(threadIdx.x);
   if (gap < round_up(max(total, 1), kSlabRows)) inputs[gap] = outputs[gap] = -1;
   if (static_cast<int>(threadIdx.x) * kSlabRows < total)

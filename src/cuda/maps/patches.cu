@@ -17,7 +17,7 @@ struct RowSet {
   std::uint16_t places[kEntries];
   int count;
 
-  /// Returns the row's entry. Its place varies from call to call, but no sum depends on that.
+  /// Adds a row and returns its entry. Its place in the patch varies from run to run, but no sum depends on that.
   __device__ int add(int row, Patch& patch, bool& full) {
     for (unsigned entry = row * 0x9e3779b1U >> (32 - kBits);; entry = (entry + 1) % kEntries) {
       const int found = atomicCAS(rows + entry, -1, row);

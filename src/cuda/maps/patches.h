@@ -8,20 +8,20 @@
 
 namespace tapconv::cuda {
 
-/// Consecutive slots of a table, told again in terms of the distinct rows that they name.
+/// Consecutive slots of a table, with their inputs renumbered as places in a list of the distinct rows that they read.
 struct Patch {
   static constexpr int kSlots = 128;
   static constexpr int kMostTaps = 28;
   /// A patch on a surface names about 240 rows, and one in a solid about 360.
   static constexpr int kMostRows = 448;
   static constexpr int kMaskSlots = 4;
-  /// The most patches that are ranked by cost. More even out by their number, and are better taken in the order in
-  /// which they share rows.
+  /// The most patches that are ranked by cost. With more, the blocks' shares even out anyway, and the patches are
+  /// better taken in their own order, in which neighbours share rows.
   static constexpr int kMostRanked = 2048;
 
   struct alignas(16) Heading {
-    int count;        ///< The number of the list's rows. If above `kMostRows`, the patch is of no use.
-    int has_repeats;  ///< Whether an adjoint must visit repeats, which only the table can.
+    int count;        ///< The number of the list's rows. Above `kMostRows`, kernels read the table instead.
+    int has_repeats;  ///< Whether an adjoint must visit repeats, which also takes the table.
     std::int64_t number;
   };
 

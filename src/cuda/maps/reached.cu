@@ -1,8 +1,8 @@
 // Finds the sites that a layer creates, in lexicographic order.
 //
-// Both methods make a sorted list of strips, each a word with a bit for some of 32 consecutive cells; counting the
-// bits then gives every site its row. A grid of modest size is its own list, a bitmap. In a larger one, every cell that
-// an input reaches is written down and sorted.
+// There are two methods. Both make a sorted list of words, each with a bit for some of 32 consecutive cells (`Strips`);
+// counting the bits then gives every site its row. For a grid of modest size, that list is a bitmap of the whole grid.
+// In a larger one, every cell that an input reaches is written down and sorted.
 
 #include <bit>
 #include <numeric>
@@ -80,7 +80,8 @@ Strips find_strips(Queue& queue, const Reach& reach) {
   const std::int64_t cells = std::accumulate(extent.begin(), extent.end(), reach.grid.samples, std::multiplies{});
   const std::int64_t words = ceil_div<std::int64_t>(cells, 32);
   const std::int64_t candidates = std::int64_t{reach.input.count} * reach.stencil.most_sources();
-  // A word of bitmap costs about a quarter of what a candidate does, and the first million less than a sort's launches.
+  // A word of the bitmap costs about a quarter of what a sorted candidate does, and the first million words cost less
+  // than a sort's launches.
   const bool bitmap = words <= std::clamp<std::int64_t>(4 * candidates, 1 << 20, kMaxRows);
 
   Strips strips{static_cast<int>(bitmap ? words : candidates)};
@@ -94,7 +95,7 @@ Strips find_strips(Queue& queue, const Reach& reach) {
   strips.cells = queue.scratch<std::uint64_t>(candidates);
   queue.fill(listed, 0xff, candidates * sizeof(std::uint64_t));
   queue.launch(list_cells, reach.input.count, reach, listed);
-  // The sort carries values along; these are never looked at.
+  // The sort needs values to carry along with the keys, but they are never read.
   const auto* ballast = reinterpret_cast<const int*>(listed);
   sort_pairs(queue, listed, ballast, strips.cells, queue.scratch<int>(candidates), strips.count,
              static_cast<int>(std::bit_width(static_cast<std::uint64_t>(cells))));

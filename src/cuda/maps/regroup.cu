@@ -1,4 +1,5 @@
-// A stable counting sort of each part's slots, by the Gray rank of the taps that they lack. Full rows so come first.
+// A stable counting sort of each part's slots, by the Gray rank of the taps that they lack. Rows with all taps
+// therefore come first.
 
 #include "cuda/maps/regroup.h"
 

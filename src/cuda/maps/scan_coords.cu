@@ -1,4 +1,4 @@
-// Questions about sites and maps whose answers go back to the host.
+// The scan of coordinates and the count of a map's pairs, whose results are read back by the host.
 
 #include "cuda/maps/lines.cuh"
 #include "cuda/maps/map.h"

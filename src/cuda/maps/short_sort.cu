@@ -171,7 +171,8 @@ bool try_short_sort(Queue& queue, std::span<const SortList> lists) {
   int bits = 1;
   for (const SortList& list : lists) keys += list.count, bits = std::max(bits, list.bits);
   if (keys == 0) return true;
-  // Two lists may leave one block to spare. A few thousand keys are quicker in one block than in two.
+  // Rounding up the blocks of two lists may take one more block, so one multiprocessor is kept spare. A few thousand
+  // keys are sorted faster by one block than by two.
   const std::int64_t items = ceil_div<std::int64_t>(
       keys, (keys <= 4 * kThreads ? 1 : std::max(queue.chip().multiprocessors - 1, 1)) * kThreads);
   if (items > kMostItems) return false;

@@ -36,8 +36,8 @@ __device__ void clear(const Draft& draft) {
   });
 }
 
-/// A lane whose atomics can stand for this one's, because it has the same cell and no higher a row. Atomics on one
-/// address run one at a time, but matching is slow too, so it is tried only where two neighbouring lanes agree.
+/// The lowest lane that has the same cell, and so no higher a row, whose atomics can stand for this lane's. Atomics on
+/// one address run one at a time, but matching is slow too, so it is tried only where two neighbouring lanes agree.
 __device__ int leader_of(std::int64_t cell) {
   if (!__any_sync(kWholeWarp, cell == __shfl_xor_sync(kWholeWarp, cell, 1))) return static_cast<int>(threadIdx.x % 32);
   return __ffs(__match_any_sync(kWholeWarp, cell)) - 1;
@@ -82,7 +82,7 @@ __device__ void allot_places(const Draft& draft) {
     const int rows = __syncthreads_count(at != kNone);
     if (threadIdx.x == 0) {
       first_place = atomicAdd(draft.places, places);
-      atomicAdd(index.repeat_count, rows - static_cast<int>(places));  // Over all blocks, the rows less the cells.
+      atomicAdd(index.repeat_count, rows - static_cast<int>(places));  // Repeats are rows minus occupied cells.
     }
     __syncthreads();
     if (claimed) index.entries[at].cells.first = first_place + offset;

@@ -4,7 +4,8 @@
 
 namespace tapconv::cuda {
 
-/// Waits for all threads of a cooperative launch. A lone block saves a microsecond.
+/// Waits for all threads of a cooperative launch. A grid of one block uses the block's barrier, which saves a
+/// microsecond.
 __device__ inline void sync_grid() { gridDim.x == 1 ? __syncthreads() : cooperative_groups::this_grid().sync(); }
 
 }  // namespace tapconv::cuda

@@ -116,7 +116,8 @@ class Tiling {
     return is_sparse() && (shape_.product == Product::kWgrad || shape_.rows > kMostFullRows);
   }
 
-  /// The tiles of one split of a weight gradient read the same rows, each at its own pace.
+  /// The factor by which L2 misses slow a weight gradient. The tiles of one split read the same rows, each at its own
+  /// pace.
   [[nodiscard]] double cache_slowdown(int splits) const {
     if (shape_.product == Product::kFeatures || !is_sparse()) return 1;
     const double running = std::min<double>(splits, chip_.multiprocessors * blocks_ / tiles_);

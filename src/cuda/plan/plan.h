@@ -33,7 +33,7 @@ struct ProductShape {
   int groups = 1;             ///< `channels` and `width` are those of one.
   bool followed = false;      ///< Whether another product will fill the gaps at this one's end.
   bool submanifold = false;
-  /// A tiled product has these in place of `rows` and `width`, since no tile spans two.
+  /// A tiled product's cuts of M and N, in place of `rows` and `width`, since no tile spans two of its matrices.
   std::span<const int> heights{}, widths{};
 };
 

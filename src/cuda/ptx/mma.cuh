@@ -56,8 +56,8 @@ __device__ inline std::uint32_t unit_matrix() {
   return lane / 8 == lane % 4 ? (kBFloat16 ? 0x3f80 : 0x3c00) << (lane & 4) * 4 : 0;
 }
 
-/// Widens a lane's four 16-bit values in one instruction, by multiplying them with `unit_matrix`. It is exact unless
-/// one is not finite: that turns to NaN the pair in the same place in each of the four neighbouring lanes.
+/// Widens a lane's four 16-bit values in one instruction, by multiplying them with `unit_matrix`. It is exact unless a
+/// value is not finite, which makes NaN of the pair in the same place in each of the four neighbouring lanes.
 template <bool kBFloat16>
 __device__ inline void widen_four(float* to, std::uint32_t first, std::uint32_t second, std::uint32_t unit) {
 #define TAPCONV_WIDEN(type)                                                                                     \

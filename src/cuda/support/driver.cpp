@@ -35,7 +35,8 @@ void* driver_function(const char* name) {
 
 DeviceGuard::DeviceGuard(Device device) {
   contexts().get(&previous_);
-  // Setting a device that is current already is not free.
+  // `cudaSetDevice` takes time even for the current device, so it is skipped if the device and the context are
+  // unchanged.
   thread_local std::pair<int, CUcontext> last{-1, nullptr};
   if (last != std::pair{device.index, previous_}) {
     check(cudaSetDevice(device.index));

@@ -93,7 +93,7 @@ class Machine {
   template <class KeyOf>
   detail::Sorted sort(int count, std::int64_t largest, const KeyOf& key_of) {
     if (count == 0) return {};
-    // The second half of each takes the result.
+    // The second halves of `keys` and `indices` receive the sorted result.
     auto* keys = scratch<std::uint64_t>(std::int64_t{2} * count);
     auto* indices = scratch<int>(std::int64_t{2} * count);
     each(count, WriteKey<KeyOf>{key_of, keys, indices});

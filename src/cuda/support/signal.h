@@ -7,7 +7,7 @@
 
 namespace tapconv::cuda {
 
-/// A signal may be seen late or never, so it can only save work. It is never seen unless it was raised.
+/// The host may see a signal late or never, so it may only use one to skip work. It never sees one that was not raised.
 ///
 /// Signals take turns at a ring of slots in pinned memory, and each writes a ticket of its own. None needs freeing, and
 /// a kernel that outlives its signal does no harm.

@@ -40,7 +40,7 @@ __global__ void add_chunks(const Chunk* from, int parts, int lanes, std::int64_t
     add([](const Chunk* chunk) { return *chunk; });
   } else {
     add([&](const Chunk* chunk) {
-      Chunk part{};  // Nothing has written the padding.
+      Chunk part{};  // The parts' padding is uninitialised, so it is not read.
 #pragma unroll
       for (int i = 0; i < Chunk::kSize; ++i) {
         if (column + i < width) part.values[i] = chunk->values[i];
@@ -95,7 +95,7 @@ __global__ void finish_chunks(const Chunk* from, int parts, std::int64_t rows, D
   const int cell = cells.take(sample);
   const int column = chunk * Chunk::kSize;
   const std::int64_t first = (sample * width + column) * cells.value + cell;
-  const int count = width - column;  // Nothing has written the parts beyond the width.
+  const int count = width - column;  // Beyond the width, the parts are uninitialised.
   ptx::pdl_wait_and_trigger();
   if (row >= rows) return;
 

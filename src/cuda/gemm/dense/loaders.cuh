@@ -62,7 +62,7 @@ class DenseFeatureLoader : public FeatureCopier<Tile> {
  private:
   const DenseProblem& problem_;
 
-  // The job.
+  // The state of the current job.
   Window::Phase phase_;
   Window::Row rows_[kRows];
   const std::byte* source_ = nullptr;
@@ -111,7 +111,7 @@ class DenseWgradLoader : public WgradCopier<Tile> {
  private:
   const DenseProblem& problem_;
 
-  // The job.
+  // The state of the current job.
   Window::Tap taps_[kPanels];
   int step_ = 0, end_ = 0;
 };

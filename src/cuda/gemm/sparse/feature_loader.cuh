@@ -28,7 +28,7 @@ class SparseFeatureLoader : public FeatureCopier<Tile> {
 
  public:
   struct Step : Base::Step {
-    int repeat;  ///< If positive, this pass over the repeats of each row is wanted instead.
+    int repeat;  ///< If positive, the step reads this pass of each row's repeats, in place of the row itself.
   };
 
   __device__ SparseFeatureLoader(const SparseProblem& problem, int thread) : Base(problem, thread), problem_(problem) {
@@ -151,7 +151,7 @@ class SparseFeatureLoader : public FeatureCopier<Tile> {
     ptx::prefetch_l1(slots + kSlabRows / 2);
   }
 
-  /// The place of set bit number `n`.
+  /// The position of the `n`-th set bit.
   __device__ static int nth_bit(unsigned bits, int n) {
     int place = 0;
 #pragma unroll
@@ -164,7 +164,7 @@ class SparseFeatureLoader : public FeatureCopier<Tile> {
   const SparseProblem& problem_;
   int entry_stride_ = kLineChunks, chunk_stride_ = 0;  // How far `entry_` and `chunk_` move in a step.
 
-  // The job.
+  // The state of the current job.
   int first_slab_ = 0, split_ = 0, weight_row_ = 0;
   const std::byte* source_ = nullptr;
   const int* slots_ = table().inputs;

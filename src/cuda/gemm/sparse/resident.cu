@@ -64,7 +64,8 @@ __device__ void load_weights(const SparseProblem& problem, const Lane& lane, int
   }
 }
 
-/// Adds the products of up to 32 taps to a lane's two slots. The table is read two steps ahead, and the rows one.
+/// Adds the products of up to 32 taps to a lane's two slots. The table is read two steps ahead, and the rows one step
+/// ahead.
 template <class Tile, bool kRepeats>
 class Sum {
   static constexpr int kPlaneBytes = Tile::kBlockN * kChunkBytes;

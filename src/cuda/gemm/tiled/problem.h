@@ -1,4 +1,5 @@
-// The arguments of a product of two grids of matrices. They are called pieces here, since a tile is a kernel's own.
+// The arguments of a product of two grids of matrices. The matrices are called pieces here, since "tile" means a
+// block's results.
 #pragma once
 
 #include <array>
@@ -19,9 +20,9 @@ struct alignas(16) Piece {
   bool in_chunks = false;  ///< Whether its lines are contiguous and start on chunks.
 };
 
-/// One stretch of an axis.
+/// The part of an axis that one row or column of pieces covers.
 struct Cut {
-  int first;  ///< How many tiles, or stages, come before it.
+  int first;  ///< How many tiles, or stages, come before this cut.
   int extent;
 };
 

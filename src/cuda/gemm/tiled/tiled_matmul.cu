@@ -187,7 +187,7 @@ void tiled_matmul(Queue& queue, const TiledCall& call, const Samples& samples) {
   problem.splits = Divisor(plan.splits);
   problem.jobs = tiles * plan.splits;
   if (plan.splits > 1) problem.parts = queue.scratch(plan.splits * results * size_of(sum_dtype(method.dtype)));
-  // With several splits it is the reduction that activates.
+  // With several splits the activation moves from the GEMM to the split-K reduction.
   const detail::Activator activator =
       plan.splits > 1 ? std::exchange(problem.epilogue.activator, {}) : detail::Activator{};
   launch(queue, plan, math_for(method.dtype, method.allow_tf32), problem.jobs, &problem);
