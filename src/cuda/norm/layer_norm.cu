@@ -11,22 +11,22 @@ constexpr int kHeld = 4;  // The chunks of a row that a lane keeps in registers.
 
 struct Rows {
   std::int64_t rows;
-  int channels, chunks, lanes;
+  int channels, chunks, lanes, lane_bits;
 
   Rows(const Shape& shape, int chunk_size)
       : rows(shape[0]),
         channels(static_cast<int>(shape[1])),
         chunks(channels / chunk_size),
-        lanes(static_cast<int>(std::min(std::bit_ceil<unsigned>(ceil_div(chunks, kHeld)), 32U))) {}
+        lanes(static_cast<int>(std::min(std::bit_ceil<unsigned>(ceil_div(chunks, kHeld)), 32U))),
+        lane_bits(std::countr_zero<unsigned>(lanes)) {}
 };
 
 /// A thread's place among `Rows`. Beyond the last row it has no chunks, but still takes part in the shuffles.
 struct Row {
   const Rows& all;
-  int shift = __ffs(all.lanes) - 1;
   int lane = threadIdx.x & (all.lanes - 1);
-  std::int64_t row = min(thread_index() >> shift, all.rows - 1);
-  int chunks = thread_index() >> shift < all.rows ? all.chunks : 0;
+  std::int64_t row = min(thread_index() >> all.lane_bits, all.rows - 1);
+  int chunks = thread_index() >> all.lane_bits < all.rows ? all.chunks : 0;
   std::int64_t first = row * all.chunks;
 };
 

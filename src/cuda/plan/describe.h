@@ -18,7 +18,7 @@ inline std::string describe(const ProductShape& shape) {
   constexpr std::array kAddressings{"sparse", "dense", "tiled"};
   constexpr std::array kMaths{"float16", "bfloat16", "tf32", "float32", "float64"};
   const auto field = [](std::string_view name, std::int64_t value) {
-    return " " + std::string(name) + "=" + std::to_string(value);
+    return std::string(" ").append(name).append("=").append(std::to_string(value));
   };
   const auto total = [](std::span<const int> extents) {
     return std::reduce(extents.begin(), extents.end(), std::int64_t{0});
