@@ -38,7 +38,7 @@ def conv(
 
 
 @conv.native
-def native_conv(input: Tensor, weight: Tensor, bias: Any, residual: Any, layer: Any, epilogue: Epilogue) -> Tensor:
+def _(input: Tensor, weight: Tensor, bias: Any, residual: Any, layer: Any, epilogue: Epilogue) -> Tensor:
     map, groups, algorithm = layer
     options = groups, ALGORITHMS[algorithm], *matmul_options(input.dtype)
     return _core.conv(map, input, weight, bias, residual, epilogue, options)
