@@ -47,6 +47,7 @@ void find_pytorch() {
   found.module = nb::module_::import_("torch").release();
   found.tensor_type = nb::getattr(found.module, "Tensor").release();
   found.new_empty = PyUnicode_InternFromString("new_empty");
+  found.is_meta = PyUnicode_InternFromString("is_meta");
   found.get_num_threads = nb::getattr(found.module, "get_num_threads").release();
   found.get_raw_stream = find_private({"_cuda_getCurrentRawStream"});
   found.get_current_gpu = find_private({"_cuda_getDevice"});

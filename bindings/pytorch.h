@@ -19,7 +19,7 @@ struct PyTorch {
 
   nb::handle module;
   nb::handle tensor_type;
-  nb::handle new_empty;  ///< The method's name.
+  nb::handle new_empty, is_meta;  ///< The attributes' names.
   nb::handle get_num_threads;
   nb::handle get_raw_stream;  ///< From a GPU's index to its current `cudaStream_t`. None in CPU-only builds.
   nb::handle get_current_gpu, is_deterministic;

@@ -47,7 +47,8 @@ bool is_zero_tensor(nb::handle tensor, const void* data) {
 /// `view_by_attributes`.
 std::optional<StridedView> view_by_dlpack(nb::handle object) {
   const dlpack::ExchangeApi* exchange = pytorch().exchange;
-  if (exchange == nullptr) return {};
+  // PyTorch would take milliseconds over the backtrace of its refusal of a meta tensor.
+  if (exchange == nullptr || object.attr(pytorch().is_meta).is(Py_True)) return {};
   dlpack::Tensor tensor{};
   if (exchange->describe(object.ptr(), &tensor) != 0) {
     PyErr_Clear();

@@ -51,7 +51,7 @@ def may_need_gradient(tensor: torch.Tensor) -> bool:
 
 def untraced(function: Callable[_P, _T]) -> Callable[_P, _T]:
     """`torch.compiler.disable`, except that it does not import Dynamo, which takes seconds."""
-    disabled = _disable_dynamo(function)
+    disabled = _disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))  # It cannot mark a bound method.
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:

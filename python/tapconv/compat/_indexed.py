@@ -7,8 +7,9 @@ from typing import Any, NamedTuple, SupportsInt, TypeVar
 import torch
 from torch import Tensor
 
-from tapconv import SparseTensor, _core, functional
+from tapconv import _core, functional
 from tapconv._holder import FeatureHolder
+from tapconv._tensor import SparseTensor
 from tapconv._tracing import is_tracing, untraced
 from tapconv.compat._tables import blank_at, blank_of, neighbor_rows, pair_lists, tap_offsets
 

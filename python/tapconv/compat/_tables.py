@@ -9,8 +9,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tapconv import Sites, SparseTensor, functional
+from tapconv import functional
 from tapconv._backends.pytorch.cells import divide
+from tapconv._sites import Sites
+from tapconv._tensor import SparseTensor
 
 _QUERIES_AT_ONCE = 1 << 24
 _DIGIT = 1 << 16

@@ -182,7 +182,7 @@ def test_nothing_but_convolutions_is_left_of_a_residual_network(device):
     fused = tapconv.fuse(model)
     assert epilogues(fused, x) == UNet.EPILOGUES
     assert not any(isinstance(layer, torch.nn.ReLU) for layer in fused.modules())
-    assert "then ReLU" in repr(fused.up[0])
+    assert "then relu" in repr(fused.up[0])
     assert set(epilogues(model, x)) == {""}
 
 
@@ -214,7 +214,8 @@ def observed(layer):
         (lambda: [subm(), observed(torch.nn.Identity()), torch.nn.ReLU()], [""]),
         (lambda: [observed(nn.Sequential(subm())), torch.nn.ReLU()], [""]),
         (lambda: [observed(nn.Residual(subm())), torch.nn.ReLU()], ["residual"]),
-        (lambda: [subm(), torch.nn.LeakyReLU()], [""]),
+        (lambda: [subm(), torch.nn.LeakyReLU()], ["leaky_relu"]),
+        (lambda: [subm(), torch.nn.Tanh()], [""]),
         (lambda: [subm(), torch.nn.ReLU(), torch.nn.ReLU()], ["relu"]),
         (lambda: [nn.Residual(Rectified(4, 4, 3)), torch.nn.ReLU()], [""]),
         (lambda: [nn.Residual(normalized(subm())), torch.nn.ReLU()], ["relu"]),

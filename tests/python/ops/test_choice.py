@@ -42,8 +42,9 @@ def fail(output):
 
 
 def break_native(monkeypatch, damage):
+    """Calls on the meta device only check their arguments, and reach no back end."""
     conv = _core.conv
-    monkeypatch.setattr(_core, "conv", lambda *arguments: damage(conv(*arguments)))
+    monkeypatch.setattr(_core, "conv", lambda *arguments: y if (y := conv(*arguments)).is_meta else damage(y))
 
 
 every_fault = pytest.mark.parametrize(

@@ -57,7 +57,9 @@ def test_max_pool_equals_pytorch_even_in_ties(device):
 
 
 @over_scenes
-@pytest.mark.parametrize(("pool", "reference"), [(F.global_max_pool, maximum), (F.global_avg_pool, mean), (F.global_sum_pool, total)])
+@pytest.mark.parametrize(
+    ("pool", "reference"), [(F.global_max_pool, maximum), (F.global_avg_pool, mean), (F.global_sum_pool, total)]
+)
 def test_samples(pool, reference, dimensions, precision, device):
     scene = Scene(dimensions, precision, device, rows=[40, 300, 1000, 4500][dimensions - 1])
     rows = torch.arange(len(scene.coords)).where(scene.coords[:, 0] == torch.arange(SAMPLES)[:, None], -1)

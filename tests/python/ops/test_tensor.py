@@ -11,6 +11,7 @@ import torch
 from problems import Case, make_sites, problem
 from tapconv import SparseTensor
 from tapconv import functional as F
+from tapconv._ops.cache import cache_of
 
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.uint16, torch.int32, torch.uint32, torch.int64, torch.uint64]
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tapconv import SparseTensor
+from tapconv._tensor import SparseTensor
 from tapconv.compat._tables import blank_at
 
 

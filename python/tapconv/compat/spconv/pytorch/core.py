@@ -6,7 +6,7 @@ from typing import SupportsInt
 import torch
 from torch import Tensor
 
-from tapconv import SparseTensor
+from tapconv._tensor import SparseTensor
 from tapconv.compat._indexed import IndexedTensor, IndiceData, IndiceDict
 from tapconv.compat.spconv.core import ConvAlgo
 

@@ -2,7 +2,8 @@
 
 import functools
 
-from tapconv import SparseTensor, functional
+from tapconv import functional
+from tapconv._tensor import SparseTensor
 from tapconv._tracing import untraced
 from tapconv.compat._indexed import Placement
 from tapconv.compat.spconv.pytorch.core import SparseConvTensor

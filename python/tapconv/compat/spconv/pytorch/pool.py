@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tapconv import SparseTensor, functional
+from tapconv import functional
+from tapconv._tensor import SparseTensor
 from tapconv._tracing import untraced
 from tapconv.compat._indexed import IndiceData, Placement
 from tapconv.compat._tables import neighbor_rows, tap_offsets

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from tapconv import SparseTensor, functional
+from tapconv import functional
 from tapconv._arguments import per_axis
+from tapconv._tensor import SparseTensor
 from tapconv._tracing import untraced
 from tapconv.compat._tables import blank_of, output_shape
 from tapconv.compat.flex_gemm._shapes import Watched, blank_3d, blank_in

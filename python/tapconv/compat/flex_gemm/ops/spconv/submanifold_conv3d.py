@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tapconv import Sites, SparseTensor, functional
+from tapconv import functional
 from tapconv._arguments import per_axis
+from tapconv._sites import Sites
+from tapconv._tensor import SparseTensor
 from tapconv._tracing import untraced
 from tapconv.compat._tables import Pairs, neighbor_rows, tap_offsets
 from tapconv.compat.flex_gemm._shapes import Watched, blank_3d, blank_around, blank_in
