@@ -43,10 +43,10 @@ def _traces_before_dispatch() -> bool:
 
 
 def may_need_gradient(tensor: torch.Tensor) -> bool:
-    """An exported program may be differentiated later, and a function transform may hide `requires_grad`."""
+    """A graph of `torch.export` or `make_fx` may be differentiated later, and `torch.func` hides `requires_grad`."""
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    return getattr(torch.compiler, "_is_exporting_flag", False) or _are_functorch_transforms_active()
+    return torch.compiler.is_exporting() if is_dynamo_compiling() else is_watched()
 
 
 def untraced(function: Callable[_P, _T]) -> Callable[_P, _T]:

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import tapconv
+from samples import run_model, run_program
 from tapconv import nn
 
 FOLDER = Path(__file__).parents[1] / "released" / "9b89853"
+needs_its_pytorch = pytest.mark.skipif(torch.__version__ < "2.16", reason="programs were saved by PyTorch 2.16")
 
 
 @pytest.fixture
@@ -60,7 +62,29 @@ def test_the_pickled_tensor(expected, weights_only):
     torch.testing.assert_close(torch.load(FOLDER / "model.pt", weights_only=False)(x).features, expected["model"])
 
 
-@pytest.mark.skipif(torch.__version__ < "2.16", reason="the program was saved by PyTorch 2.16")
+@needs_its_pytorch
 def test_the_exported_program(expected):
     program = torch.export.load(FOLDER / "program.pt2").module()
     torch.testing.assert_close(program(expected["features"], expected["coords"]), expected["program"])
+
+
+@pytest.fixture
+def samples():
+    return torch.load(FOLDER / "samples.pt", weights_only=False)
+
+
+@needs_its_pytorch
+@pytest.mark.parametrize("name", ["convolutions", "resampling", "dense", "gradients"])
+def test_programs_of_every_operator(name, samples):
+    torch.testing.assert_close(run_program(FOLDER / f"{name}.pt2", *samples["inputs"]), samples["programs"][name])
+
+
+def test_pickled_models_of_every_layer(samples):
+    assert len(samples["models"]) == 6
+    for name, (model, expected) in samples["models"].items():
+        torch.testing.assert_close(run_model(name, model, *samples["inputs"]), expected)
+
+
+def test_an_adapters_pickled_tensor_keeps_its_indice_keys(samples):
+    x, inverse, expected = samples["keyed"]
+    torch.testing.assert_close(inverse(x).features, expected)

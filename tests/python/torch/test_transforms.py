@@ -107,6 +107,8 @@ def test_make_fx_records_a_graph_that_serves_other_inputs(function, options, dev
         return output, *(() if "pre_dispatch" in options else torch.autograd.grad(output.sin().sum(), features))
 
     (features, coords), (others, other_coords) = inputs(device), inputs(device, seed=1)
+    if "tracing_mode" not in options:  # Real tensors make constants of all sizes, such as the number of created sites.
+        other_coords = coords.flip(0)
     graph = make_fx(step, **options)(features.requires_grad_(), coords)
     torch.testing.assert_close(graph(others.requires_grad_(), other_coords), step(others, other_coords))
 

@@ -1,6 +1,6 @@
 """Stores a program for each group of operators and a model for each kind of layer, with their results.
 
-Run it with the release installed: `python make_samples.py FOLDER`. `graph/test_released.py` reads what it writes.
+Run it with the release installed: `python samples.py FOLDER`. `graph/test_released.py` reads what it writes.
 """
 
 import sys
@@ -115,11 +115,11 @@ def run_model(name, model, features, coords):
     return getattr(result, "features", result)
 
 
-def run_program(program, features, coords):
+def run_program(file, features, coords):
     """Its results, and the gradient of the features unless it is itself a gradient."""
     features = features.clone().requires_grad_()
-    results = program(features, coords)
-    losses = [result.sin().sum() for result in results if result.requires_grad]
+    results = torch.export.load(file).module()(features, coords)
+    losses = [result.sin().sum() for result in results if result.requires_grad and file.stem != "gradients"]
     return [result.detach() for result in results] + list(torch.autograd.grad(losses, features) if losses else ())
 
 
@@ -139,7 +139,7 @@ def main(folder):
         for node in exported.graph.nodes:  # They hold the paths of source files.
             node.meta.pop("stack_trace", None)
         torch.export.save(exported, folder / f"{name}.pt2")
-        samples["programs"][name] = run_program(torch.export.load(folder / f"{name}.pt2").module(), *inputs)
+        samples["programs"][name] = run_program(folder / f"{name}.pt2", *inputs)
 
     for name, model in models():
         run_model(name, model, *traced)  # Gives the batch norms their statistics.
