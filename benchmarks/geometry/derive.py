@@ -54,7 +54,7 @@ def _kitchen(folder: Path) -> dict[str, Voxels]:
 
 
 def _boot(path: Path) -> dict[str, Voxels]:
-    import trimesh  # It comes with the `scans` extra.
+    import trimesh  # It comes with the `benchmarks` extra.
 
     triangles = np.asarray(trimesh.load_mesh(path, process=False).triangles)
     return {f"object{voxels.grid[0]}": voxels for voxels in surfaces.rasterize(triangles, (256, 512, 1024))}

@@ -35,9 +35,8 @@ def may_autocast(tensor: Tensor) -> bool:
 def autocast_dtype(device: torch.device) -> torch.dtype | None:
     """What autocast casts to on this device, if it is on."""
     kind = device.type
-    available = kind in ("cpu", "cuda") or torch.amp.autocast_mode.is_autocast_available(
-        kind
-    )  # Which cannot be traced.
+    # Dynamo cannot trace `is_autocast_available`.
+    available = kind in ("cpu", "cuda") or torch.amp.autocast_mode.is_autocast_available(kind)
     return torch.get_autocast_dtype(kind) if available and torch.is_autocast_enabled(kind) else None
 
 

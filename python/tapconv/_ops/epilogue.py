@@ -19,9 +19,8 @@ NO_EPILOGUE = Epilogue()
 class _Activation(NamedTuple):
     layer: type[nn.Module]
     function: Callable[[Tensor, float], Tensor]
-    gradient: Callable[
-        [Tensor, Tensor, float], Tensor
-    ]  # Of the input, from that of the result, the input and the slope.
+    # The input's gradient, from the result's gradient, the input and the slope.
+    gradient: Callable[[Tensor, Tensor, float], Tensor]
     approximate: str | None = None
 
 
@@ -48,10 +47,8 @@ _ACTIVATIONS = {
 def epilogue_of(layer: Any) -> Epilogue | None:
     """The epilogue that does a layer's work, if there is one."""
     for name, activation in _ACTIVATIONS.items():
-        if (
-            type(layer).forward is activation.layer.forward
-            and getattr(layer, "approximate", None) == activation.approximate
-        ):
+        is_its_layer = type(layer).forward is activation.layer.forward
+        if is_its_layer and getattr(layer, "approximate", None) == activation.approximate:
             return Epilogue(name, float(getattr(layer, "negative_slope", 0)))
     return None
 

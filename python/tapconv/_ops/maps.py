@@ -3,7 +3,7 @@
 import sys
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, cast
 
 import torch
 from torch import Tensor
@@ -25,17 +25,15 @@ class _MapOperation(Operation[_P, Map]):
     """Its first argument is the input's coordinates, and its last says whether the map is channelwise."""
 
     def _call_operator(self, arguments: Sequence[Any]) -> MapNode:
-        nodes = {} if is_dynamo_compiling() else _nodes_of_trace()
-        key = (
-            "" if is_dynamo_compiling() else repr([self.name, *(id(a) if torch.is_tensor(a) else a for a in arguments)])
-        )
-        if key not in nodes:
-            nodes[key] = (
-                super()._call_operator(arguments),
-                arguments,
-            )  # These keep the ids in the key from being reused.
+        if is_dynamo_compiling():  # Its graphs repeat the node, and share the map when they run.
+            handle = super()._call_operator(arguments)
+        else:
+            nodes, key = _nodes_of_trace(), repr([self.name, *(id(a) if torch.is_tensor(a) else a for a in arguments)])
+            if key not in nodes:  # Keeping the arguments keeps their ids from being reused.
+                nodes[key] = super()._call_operator(arguments), arguments
+            handle = nodes[key][0]
         outputs = arguments[1] if isinstance(arguments[1], Tensor) else arguments[0]
-        return MapNode(nodes[key][0], arguments[0].shape[0], outputs.shape[0])
+        return MapNode(handle, arguments[0].shape[0], outputs.shape[0])
 
     def _call_unrecorded(self, *arguments: Any) -> Any:
         result = super()._call_unrecorded(*arguments)
@@ -88,14 +86,15 @@ class _StridedMap(_MapOperation[_P]):
 
 
 def _nodes_of_trace() -> dict[str, Any]:
-    """The maps in the graph that is being recorded. Dynamo's graphs repeat their nodes, and share when they run."""
+    """The maps in the graph that is being recorded."""
     proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
     mode = getattr(proxies, "get_proxy_mode", lambda: None)()
     return {} if mode is None else vars(mode.tracer).setdefault("_tapconv_maps", {})
 
 
-def _handle(coords: Tensor) -> Any:
-    return coords.new_empty(1, dtype=torch.uint8)
+def _handle(coords: Tensor) -> Map:
+    """What a tracer has in place of a map."""
+    return cast(Map, coords.new_empty(1, dtype=torch.uint8))
 
 
 @_SubmanifoldMap

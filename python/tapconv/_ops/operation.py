@@ -13,6 +13,7 @@ Derivatives call operations in turn, and so reach every order on each of the thr
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
@@ -114,9 +115,7 @@ class Operation(Generic[_P, _R]):
             return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
 
         names = self._schema.names + self._schema.names[-1:] * len(arguments)
-        return self._native(
-            *[replaced(a, lambda x, n=n: on_meta(x, n)) for a, n in zip(arguments, names, strict=False)]
-        )  # type: ignore[misc]
+        return self._native(*[replaced(a, partial(on_meta, name=n)) for a, n in zip(arguments, names, strict=False)])
 
     def _run(self, arguments: Sequence[Any]) -> Any:
         map = NO_MAP if self._map_of is None else self._map_of(arguments)

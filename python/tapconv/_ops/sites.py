@@ -43,9 +43,8 @@ def _owned(check_sites: Any, coords: Tensor, grid: Axes, batch_size: int | None,
         coords = own = coords.clone(memory_format=torch.contiguous_format)
     else:
         coords = coords.long().contiguous()
-        own = (
-            coords if check else coords.clamp(-1, _INT32_MAX)
-        ).int()  # Narrowing could wrap a bad value into the grid.
+        # Narrowing could wrap a bad value into the grid.
+        own = (coords if check else coords.clamp(-1, _INT32_MAX)).int()
     cache = cache_of(own)
     cache.captured = cache.is_capturing()
     if check:  # Last, because the GPU stands idle after it.

@@ -34,7 +34,8 @@ def tiled_matmul_out(a: Tiles, b: Tiles, out: Tiles) -> None:
     if not is_watched() and choice_for(a[0][0].device)["tiled_matmul"]:
         return _core.tiled_matmul_out(a, b, out, matmul_options(a[0][0].dtype))
     if not is_tracing():
-        _core.tiled_matmul_out(*([[t.to("meta") for t in row] for row in grid] for grid in (a, b, out)), (False, "", 0))  # type: ignore[call-arg]
+        meta = [[[tile.to("meta") for tile in row] for row in grid] for grid in (a, b, out)]
+        _core.tiled_matmul_out(meta[0], meta[1], meta[2], (False, "", 0))
         require_apart(_by_name(out=out), _by_name(a=a, b=b))
     for tile, result in zip(chain(*out), chain(*tiled_matmul(a, b)), strict=True):
         if tile.device != result.device:

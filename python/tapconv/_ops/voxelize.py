@@ -84,7 +84,9 @@ def grid_within(voxel_size: Sequence[float], bounds: Sequence[float]) -> Axes:
         return _bin(torch.empty(0, 3, dtype=torch.float64, device="meta"), voxel_size, bounds)[3]  # type: ignore[no-any-return]
 
 
-def _bin(points: Tensor, voxel_size: Sequence[float], bounds: Sequence[float] | None) -> Any:
+def _bin(
+    points: Tensor, voxel_size: Sequence[float], bounds: Sequence[float] | None
+) -> tuple[Tensor, Tensor, Tensor, list[int]]:
     return _core.voxelize(points, voxel_size, (bounds[:3], bounds[3:]) if bounds else None)
 
 

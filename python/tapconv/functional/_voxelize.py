@@ -42,9 +42,8 @@ def voxelize(
     """
     if not isinstance(points, Tensor):
         array = np.ma.asarray(points)
-        points = torch.from_numpy(
-            array.astype(array.dtype.char if array.dtype.char in "efFD" else float).filled(np.nan)
-        )
+        floating = array.astype(array.dtype.char if array.dtype.char in "efFD" else float)
+        points = torch.from_numpy(np.ma.filled(floating, np.nan))
     if points.is_complex():
         raise TypeError(f"points must be real, not {points.dtype}")
     if dtype not in _DTYPES:

@@ -124,7 +124,7 @@ class _Conv(SparseModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state.pop("_relu", False):  # As the first release pickled a fused layer.
             state["_epilogue"] = Epilogue("relu")
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         parts = [f"{self.in_channels}, {self.out_channels}, kernel_size={self.kernel_size}"]
