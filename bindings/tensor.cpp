@@ -47,11 +47,13 @@ bool is_zero_tensor(nb::handle tensor, const void* data) {
 /// `view_by_attributes`.
 std::optional<StridedView> view_by_dlpack(nb::handle object) {
   const dlpack::ExchangeApi* exchange = pytorch().exchange;
-  // PyTorch would take milliseconds over the backtrace of its refusal of a meta tensor.
-  if (exchange == nullptr || object.attr(pytorch().is_meta).is(Py_True)) return {};
+  // PyTorch takes milliseconds to refuse a meta tensor. Asking takes time too, so it starts with the first refusal.
+  static bool has_refused = false;  // The GIL guards it.
+  if (exchange == nullptr || (has_refused && object.attr(pytorch().is_meta).is(Py_True))) return {};
   dlpack::Tensor tensor{};
   if (exchange->describe(object.ptr(), &tensor) != 0) {
     PyErr_Clear();
+    has_refused = true;
     return {};
   }
   const auto* dtype = std::ranges::find(kDTypes, tensor.dtype, &KnownDType::theirs);

@@ -27,9 +27,10 @@ class Copy(NamedTuple):
 
 
 class Cache:
-    __slots__ = ("__weakref__", "between", "captured", "copies", "entries", "gpu", "samples")
+    __slots__ = ("__weakref__", "between", "captured", "copies", "device", "entries", "gpu", "samples")
 
     def __init__(self, coords: Tensor) -> None:
+        self.device = coords.device
         self.gpu = coords.get_device() if coords.is_cuda else -1
         self.entries: Table = {}
         # Maps onto other sites, which go with whichever are freed first. Most sites never have any.

@@ -30,7 +30,7 @@ class Layer(NamedTuple):
     algorithm: str = "auto"
 
 
-@operation(map_of=lambda arguments: arguments[4].map)
+@operation()
 def conv(
     input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, layer: Layer, epilogue: Epilogue
 ) -> Tensor:
@@ -62,7 +62,7 @@ def _(input: Tensor, weight: Tensor, bias: Any, residual: Any, layer: Layer, epi
     return _flops(layer.map, weight.shape, input)
 
 
-@operation(map_of=lambda arguments: arguments[3].map)
+@operation()
 def conv_grads(
     output_grad: Tensor, input: Tensor | None, weight: Tensor | None, layer: Layer, specs: GradSpecs
 ) -> Gradients:

@@ -43,23 +43,20 @@ class _MapOperation(Operation[_P, Map]):
         result = super()._call_watched(arguments)
         return result[0] if isinstance(result, list) else result
 
-    def _is_native(self, arguments: Sequence[Any]) -> bool:
+    def _build(self, arguments: Sequence[Any]) -> Any:
         """A map is read by the back end that built it, which must therefore have its readers too."""
-        choice = choice_for(arguments[0].device)
-        return choice[self._native_name] and choice["conv_grads"] and (not arguments[-1] or choice["reduce_grad"])
-
-    def _build(self, native: bool, arguments: Sequence[Any]) -> Any:
-        unchanged(arguments[0])
+        choice = choice_for(unchanged(arguments[0]).device)
+        native = choice[self._native_name] and choice["conv_grads"] and (not arguments[-1] or choice["reduce_grad"])
         return self._native(*arguments) if native else self._pytorch(self.check(*arguments), *arguments)
 
 
 class _SubmanifoldMap(_MapOperation[_P]):
     def _run(self, arguments: Sequence[Any]) -> Any:
-        cache, native = cache_of(arguments[0]), self._is_native(arguments)
+        cache = cache_of(arguments[0])
         if cache.copies:
             cache.require_unchanged()
-        key = native, *arguments[1:]
-        return cache.find(cache.entries, key) or cache.keep(cache.entries, key, self._build(native, arguments))
+        key = choice_for(cache.device).name, arguments[1:]
+        return cache.find(cache.entries, key) or cache.keep(cache.entries, key, self._build(arguments))
 
 
 class _StridedMap(_MapOperation[_P]):
@@ -67,22 +64,22 @@ class _StridedMap(_MapOperation[_P]):
 
     def _run(self, arguments: Sequence[Any]) -> Any:
         coords, output_coords, pairing, reversible, channelwise = arguments
-        inputs, outputs, native = cache_of(coords), cache_of(output_coords), self._is_native(arguments)
+        inputs, outputs = cache_of(coords), cache_of(output_coords)
         if inputs.copies or outputs.copies:
             inputs.require_unchanged()
             outputs.require_unchanged()
         if inputs.between is None:
             inputs.between = weakref.WeakKeyDictionary()
-        kind = native, pairing, channelwise
+        kind = choice_for(inputs.device).name, pairing, channelwise
         table = inputs.between.get(outputs)
         if table and (map := inputs.find(table, (kind, True)) or inputs.find(table, (kind, reversible))):
             return map
-        if native and outputs.between and (table := outputs.between.get(inputs)):
+        if outputs.between and (table := outputs.between.get(inputs)):
             opposite = Pairing(pairing.output_shape, pairing.input_shape, pairing.geometry.reversed(), pairing[3])
-            if map := inputs.find(table, ((native, opposite, channelwise), True)):
+            if isinstance(map := inputs.find(table, ((kind[0], opposite, channelwise), True)), _core.Map):
                 return map.transposed()
         unchanged(output_coords)
-        return inputs.keep(inputs.between.setdefault(outputs, {}), (kind, reversible), self._build(native, arguments))
+        return inputs.keep(inputs.between.setdefault(outputs, {}), (kind, reversible), self._build(arguments))
 
 
 def _nodes_of_trace() -> dict[str, Any]:

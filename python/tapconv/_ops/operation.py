@@ -27,7 +27,7 @@ from tapconv import _core
 from tapconv._backends.choice import choice_for
 from tapconv._backends.pytorch.pairs import PairMap
 from tapconv._ops.cache import unchanged
-from tapconv._ops.schema import NO_MAP, Map, MapNode, Schema, handle_for, map_in, replaced
+from tapconv._ops.schema import NO_MAP, MapNode, Schema, handle_for, map_in, replaced
 from tapconv._tracing import is_jit_tracing, is_watched, untraced
 
 _P = ParamSpec("_P")
@@ -44,7 +44,6 @@ class Operation(Generic[_P, _R]):
         self,
         shapes: Callable[_P, _R],
         native_name: str | None = None,
-        map_of: Callable[[Sequence[Any]], Map] | None = None,
         creates_sites: bool = False,
         capturable: bool = False,
     ) -> None:
@@ -52,17 +51,16 @@ class Operation(Generic[_P, _R]):
         Args:
             shapes: Allocates the results, and leaves them empty.
             native_name: By which a back end says that it supports the operation, if that is not its own.
-            map_of: Picks the map among the arguments. A map stays with the back end that built it.
             creates_sites: Whether the number of rows depends on the data.
             capturable: Whether the CUDA graphs of `torch.compile` may hold it: it never waits and uses no cached map.
         """
         self.name, self.shapes = shapes.__name__, shapes
         self._native_name = native_name or self.name
-        self._map_of, self._creates_sites = map_of, creates_sites
+        self._creates_sites = creates_sites
         self._schema = Schema(shapes)
-        self._first = self._schema.tensors[0]
+        self._first, self._mapped = self._schema.tensors[0], self._schema.mapped
         self._operands = slice(self._first, None if self._schema.variadic else self._schema.tensors[-1] + 1)
-        self._function: Any = _autograd_function(self)
+        self._function: Any = _transformable_function(self)
         self._apply: Any = None
         OPERATIONS[self.name] = self
 
@@ -85,9 +83,16 @@ class Operation(Generic[_P, _R]):
 
     def derivative(self, setup_context: Callable[..., None], backward: Callable[..., Sequence[Any]]) -> None:
         """As in `autograd.Function`, except that `backward` may stop after the last argument that has a gradient."""
+
+        def forward(ctx: Any, *arguments: Any) -> Any:
+            results = self._call_unrecorded(*arguments)
+            setup_context(ctx, arguments, results)
+            return results
+
+        # `torch.func` needs a function with a `setup_context`, whose every call costs more than a small layer does.
         self._setup_context, self._backward = setup_context, backward
-        # Without `Function.apply`, which spends 3 microseconds on `torch.func` before it comes to this.
-        self._apply = super(Function, self._function).apply  # type: ignore[misc]
+        function = _function_type(self.name, forward=forward, backward=self._function.backward)
+        self._apply = super(Function, function).apply  # type: ignore[misc]
 
     def flops(self, count: _F) -> _F:
         """For `FlopCounterMode`."""
@@ -118,8 +123,8 @@ class Operation(Generic[_P, _R]):
         return self._native(*[replaced(a, partial(on_meta, name=n)) for a, n in zip(arguments, names, strict=False)])
 
     def _run(self, arguments: Sequence[Any]) -> Any:
-        map = NO_MAP if self._map_of is None else self._map_of(arguments)
-        if type(map) is _core.Map:
+        map = NO_MAP if self._mapped is None else arguments[self._mapped].map
+        if type(map) is _core.Map:  # A map stays with the back end that built it.
             return self._native(*arguments)
         if map is not NO_MAP and type(map) is MapNode and map.handle is not None:
             return self._call_operator(arguments)  # The forward pass ran under a mode that has ended since.
@@ -156,7 +161,7 @@ class Operation(Generic[_P, _R]):
 
     def _kernel(self, *values: Any) -> Any:
         arguments = self._resolved([unchanged(value) if isinstance(value, Tensor) else value for value in values])
-        if self._map_of is not None and type(map := self._map_of(arguments)) is MapNode and map.handle is not None:
+        if self._mapped is not None and type(map := arguments[self._mapped].map) is MapNode and map.handle is not None:
             raise RuntimeError("a map cannot be copied, as by a hook that moves saved tensors out of a compiled graph")
         results = self._run(arguments)
         if isinstance(results, (_core.Map, PairMap)):
@@ -203,7 +208,7 @@ def created_rows(like: Tensor, most: Callable[[], int]) -> int:
     return rows
 
 
-def _autograd_function(op: Operation[..., Any]) -> type[Function]:
+def _transformable_function(op: Operation[..., Any]) -> Any:
     def setup_context(ctx: Any, arguments: Sequence[Any], results: Any) -> None:
         if op._apply is not None:
             op._setup_context(ctx, arguments, results)
@@ -227,9 +232,14 @@ def _autograd_function(op: Operation[..., Any]) -> type[Function]:
         stacks = tuple(None if same[0] is None else torch.stack(same) for same in zip(*results, strict=True))
         return stacks, tuple(None if stack is None else 0 for stack in stacks)
 
-    methods = {"forward": op._call_unrecorded, "setup_context": setup_context, "backward": backward, "vmap": vmap}
-    name = op.name.title().replace("_", "")
-    return type(Function)(name, (Function,), {key: staticmethod(method) for key, method in methods.items()})  # type: ignore[no-any-return, misc]
+    return _function_type(
+        op.name, forward=op._call_unrecorded, setup_context=setup_context, backward=backward, vmap=vmap
+    )
+
+
+def _function_type(name: str, **methods: Callable[..., Any]) -> Any:
+    members = {key: staticmethod(method) for key, method in methods.items()}
+    return type(name.title().replace("_", ""), (Function,), members)
 
 
 def _untracked(value: Any, differentiable: bool) -> Any:

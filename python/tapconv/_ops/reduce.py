@@ -40,7 +40,7 @@ def gather(features: Tensor, table: Tensor, weights: Tensor | None = None) -> Te
     return reduce(features, Links(table, weights), "sum", table.shape[0])
 
 
-@operation(native_name="reduce", map_of=lambda arguments: arguments[1].map)
+@operation(native_name="reduce")
 def reduce_rows(
     features: Tensor, links: Links, reduction: str, rows: int, tallies: bool
 ) -> tuple[Tensor, Tensor | None]:
@@ -72,7 +72,7 @@ def _(features: Tensor, links: Links, reduction: str, rows: int, tallies: bool) 
     return output, tally.int() if tallies else None
 
 
-@operation(native_name="reduce_grad", map_of=lambda arguments: arguments[2].map)
+@operation(native_name="reduce_grad")
 def reduce_rows_grad(output_grad: Tensor, tally: Tensor | None, links: Links, reduction: str, rows: int) -> Tensor:
     return output_grad.new_empty(rows, output_grad.shape[1])
 

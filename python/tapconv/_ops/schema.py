@@ -56,6 +56,10 @@ class Schema:
         self.variadic = inspect.getfullargspec(function).varargs
         self.names = list(self._kinds)
         self.tensors = [index for index, kind in enumerate(self._kinds.values()) if kind in (Tensor, Tensor | None)]
+        # The argument that has a `map` among its fields, if any has.
+        self.mapped = next(
+            (i for i, kind in enumerate(self._kinds.values()) if "map" in getattr(kind, "_fields", ())), None
+        )
         if self.variadic:
             self._kinds[self.variadic] = tuple[Tensor, ...]
 

@@ -81,7 +81,7 @@ voxelize.derivative(_save, _differentiate)
 
 def grid_within(voxel_size: Sequence[float], bounds: Sequence[float]) -> Axes:
     with torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
-        return _bin(torch.empty(0, 3, dtype=torch.float64, device="meta"), voxel_size, bounds)[3]  # type: ignore[no-any-return]
+        return _bin(torch.empty(0, 3, dtype=torch.float64, device="meta"), voxel_size, bounds)[3]
 
 
 def _bin(
