@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
+_KEYS = _pytree.GetAttrKey("_features"), _pytree.GetAttrKey("_sites")
+
 
 @dataclasses.dataclass(init=False, repr=False, eq=False, match_args=False)
 class FeatureHolder:
@@ -36,11 +38,21 @@ class FeatureHolder:
         cls.__init__ = initialize  # type: ignore[assignment]
         # The sites are a leaf. As the context they would be taken for a constant by `make_graphed_callables` and
         # `torch.export`, which refuse such a leaf instead.
-        _pytree.register_pytree_node(cls, lambda x: ([x._features, x._sites], None), lambda xs, _: cls._rebuilt(*xs))
+        _pytree.register_pytree_node(
+            cls,
+            lambda x: ([x._features, x._sites], None),
+            lambda leaves, _: cls._rebuilt(*leaves),
+            flatten_with_keys_fn=lambda x: ([(key, key.get(x)) for key in _KEYS], None),
+        )
         torch.serialization.add_safe_globals([cls])
 
     @classmethod
     def _rebuilt(cls, features: Any, sites: Any) -> Any:
+        if isinstance(sites, torch.fx.Proxy):
+            raise TypeError(
+                f"make_fx would make constants of the coordinates of a {cls.__name__} that is an argument: "
+                "pass its features and coordinates as tensors, and construct it within the function"
+            )
         result = object.__new__(cls)
         result._restore(features, sites)
         return result

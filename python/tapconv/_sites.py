@@ -167,7 +167,8 @@ class Sites:
             return self._create(geometry)
         cache = cache_of(self._coords)
         sites: Sites | None = cache.find(cache.entries, geometry)
-        if sites is not None and not cache_of(sites._coords).is_changed():  # That would be an earlier result's affair.
+        # A change to an earlier result's coordinates is that result's affair alone.
+        if sites is not None and not ((theirs := cache_of(sites._coords)).copies and theirs.is_changed()):
             return sites
         if cache.is_capturing():
             raise RuntimeError(

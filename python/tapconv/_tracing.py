@@ -20,9 +20,9 @@ is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # PyTorch is r
 
 def is_watched() -> bool:
     """Whether a tracer, a dispatch mode or a function transform must see each operation."""
-    return bool(
+    return (
         is_dynamo_compiling()
-        or _len_torch_dispatch_stack()
+        or _len_torch_dispatch_stack() > 0
         or _are_functorch_transforms_active()
         or is_jit_tracing()
         or (_python_dispatch._is_in_torch_dispatch_mode and _traces_before_dispatch())

@@ -41,6 +41,6 @@ def passed(x: Any, mark: str) -> Any:
 def refuse_part() -> NoReturn:
     raise RuntimeError(
         "tapconv.fuse has merged a convolution with the batch norm, addition or activation after it, but only some of "
-        "those layers were called, as by a slice or a child of their container: before fusing, make each part that is "
-        "called by itself a separate attribute of the model"
+        "those layers were called, as by a slice or a child of their container, or a hook read a result between them: "
+        "before fusing, add the hook, or make each part that is called by itself a separate attribute of the model"
     )

@@ -41,11 +41,12 @@ def kernel_names(device: torch.device | str) -> list[str]:
 
 def matmul_options(dtype: torch.dtype) -> tuple[bool, str, int]:
     """Whether TF32 is allowed, the kernel and the splits. Sparse layers follow PyTorch's switch for products too."""
+    kernel, splits = _forced
     if dtype is not torch.float32:
-        return False, *_forced
+        return False, kernel, splits
     if _get_fp32_precision is None:
-        return torch._C._get_cublas_allow_tf32(), *_forced
-    return _get_fp32_precision("cuda", "matmul") == "tf32", *_forced
+        return torch._C._get_cublas_allow_tf32(), kernel, splits
+    return _get_fp32_precision("cuda", "matmul") == "tf32", kernel, splits
 
 
 def dense_options(dtype: torch.dtype, kernel: str = "") -> tuple[bool, str, int]:

@@ -22,6 +22,7 @@ _Forward = Callable[..., Any] | None
 
 _CONTAINERS: set[_Forward] = {torch.nn.Sequential.forward, nn.Sequential.forward}
 _NORMS = {norm.forward for norm in (torch.nn.BatchNorm1d, torch.nn.SyncBatchNorm, nn.BatchNorm, nn.SyncBatchNorm)}
+_NORMS_BY_RANK = {1: torch.nn.BatchNorm1d, 2: torch.nn.BatchNorm2d, 3: torch.nn.BatchNorm3d}
 _SPARSE_CONVS = nn.SubmanifoldConv3d.forward, nn.SparseConv3d.forward
 _LAYOUTS: dict[_Forward, str] = dict.fromkeys(_SPARSE_CONVS, "tapconv")
 
@@ -165,7 +166,9 @@ def _forward_of(layer: Module | None) -> _Forward:
 
 def _can_fold(conv: Any, norm: Any) -> bool:
     activated = getattr(conv, "_epilogue", NO_EPILOGUE) != NO_EPILOGUE  # In a model that was fused before.
-    return norm.running_var is not None and not activated and bool(norm.num_features == conv.out_channels)
+    rank = len(conv.kernel_size) if isinstance(conv, DenseConv) else 1
+    suits = isinstance(norm, (torch.nn.SyncBatchNorm, _NORMS_BY_RANK[rank])) and norm.num_features == conv.out_channels
+    return suits and norm.running_var is not None and not activated
 
 
 @torch.no_grad()
@@ -182,4 +185,6 @@ def _folded(conv: Any, norm: Any, layout: str) -> Module:
 
     folded: Module = copy.deepcopy(conv)
     folded.weight, folded.bias = (Parameter(values.to(dtype), conv.weight.requires_grad) for values in (weight, bias))
+    if isinstance(folded, DenseConv):
+        folded._normalizes = True
     return folded

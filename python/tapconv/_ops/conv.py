@@ -38,9 +38,10 @@ def conv(
 
 
 @conv.native
-def _(input: Tensor, weight: Tensor, bias: Any, residual: Any, layer: Any, epilogue: Epilogue) -> Tensor:
+def native_conv(input: Tensor, weight: Tensor, bias: Any, residual: Any, layer: Any, epilogue: Epilogue) -> Tensor:
     map, groups, algorithm = layer
-    options = groups, ALGORITHMS[algorithm], *matmul_options(input.dtype)
+    tf32, kernel, splits = matmul_options(input.dtype)
+    options = groups, ALGORITHMS[algorithm], tf32, kernel, splits
     return _core.conv(map, input, weight, bias, residual, epilogue, options)
 
 
@@ -77,7 +78,8 @@ def conv_grads(
 @conv_grads.native
 def _(output_grad: Tensor, input: Any, weight: Any, layer: Any, specs: GradSpecs) -> Gradients:
     map, groups, algorithm = layer
-    options = groups, ALGORITHMS[algorithm], *matmul_options(output_grad.dtype)
+    tf32, kernel, splits = matmul_options(output_grad.dtype)
+    options = groups, ALGORITHMS[algorithm], tf32, kernel, splits
     return _core.conv_grads(map, input, weight, output_grad, specs[:2], specs[2], options)
 
 

@@ -51,7 +51,7 @@ class _MapOperation(Operation[_P, Map]):
 
 
 class _SubmanifoldMap(_MapOperation[_P]):
-    def _run(self, arguments: Sequence[Any]) -> Any:
+    def run(self, arguments: tuple[Any, ...]) -> Any:
         cache = cache_of(arguments[0])
         if cache.copies:
             cache.require_unchanged()
@@ -62,7 +62,7 @@ class _SubmanifoldMap(_MapOperation[_P]):
 class _StridedMap(_MapOperation[_P]):
     """A reversible map serves every request, and a native one serves the opposite direction too."""
 
-    def _run(self, arguments: Sequence[Any]) -> Any:
+    def run(self, arguments: tuple[Any, ...]) -> Any:
         coords, output_coords, pairing, reversible, channelwise = arguments
         inputs, outputs = cache_of(coords), cache_of(output_coords)
         if inputs.copies or outputs.copies:
@@ -72,7 +72,7 @@ class _StridedMap(_MapOperation[_P]):
             inputs.between = weakref.WeakKeyDictionary()
         kind = choice_for(inputs.device).name, pairing, channelwise
         table = inputs.between.get(outputs)
-        if table and (map := inputs.find(table, (kind, True)) or inputs.find(table, (kind, reversible))):
+        if table and (map := inputs.find(table, (kind, reversible)) or inputs.find(table, (kind, True))):
             return map
         if outputs.between and (table := outputs.between.get(inputs)):
             opposite = Pairing(pairing.output_shape, pairing.input_shape, pairing.geometry.reversed(), pairing[3])

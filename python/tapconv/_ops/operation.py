@@ -61,7 +61,7 @@ class Operation(Generic[_P, _R]):
         self._first, self._mapped = self._schema.tensors[0], self._schema.mapped
         self._operands = slice(self._first, None if self._schema.variadic else self._schema.tensors[-1] + 1)
         self._function: Any = _transformable_function(self)
-        self._apply: Any = None
+        self.record: Any = None  # As `run`, but through autograd. None without a derivative.
         OPERATIONS[self.name] = self
 
         unsafe = None if capturable else getattr(torch.Tag, "cudagraph_unsafe", None)
@@ -83,16 +83,16 @@ class Operation(Generic[_P, _R]):
 
     def derivative(self, setup_context: Callable[..., None], backward: Callable[..., Sequence[Any]]) -> None:
         """As in `autograd.Function`, except that `backward` may stop after the last argument that has a gradient."""
+        self._setup_context, self._backward = setup_context, backward
 
         def forward(ctx: Any, *arguments: Any) -> Any:
-            results = self._call_unrecorded(*arguments)
+            results = self.run(arguments)
             setup_context(ctx, arguments, results)
             return results
 
-        # `torch.func` needs a function with a `setup_context`, whose every call costs more than a small layer does.
-        self._setup_context, self._backward = setup_context, backward
-        function = _function_type(self.name, forward=forward, backward=self._function.backward)
-        self._apply = super(Function, function).apply  # type: ignore[misc]
+        # For plain eager calls. `Function.apply`, and the `setup_context` that `torch.func` needs, would each cost more
+        # than a small layer does.
+        self.record = _bare_apply(_function_type(self.name, forward=forward, backward=self._function.backward))
 
     def flops(self, count: _F) -> _F:
         """For `FlopCounterMode`."""
@@ -103,9 +103,9 @@ class Operation(Generic[_P, _R]):
     def __call__(self, *arguments: _P.args, **_: _P.kwargs) -> _R:
         if is_watched() or type(arguments[self._first]) not in _PLAIN:
             return self._call_watched(arguments)  # type: ignore[no-any-return]
-        if self._apply is not None and is_recorded(arguments[self._operands]):
-            return self._apply(*arguments)  # type: ignore[no-any-return]
-        return self._run(arguments)  # type: ignore[no-any-return]
+        if self.record is not None and is_recorded(arguments[self._operands]):
+            return self.record(*arguments)  # type: ignore[no-any-return]
+        return self.run(arguments)  # type: ignore[no-any-return]
 
     def check(self, *arguments: Any) -> Any:
         """Refuses what the library would, by a call on the meta device. Returns that call's results."""
@@ -122,7 +122,8 @@ class Operation(Generic[_P, _R]):
         names = self._schema.names + self._schema.names[-1:] * len(arguments)
         return self._native(*[replaced(a, partial(on_meta, name=n)) for a, n in zip(arguments, names, strict=False)])
 
-    def _run(self, arguments: Sequence[Any]) -> Any:
+    def run(self, arguments: tuple[Any, ...]) -> Any:
+        """The call of the back end. Callers that know that nothing watches or records may come here at once."""
         map = NO_MAP if self._mapped is None else arguments[self._mapped].map
         if type(map) is _core.Map:  # A map stays with the back end that built it.
             return self._native(*arguments)
@@ -142,7 +143,7 @@ class Operation(Generic[_P, _R]):
             raise RuntimeError("tapconv's operations cannot be recorded by torch.jit.trace: use torch.export")
         if not torch._C._are_functorch_transforms_active():
             return self._call_operator(arguments)
-        return _untracked(self._function.apply(*arguments), differentiable=self._apply is not None)
+        return _untracked(self._function.apply(*arguments), differentiable=self.record is not None)
 
     def _call_operator(self, arguments: Sequence[Any]) -> Any:
         results = self._operator(*self._schema.flatten(arguments, arguments[self._first].device))
@@ -150,20 +151,20 @@ class Operation(Generic[_P, _R]):
 
     def _call_unrecorded(self, *arguments: Any) -> Any:
         if not is_watched() and type(arguments[self._first]) in _PLAIN:
-            return self._run(arguments)
+            return self.run(arguments)
         with torch._C._AutoDispatchBelowAutograd():
             return self._call_operator(arguments)
 
-    def _resolved(self, values: Sequence[Any]) -> list[Any]:
+    def _resolved(self, values: Sequence[Any]) -> tuple[Any, ...]:
         """The operator's arguments as the operation's, with maps in place of their nodes."""
         arguments = self._schema.unflatten(values)
-        return [replaced(a, lambda x: map_in(x) if isinstance(x, MapNode) else x) for a in arguments]
+        return tuple(replaced(a, lambda x: map_in(x) if isinstance(x, MapNode) else x) for a in arguments)
 
     def _kernel(self, *values: Any) -> Any:
         arguments = self._resolved([unchanged(value) if isinstance(value, Tensor) else value for value in values])
         if self._mapped is not None and type(map := arguments[self._mapped].map) is MapNode and map.handle is not None:
             raise RuntimeError("a map cannot be copied, as by a hook that moves saved tensors out of a compiled graph")
-        results = self._run(arguments)
+        results = self.run(arguments)
         if isinstance(results, (_core.Map, PairMap)):
             return handle_for(results, arguments[self._first].device)
         if not self._creates_sites:
@@ -176,10 +177,10 @@ class Operation(Generic[_P, _R]):
         return self.shapes(*arguments)  # type: ignore[call-arg]
 
     def _autograd_kernel(self, *values: Any) -> Any:
-        if self._apply is not None:
+        if self.record is not None:
             arguments = self._schema.unflatten(values)
             if is_recorded(arguments[self._operands]):
-                return self._apply(*arguments)
+                return _bare_apply(self._function)(*arguments)
         with torch._C._AutoDispatchBelowAutograd():
             return self._operator(*values)
 
@@ -210,7 +211,7 @@ def created_rows(like: Tensor, most: Callable[[], int]) -> int:
 
 def _transformable_function(op: Operation[..., Any]) -> Any:
     def setup_context(ctx: Any, arguments: Sequence[Any], results: Any) -> None:
-        if op._apply is not None:
+        if op.record is not None:
             op._setup_context(ctx, arguments, results)
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
@@ -221,15 +222,18 @@ def _transformable_function(op: Operation[..., Any]) -> Any:
         """One call for each member of the batch."""
         leaves, layout = torch.utils._pytree.tree_flatten(arguments)
         pairs = list(zip(leaves, torch.utils._pytree.tree_leaves(dims), strict=True))
-        members = [[x if dim is None else x.select(dim, index) for x, dim in pairs] for index in range(info.batch_size)]
+        if not info.batch_size:  # A sum of no members stands in for one, to give the results' shapes.
+            pairs = [(x if dim is None else x.sum(dim, keepdim=True, dtype=x.dtype), dim) for x, dim in pairs]
+        members = [[x if dim is None else x.select(dim, i) for x, dim in pairs] for i in range(info.batch_size or 1)]
         results = [op(*torch.utils._pytree.tree_unflatten(member, layout)) for member in members]
         if op._creates_sites or not isinstance(results[0], (Tensor, tuple)) or isinstance(results[0], MapNode):
             raise RuntimeError(
                 f"vmap can map over features, weights and points, but {op.name} was given a batch of sites"
             )
         if isinstance(results[0], Tensor):
-            return torch.stack(results), 0
-        stacks = tuple(None if same[0] is None else torch.stack(same) for same in zip(*results, strict=True))
+            return torch.stack(results)[: info.batch_size], 0
+        groups = zip(*results, strict=True)
+        stacks = tuple(None if same[0] is None else torch.stack(same)[: info.batch_size] for same in groups)
         return stacks, tuple(None if stack is None else 0 for stack in stacks)
 
     return _function_type(
@@ -240,6 +244,10 @@ def _transformable_function(op: Operation[..., Any]) -> Any:
 def _function_type(name: str, **methods: Callable[..., Any]) -> Any:
     members = {key: staticmethod(method) for key, method in methods.items()}
     return type(name.title().replace("_", ""), (Function,), members)
+
+
+def _bare_apply(function: Any) -> Any:
+    return super(Function, function).apply
 
 
 def _untracked(value: Any, differentiable: bool) -> Any:

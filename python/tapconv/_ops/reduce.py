@@ -53,9 +53,9 @@ def reduce_rows(
 
 @reduce_rows.native
 def _(features: Tensor, links: Links, reduction: str, rows: int, tallies: bool) -> tuple[Tensor, Tensor | None]:
-    results = reduce_rows.shapes(features, links, reduction, rows, tallies)
-    _core.reduce(_native_links(links), _REDUCTIONS[reduction], features.contiguous(), *results)
-    return results
+    output, tally = reduce_rows.shapes(features, links, reduction, rows, tallies)
+    _core.reduce(_native_links(links), _REDUCTIONS[reduction], features.contiguous(), output, tally)
+    return output, tally
 
 
 @reduce_rows.pytorch
@@ -98,7 +98,12 @@ def _(output_grad: Tensor, tally: Tensor, links: Links, reduction: str, rows: in
 
 def _save(ctx: Any, arguments: Sequence[Any], results: Sequence[Any]) -> None:
     ctx.save_for_backward(results[1])
+    ctx.set_materialize_grads(False)  # Or the tally would get a gradient of zeros.
     ctx.call = arguments[1], arguments[2], arguments[0].shape[0]
+
+
+def _differentiate(ctx: Any, grad: Tensor | None, _: None) -> Sequence[Tensor]:
+    return [] if grad is None else [reduce_rows_grad(grad, *ctx.saved_tensors, *ctx.call)]
 
 
 def _save_grad(ctx: Any, arguments: Sequence[Any], _: Tensor) -> None:
@@ -110,7 +115,7 @@ def _differentiate_grad(ctx: Any, grad: Tensor) -> Sequence[Tensor]:
     return [_pick(grad, ctx.saved_tensors[0]) if ctx.call[1] == "max" else reduce(grad, *ctx.call)]
 
 
-reduce_rows.derivative(_save, lambda ctx, grad, _: [reduce_rows_grad(grad, *ctx.saved_tensors, *ctx.call)])
+reduce_rows.derivative(_save, _differentiate)
 reduce_rows_grad.derivative(_save_grad, _differentiate_grad)
 
 

@@ -112,4 +112,6 @@ def _checked_offsets(offsets: Tensor | Sequence[int], packed: Tensor, name: str)
 def _by_sample(x: SparseTensor, samples: int) -> tuple[Tensor, Tensor]:
     """The rows in the order of their samples, and where each sample begins among them."""
     indices, order = x.sites._sample_indices().sort(stable=True)
+    if indices.is_meta:  # All rows in one sample is the most work that there can be.
+        return order, torch.arange(samples + 1, device="cpu").clamp(max=1) * len(order)
     return order, torch.searchsorted(indices, torch.arange(samples + 1, dtype=indices.dtype, device=indices.device))

@@ -8,11 +8,13 @@ from torch import Tensor
 from tapconv import _core
 from tapconv._arguments import autocast_dtype, checked_groups, may_autocast, per_axis, require_tensor
 from tapconv._grid import Geometry
-from tapconv._ops.conv import ALGORITHMS, Layer, conv
+from tapconv._ops.conv import ALGORITHMS, Layer, conv, native_conv
 from tapconv._ops.epilogue import NO_EPILOGUE, Epilogue, activate
+from tapconv._ops.maps import submanifold_map
+from tapconv._ops.operation import is_recorded
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor, require_sparse, sites_of
-from tapconv._tracing import is_tracing, may_need_gradient, memoized
+from tapconv._tracing import is_tracing, is_watched, may_need_gradient, memoized
 from tapconv.functional._resample import add
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -130,20 +132,27 @@ def convolve(
     geometry, channelwise = _plan(
         dimensions, features.shape[1], weight.shape, stride, padding, dilation, groups, algorithm, transposed
     )
+    plain = not is_watched() and type(features) is Tensor  # Asked once here, and not by each operation.
     if transposed is None:
-        target = source
-        map = source._submanifold_map(geometry.kernel, geometry.dilation, channelwise)
+        target, request = source, (source._coords, source._grid.shape, geometry.kernel, geometry.dilation, channelwise)
+        map = submanifold_map.run(request) if plain else submanifold_map(*request)
     else:
-        reversible = may_need_gradient(features)
+        reversible = features.requires_grad and torch.is_grad_enabled() if plain else may_need_gradient(features)
         target = source._reached(geometry) if sites is None else sites_of(sites)
         map = source._map_onto(target, geometry, reversible, channelwise)
 
-    layer = Layer(map, groups, algorithm)
-    if residual is None or _fits(residual, target, features, weight):
-        addend = None if residual is None else residual._features
-        return SparseTensor._on(target, conv(features, weight, bias, addend, layer, epilogue))
-    y = add(SparseTensor._on(target, conv(features, weight, bias, None, layer, NO_EPILOGUE)), residual)
-    return SparseTensor._on(y._sites, activate(epilogue, y._features))
+    if residual is not None and not _fits(residual, target, features, weight):
+        output = conv(features, weight, bias, None, Layer(map, groups, algorithm), NO_EPILOGUE)
+        y = add(SparseTensor._on(target, output), residual)
+        return SparseTensor._on(y._sites, activate(epilogue, y._features))
+    addend = None if residual is None else residual._features
+    if not plain or type(map) is not _core.Map:
+        output = conv(features, weight, bias, addend, Layer(map, groups, algorithm), epilogue)
+    elif is_recorded((features, weight, bias, addend)):
+        output = conv.record(features, weight, bias, addend, Layer(map, groups, algorithm), epilogue)
+    else:
+        output = native_conv(features, weight, bias, addend, (map, groups, algorithm), epilogue)
+    return SparseTensor._on(target, output)
 
 
 def _fits(residual: SparseTensor, sites: Sites, features: Tensor, weight: Tensor) -> bool:

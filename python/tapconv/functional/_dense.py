@@ -101,7 +101,7 @@ def convolve(
     tune: bool = False,
     epilogue: Epilogue = NO_EPILOGUE,
 ) -> Tensor:
-    if not _is_batched(input, dimensions):
+    if (type(input) is not Tensor or input.dim() != dimensions + 2) and not _is_batched(input, dimensions):
         options = stride, padding, dilation, groups, tune, epilogue
         return convolve(dimensions, input.unsqueeze(0), weight, bias, *options).squeeze(0)
     input, weight, bias, layer = _prepare(input, weight, bias, stride, padding, dilation, groups, tune)

@@ -8,7 +8,7 @@ from tapconv._arguments import per_axis, require_size
 from tapconv._grid import Geometry
 from tapconv._ops.reduce import Links, reduce
 from tapconv._tensor import SparseTensor, require_sparse
-from tapconv._tracing import may_need_gradient
+from tapconv._tracing import may_need_gradient, memoized
 
 
 def max_pool(
@@ -71,17 +71,20 @@ def _pool(
     padding: int | Sequence[int],
 ) -> SparseTensor:
     require_sparse(x)
-    dimensions = len(x.spatial_shape)
+    features, source = x._features, x._sites
+    geometry = _windows(len(source._grid.shape), kernel_size, stride, padding)
+    sites = source._reached(geometry)
+    map = source._map_onto(sites, geometry, may_need_gradient(features), True)
+    return SparseTensor._on(sites, reduce(features, Links(None, None, False, map), reduction, map.output_rows))
+
+
+@memoized
+def _windows(
+    dimensions: int, kernel_size: int | Sequence[int], stride: int | Sequence[int] | None, padding: int | Sequence[int]
+) -> Geometry:
     kernel = per_axis(kernel_size, dimensions, "kernel_size")
-    geometry = Geometry(
-        kernel,
-        kernel if stride is None else per_axis(stride, dimensions, "stride"),
-        per_axis(padding, dimensions, "padding", allow_zero=True),
-        (1,) * dimensions,
-    )
-    sites = x.sites._reached(geometry)
-    map = x.sites._map_onto(sites, geometry, may_need_gradient(x.features), True)
-    return SparseTensor._on(sites, reduce(x.features, Links(None, None, False, map), reduction, sites._coords.shape[0]))
+    stride = kernel if stride is None else per_axis(stride, dimensions, "stride")
+    return Geometry(kernel, stride, per_axis(padding, dimensions, "padding", allow_zero=True), (1,) * dimensions)
 
 
 def _global_pool(x: SparseTensor, reduction: str) -> Tensor:

@@ -11,6 +11,7 @@ from torch.utils import _pytree
 from torch.utils.hooks import BackwardHook, RemovableHandle
 
 from tapconv._holder import FeatureHolder, features_of
+from tapconv._unfinished import Unfinished
 
 _KEY = -1  # Of the forward hooks below, among a module's. PyTorch's keys are not negative.
 
@@ -87,9 +88,12 @@ def _teach_torchinfo() -> None:
     """torchinfo refuses every type that it does not know, and cannot be told of one. So it is shown the features."""
     torchinfo = sys.modules["torchinfo.torchinfo"]
 
+    def shown(value: Any) -> Any:
+        return features_of(value.value if isinstance(value, Unfinished) else value)
+
     def on_features(measure: Callable[..., Any]) -> Callable[..., Any]:
         def call(data: Any, *args: Any) -> Any:
-            return measure(_pytree.tree_map(features_of, data, is_leaf=lambda x: isinstance(x, FeatureHolder)), *args)
+            return measure(_pytree.tree_map(shown, data, is_leaf=lambda x: isinstance(x, FeatureHolder)), *args)
 
         return call
 

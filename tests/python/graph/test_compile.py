@@ -200,10 +200,12 @@ def test_plain_compile_keeps_one_graph_over_the_other_operations(device):
 
 def test_graphs_and_eager_calls_share_the_maps_of_a_tensor_that_they_are_given(device):
     layer, x = nn.SubmanifoldConv3d(4, 4, 3, device=device), SparseTensor(*scan(50, device), GRID)
-    function = compiled(lambda x: torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False))
+    function = compiled(
+        lambda x: torch.utils.checkpoint.checkpoint(lambda x: layer(x).features, x, use_reentrant=False)
+    )
     tapconv.conv_backend(device)
     with mock.patch.object(_core, "submanifold_map", wraps=_core.submanifold_map) as build:
-        assert_same_results(function(x).features, layer(x).features, [x.features, layer.weight])
+        assert_same_results(function(x), layer(x).features, [x.features, layer.weight])
     build.assert_called_once()
 
 

@@ -12,6 +12,7 @@ import tapconv
 from problems import Case, Problem, make_sites
 from tapconv import SparseTensor, nn
 from tapconv import functional as F
+from tapconv.compat.spconv import pytorch as spconv
 
 GRID = (6, 7, 8)
 needs_tracing = pytest.mark.skipif(torch.__version__ < "2.11", reason="older tracers cannot follow the sparse layers")
@@ -90,6 +91,37 @@ def test_transforms_of_a_convolution_match_the_reference(device):
     )
     torch.testing.assert_close(actual[0], exact[1][::2])
     torch.testing.assert_close(actual[1][1], instance.convolve_exactly(features, weight.cos(), bias))
+
+
+def test_transforms_of_the_spconv_adapters_maximum(device):
+    features, coords = inputs(device)
+
+    def loss(features):
+        return spconv.SparseMaxPool3d(2)(spconv.SparseConvTensor(features, coords, GRID, 2)).features.sum()
+
+    batch = torch.stack([features, -features])
+    expected = torch.stack([torch.autograd.functional.jacobian(loss, member) for member in batch])
+    assert expected.any()
+    torch.testing.assert_close(torch.vmap(torch.func.grad(loss))(batch), expected)
+    torch.testing.assert_close(torch.func.grad(lambda batch: torch.vmap(loss)(batch).sum())(batch), expected)
+
+
+@pytest.mark.parametrize("name", ["submanifold", "pool", "dense"])
+def test_vmap_over_an_empty_batch(name, device):
+    features, coords = inputs(device)
+    apply = on_tensors(FUNCTIONS[name])
+    assert torch.vmap(apply, (0, None))(features[None][:0], coords).shape == (0, *apply(features, coords).shape)
+
+
+def test_make_fx_refuses_to_make_constants_of_an_arguments_sites():
+    with pytest.raises(TypeError, match="pass its features and coordinates as tensors"):
+        make_fx(lambda x: FUNCTIONS["submanifold"](x))(SparseTensor(*inputs("cpu"), GRID, 2))
+
+
+def test_attention_on_the_meta_device():
+    x = SparseTensor(*inputs("cpu"), GRID, 2).to("meta")
+    context = x.features.new_empty(2, 5, 2)
+    assert F.attention(x, x, x).shape == F.attention(x, context, context).shape == (20, 2)
 
 
 def test_vmap_over_sites_is_refused(device):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tapconv import functional
 from tapconv._tensor import SparseTensor
-from tapconv._tracing import untraced
+from tapconv._tracing import may_need_gradient, untraced
 from tapconv.compat._indexed import IndiceData, Placement
 from tapconv.compat._tables import neighbor_rows, tap_offsets
 from tapconv.compat.spconv.core import ConvAlgo
@@ -89,7 +89,7 @@ class SparseMaxPool(_Pool):
             y = self._sum(x.with_features(features[:, :1]))
             windows = self._windows(x, y)
             maxima = _with_zero_row(features)[windows].amax(dim=1).clamp(min=0)
-        if x.features.requires_grad and torch.is_grad_enabled():
+        if may_need_gradient(x.features):
             maxima = _SharedAmongTies.apply(x.features, maxima, self._windows(x, y) if windows is None else windows)
         return y.with_features(maxima)
 
@@ -103,16 +103,22 @@ class SparseMaxPool(_Pool):
 class _SharedAmongTies(torch.autograd.Function):
     """Connects maxima to the features that they were taken from."""
 
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, features: Tensor, maxima: Tensor, windows: Tensor) -> Tensor:
-        ctx.save_for_backward(features, maxima, windows)
+    def forward(features: Tensor, maxima: Tensor, windows: Tensor) -> Tensor:
         return maxima.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         features, maxima, windows = ctx.saved_tensors
         padded = _with_zero_row(features)
-        total = torch.zeros_like(padded, dtype=torch.promote_types(grad.dtype, torch.float32))
+        # Under `vmap` the zeros must be a batch if either the gradient or the features are.
+        total = (grad[:0] + features[:0]).new_zeros(padded.shape, dtype=torch.promote_types(grad.dtype, torch.float32))
         for rows in windows.unbind(1):  # One tap reads no row twice, so the order of the sums is fixed.
             total.index_add_(0, rows, torch.where(padded[rows] == maxima, grad, 0).to(total.dtype))
         return total[:-1].to(grad.dtype), None, None
