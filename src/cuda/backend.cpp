@@ -131,7 +131,7 @@ std::optional<CapturedGraph> captured_graph(const Context& context, Device devic
   // CUDA runs the destructor on a thread of its own and forbids its API there, so the token owns nothing.
   using Token = std::shared_ptr<const void>;
   auto token = std::make_unique<Token>(std::make_shared<char>());
-  const CapturedGraph captured{id, *token};
+  CapturedGraph captured{id, *token};
   const auto destroy = [](void* owned) { delete static_cast<Token*>(owned); };
   cudaUserObject_t object = nullptr;
   cuda::check(cudaUserObjectCreate(&object, token.get(), destroy, 1, cudaUserObjectNoDestructorSync));

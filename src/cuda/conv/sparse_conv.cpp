@@ -182,7 +182,7 @@ void multiply_for_grads(Queue& queue, const DeviceMap& map, const View& input, c
   const auto adds = [](const std::optional<SparseProduct>& product) { return product && product->has_parts(); };
   if (int{adds(of_input)} + int{adds(of_weight)} + int{of_bias.has_value()} > 1) queue.pdl_fence();
   for (const auto* product : products) {
-    if (adds(*product)) (*product)->finish(std::exchange(pdl_skip_wait, true));
+    if (*product && (*product)->has_parts()) (*product)->finish(std::exchange(pdl_skip_wait, true));
   }
   if (of_bias && grads.bias) of_bias->finish(*grads.bias, pdl_skip_wait);
 }

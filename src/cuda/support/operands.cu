@@ -68,7 +68,9 @@ Operand rows_of(const View& array) {
 bool OperandPacker::add_features(Matrix& matrix, const Operand& features, int groups) {
   const int earlier = count_;
   add_rows(matrix, features, groups);
-  return count_ > earlier && (transposes_[earlier].to_tf32 = tf32_);
+  if (count_ == earlier) return false;
+  transposes_[earlier].to_tf32 = tf32_;
+  return tf32_;
 }
 
 void OperandPacker::add_weights(Matrix& matrix, const Operand& weights) {
