@@ -45,7 +45,7 @@ class Sites:
             batch_size = positive_int(batch_size, "batch_size", _MAX_SAMPLES, allow_zero=True)
         require_size("coords", rows=coords.shape[0])
         if spatial_shape is None:
-            self._own(*_boxed(coords, batch_size))
+            self._own(*_in_least_box(coords, batch_size))
             return
         self._own(own_sites(coords, spatial_shape, batch_size, check), _grid.from_zero(spatial_shape), batch_size)
         if not is_tracing():
@@ -187,7 +187,7 @@ torch.serialization.add_safe_globals([Sites])
 
 
 @untraced
-def _boxed(coords: Tensor, batch_size: int | None) -> tuple[Tensor, Grid, int]:
+def _in_least_box(coords: Tensor, batch_size: int | None) -> tuple[Tensor, Grid, int]:
     """`coords` from the origin of the least box that holds them, that box, and the batch size. Waits for the GPU."""
     if is_tracing() or coords.is_meta or is_capturing(coords.device):
         raise RuntimeError(
