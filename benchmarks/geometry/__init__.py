@@ -34,4 +34,4 @@ def coordinates(voxels: Voxels, batch: int) -> np.ndarray:
         np.insert(np.where([0, index & 1, index & 2], mirrored, voxels.positions), 0, index, axis=1)
         for index in range(batch)
     ]
-    return np.concatenate(samples, dtype=np.int32)
+    return np.ascontiguousarray(np.concatenate(samples), dtype=np.int32)  # spconv misreads any other layout.

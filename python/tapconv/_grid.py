@@ -73,6 +73,7 @@ def hull(grids: Sequence[Grid]) -> Grid:
     )
 
 
+@memoized
 def reached(grid: Grid, geometry: Geometry) -> Grid:
     """The grid of the sites that a layer creates. A given one follows PyTorch's rule."""
     if not grid.is_open:

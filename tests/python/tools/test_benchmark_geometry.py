@@ -41,6 +41,10 @@ def test_samples_are_mirror_images():
     assert coords.tolist() == [[0, 0, 1, 2], [1, 0, 4, 2], [2, 0, 1, 4], [3, 0, 4, 4]]
 
 
+def test_coordinates_lie_row_by_row_as_the_peers_require():
+    assert geometry.coordinates(geometry.load("shell16"), 1).flags.c_contiguous
+
+
 def touches(polygon, cell):
     """Whether anything is left of the polygon once each face of the cell has clipped it."""
     for axis, (sign, face) in itertools.product(range(3), [(1, 0), (-1, 1)]):

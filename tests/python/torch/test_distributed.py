@@ -89,6 +89,8 @@ def gradients(model, step_loss):
     for step in range(STEPS):
         model.zero_grad()
         step_loss(step).backward()
+        if distributed.is_initialized():  # DDP starts a delayed reduction, but never waits for it.
+            distributed.barrier()
         grads = (parameter.grad for parameter in model.parameters())
         steps.append([grad.full_tensor() if hasattr(grad, "full_tensor") else grad.clone() for grad in grads])
     return steps
