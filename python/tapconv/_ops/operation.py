@@ -21,7 +21,7 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.autograd import Function, forward_ad
 from torch.compiler import is_dynamo_compiling
-from torch.utils.flop_counter import register_flop_formula
+from torch.utils.flop_counter import flop_registry
 
 from tapconv import _core
 from tapconv._backends.choice import choice_for
@@ -95,9 +95,8 @@ class Operation(Generic[_P, _R]):
         self.record = _bare_apply(_function_type(self.name, forward=forward, backward=self._function.backward))
 
     def flops(self, count: _F) -> _F:
-        """For `FlopCounterMode`."""
-        register = register_flop_formula(self._operator.overloadpacket, get_raw=True)
-        register(lambda *values, out_val=None: count(*self._resolved(values)))
+        """For `FlopCounterMode`. In PyTorch 2.4, `register_flop_formula` has no effect."""
+        flop_registry[self._operator.overloadpacket] = lambda *values, out_val=None: count(*self._resolved(values))
         return count
 
     def __call__(self, *arguments: _P.args, **_: _P.kwargs) -> _R:

@@ -49,7 +49,7 @@ def neighbor_rows(x: SparseTensor, origins: Tensor, offsets: Tensor) -> Tensor:
     # Only floating features can be gathered, so each row carries its number, from one, as two exact digits.
     numbers = torch.arange(1, len(x.sites) + 1, dtype=torch.int32, device=origins.device)
     numbered = x.with_features(torch.stack([*divide(numbers.long(), _DIGIT)], dim=1).float())
-    last = origins.new_tensor([x.batch_size, *x.spatial_shape]) - 1
+    last = torch.tensor([x.batch_size, *x.spatial_shape], dtype=origins.dtype, device=origins.device) - 1
     offsets = torch.nn.functional.pad(offsets, (1, 0)).to(origins)
 
     table = numbers.new_empty(len(origins), len(offsets))

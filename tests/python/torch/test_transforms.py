@@ -33,7 +33,7 @@ FUNCTIONS = {
     "inverse": lambda x: F.sparse_conv_transpose(down(x), weight_of(x, 2, 2, 2, 2, 2), stride=2, sites=x).features,
     "pool": lambda x: F.global_avg_pool(F.max_pool(x, 2)),
     "union": lambda x: F.add(x, F.prune(x, x.coords[:, 1] > 0)).dense(),
-    "sample": lambda x: F.sample(x, x.features.new_tensor([[0, 1.2, 1.4, 0.9], [1, 0.7, 0.6, 0.8]])),
+    "sample": lambda x: F.sample(x, torch.tensor([[0, 1.2, 1.4, 0.9], [1, 0.7, 0.6, 0.8]], device=x.device).double()),
     "dense": lambda x: F.conv3d(x.dense(), weight_of(x, 2, 2, 3, 3, 3), stride=3),
     "tiled": lambda x: F.tiled_matmul([x.features.split(1, dim=1)], [[weight_of(x, 1, 3)]] * 2)[0][0],
     "norm": lambda x: nn.GroupNorm(1, 2, affine=False)(x).features,

@@ -95,7 +95,7 @@ class SparseMaxPool(_Pool):
 
     def _windows(self, x: SparseTensor, y: SparseTensor) -> Tensor:
         """`[M, V]`: each output's input rows, or one past the last."""
-        origins = y.sites._grid_coords * y.sites._grid_coords.new_tensor([1, *self.stride])
+        origins = y.sites._grid_coords * torch.tensor([1, *self.stride], dtype=torch.int32, device=y.device)
         rows = neighbor_rows(x, origins, tap_offsets(self.kernel_size, self.dilation, self.padding))
         return rows.long().masked_fill_(rows < 0, len(x.sites))
 
