@@ -17,20 +17,9 @@ ConvOptions to_options(const OptionsFields& fields) {
   return {groups, algorithm, allow_tf32, kernel, splits};
 }
 
-std::optional<Operand> to_optional_operand(const Tensor& tensor, const char* name, std::optional<DType> dtype = {}) {
-  if (tensor.is_none()) return {};
-  return to_operand(tensor, name, dtype);
-}
-
-std::optional<View> view_of(const std::optional<Operand>& operand) {
-  return operand ? std::optional(operand->view) : std::nullopt;
-}
-
 /// Room for a sum over all rows that is wanted as `dtype`. It is never rounded to the terms' dtype on the way.
 Tensor empty_sum(const Operand& terms, const Shape& shape, const TorchDType& dtype) {
-  if (dtype.is(to_torch(terms.view.dtype))) return new_empty(terms, shape);
-  return Tensor(terms.tensor.attr(pytorch().new_empty)(Extents(shape.begin(), shape.end()),
-                                                       "dtype"_a = to_torch(DType::kFloat32)));
+  return new_empty(terms, shape, dtype.is(to_torch(terms.view.dtype)) ? terms.view.dtype : DType::kFloat32);
 }
 
 void convert(std::optional<Tensor>& sum, const std::optional<View>& view, const TorchDType& dtype) {

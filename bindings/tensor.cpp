@@ -83,28 +83,23 @@ void* zeros_for(nb::handle tensor) {
   return data_of(tensor.attr(kAttribute));
 }
 
+std::invalid_argument refusal(const std::string& name, const char* rule, nb::handle actual) {
+  return std::invalid_argument(name + " must " + rule + ", not " + nb::str(actual).c_str());
+}
+
 StridedView view_by_attributes(nb::handle tensor, const std::string& name) {
-  const auto refusal = [&](const char* rule, nb::handle actual) {
-    return std::invalid_argument(name + " must " + rule + ", not " + nb::str(actual).c_str());
-  };
-
-  const nb::object torch_dtype = tensor.attr("dtype");
-  const auto* dtype = std::ranges::find_if(kDTypes, [&](auto known) { return to_torch(known.ours).is(torch_dtype); });
-  if (dtype == kDTypes.end()) {
-    throw refusal("be float16, bfloat16, float32 or float64 (for indices, int32 or int64)", torch_dtype);
-  }
-
+  const DType dtype = to_dtype(tensor.attr("dtype"), name);
   Device device = Device::cpu();
   if (nb::cast<bool>(tensor.attr("is_cuda"))) {
     device = Device::cuda(nb::cast<int>(tensor.attr("get_device")()));
   } else if (nb::cast<bool>(tensor.attr("is_meta"))) {
     device = Device::meta();
   } else if (!nb::cast<bool>(tensor.attr("is_cpu"))) {
-    throw refusal("be on the CPU or a CUDA device", tensor.attr("device"));
+    throw refusal(name, "be on the CPU or a CUDA device", tensor.attr("device"));
   }
 
   const auto extents = nb::cast<std::vector<std::int64_t>>(tensor.attr("shape"));
-  View view{nullptr, dtype->ours, device, Shape(extents)};
+  View view{nullptr, dtype, device, Shape(extents)};
   if (device != Device::meta()) {
     view.data = data_of(tensor);
     if (is_zero_tensor(tensor, view.data)) view.data = zeros_for(tensor);
@@ -192,7 +187,8 @@ Operand to_operand(nb::handle tensor, const char* name, std::optional<DType> dty
   return {copy, to_view(copy, name)};
 }
 
-Tensor new_empty(const Operand& like, const Shape& shape) {
+Tensor new_empty(const Operand& like, const Shape& shape, std::optional<DType> dtype) {
+  const nb::handle type = to_torch(dtype.value_or(like.view.dtype));
   const PyTorch& torch = pytorch();
   const Device device = like.view.device;
   // `empty_on_gpu` bypasses PyTorch's dispatcher, and with it subclasses, the choice of device and any filling with
@@ -201,7 +197,7 @@ Tensor new_empty(const Operand& like, const Shape& shape) {
                      like.tensor.type().is(torch.tensor_type) &&
                      nb::cast<int>(torch.get_current_gpu()) == device.index && torch.is_deterministic().is(Py_False);
   // Separate extents are parsed faster than a tuple of them.
-  if (!quick) return Tensor(like.tensor.attr(torch.new_empty)(*to_tuple(shape)));
+  if (!quick) return Tensor(like.tensor.attr(torch.new_empty)(*to_tuple(shape), "dtype"_a = type));
   std::array<std::int64_t, Shape::kMaxRank> strides{};
   std::int64_t stride = 1;
   for (int axis = shape.rank() - 1; axis >= 0; --axis) {
@@ -209,7 +205,7 @@ Tensor new_empty(const Operand& like, const Shape& shape) {
     stride *= std::max<std::int64_t>(shape[axis], 1);
   }
   return Tensor(
-      torch.empty_on_gpu(to_tuple(shape), to_tuple(std::span(strides).first(shape.rank())), to_torch(like.view.dtype)));
+      torch.empty_on_gpu(to_tuple(shape), to_tuple(std::span(strides).first(shape.rank())), type));
 }
 
 nb::handle to_torch(DType dtype) {
@@ -217,6 +213,12 @@ nb::handle to_torch(DType dtype) {
   nb::handle& found = known[static_cast<std::size_t>(dtype)];
   if (!found.is_valid()) found = nb::getattr(pytorch().module, to_string(dtype).c_str()).release();
   return found;
+}
+
+DType to_dtype(nb::handle dtype, const std::string& name) {
+  const auto* found = std::ranges::find_if(kDTypes, [&](auto known) { return to_torch(known.ours).is(dtype); });
+  if (found != kDTypes.end()) return found->ours;
+  throw refusal(name, "be float16, bfloat16, float32 or float64 (for indices, int32 or int64)", dtype);
 }
 
 Buffer allocate_tensor(std::size_t bytes, Device device) {

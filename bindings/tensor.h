@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <optional>
 #include <span>
+#include <string>
 #include <utility>
 
 #include "pytorch.h"
@@ -52,10 +53,18 @@ struct Operand {
 
 /// Views a tensor if it is contiguous and of any given `dtype`, and otherwise a copy that is.
 Operand to_operand(nb::handle tensor, const char* name, std::optional<DType> dtype = {});
-/// `like.new_empty(shape)`.
-Tensor new_empty(const Operand& like, const Shape& shape);
+inline std::optional<Operand> to_optional_operand(nb::handle tensor, const char* name, std::optional<DType> dtype = {}) {
+  return tensor.is_none() ? std::nullopt : std::optional(to_operand(tensor, name, dtype));
+}
+inline std::optional<View> view_of(const std::optional<Operand>& operand) {
+  return operand ? std::optional(operand->view) : std::nullopt;
+}
+/// `like.new_empty(shape, dtype=dtype)`.
+Tensor new_empty(const Operand& like, const Shape& shape, std::optional<DType> dtype = {});
 /// The `torch.dtype`.
 nb::handle to_torch(DType dtype);
+/// The reverse, for the dtype of the tensor with this `name`.
+DType to_dtype(nb::handle dtype, const std::string& name);
 
 inline Sites to_sites(nb::handle coords, std::span<const std::int64_t> grid) {
   return {to_view(coords, "coords"), Shape(grid)};

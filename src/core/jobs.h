@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/backend.h"
+#include "tapconv/norm.h"
 
 namespace tapconv::detail {
 
@@ -79,6 +80,39 @@ struct ConvBackward {
 struct ConvBiasGrad {
   static constexpr std::string_view kName = "conv_bias_grad";
   const View &output_grad, &bias_grad;
+};
+
+struct BatchNormForward {
+  static constexpr std::string_view kName = "batch_norm";
+  const View &input, &output;
+  const BatchNorm& norm;
+  const Epilogue& epilogue;
+  const std::optional<View>& statistics;
+};
+
+struct LayerNormForward {
+  static constexpr std::string_view kName = "layer_norm";
+  const View &input, &output;
+  const Affine& affine;
+  const Epilogue& epilogue;
+  const std::optional<View>& statistics;
+};
+
+struct NormBackward {
+  const View &input, &statistics, &output_grad;
+  const NormGrads& grads;
+  const Affine& affine;
+  const Epilogue& epilogue;
+  const std::optional<View>& output;
+};
+
+struct BatchNormBackward : NormBackward {
+  static constexpr std::string_view kName = "batch_norm_grads";
+  bool training;
+};
+
+struct LayerNormBackward : NormBackward {
+  static constexpr std::string_view kName = "layer_norm_grads";
 };
 
 struct DenseConv {

@@ -83,6 +83,7 @@ Backend make_backend() {
   Backend backend;
   add_jobs<Skipper>(backend, JobList<KernelNames, ScanCoords, CountPairs, Conv, ConvBackward, ConvBiasGrad, DenseConv,
                                      DenseConvBackward, DenseKernelName, TiledMatmul>{});
+  add_jobs<Skipper>(backend, JobList<BatchNormForward, BatchNormBackward, LayerNormForward, LayerNormBackward>{});
   backend.add(run_reached_sites, run_submanifold_map, run_conv_map, run_transpose, run_voxelize);
   add_generic_jobs<Runner>(backend);
   return backend;

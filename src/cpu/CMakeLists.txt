@@ -4,8 +4,8 @@ target_sources(tapconv PRIVATE
   backend.cpp dense/bias_grad.cpp dense/conv.cpp dense/pass.cpp dense/strided.cpp dense/tiled_matmul.cpp
   dense/weight_grad.cpp dense/window.cpp runtime/machine.cpp runtime/memory.cpp runtime/parallel.cpp runtime/pool.cpp
   simd/instruction_sets.cpp sparse/bias_grad.cpp sparse/conv.cpp sparse/conv_map.cpp sparse/depthwise.cpp
-  sparse/directory.cpp sparse/reached_sites.cpp sparse/sort.cpp sparse/submanifold_map.cpp sparse/tile_writer.cpp
-  sparse/voxelize.cpp sparse/weight_grad.cpp)
+  sparse/directory.cpp sparse/norm.cpp sparse/reached_sites.cpp sparse/sort.cpp sparse/submanifold_map.cpp
+  sparse/tile_writer.cpp sparse/voxelize.cpp sparse/weight_grad.cpp)
 
 # Compiles simd/simd.cpp into the namespace `name`, with the flags that follow.
 function(tapconv_add_instruction_set name)

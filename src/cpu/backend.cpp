@@ -11,6 +11,7 @@
 #include "cpu/simd/instruction_sets.h"
 #include "cpu/sparse/depthwise.h"
 #include "cpu/sparse/map.h"
+#include "cpu/sparse/norm.h"
 #include "cpu/sparse/operations.h"
 
 namespace tapconv {
@@ -150,6 +151,7 @@ detail::Backend make_backend() {
   backend.add(run_conv, run_conv_grads, run_dense_conv, run_kernel_names, run_scan_coords, run_reached_sites,
               run_submanifold_map, run_conv_map, run_transpose, run_count_pairs, run_conv_bias_grad,
               run_dense_conv_grads, run_dense_kernel, run_tiled_matmul, run_voxelize);
+  backend.add(run_batch_norm, run_batch_norm_grads, run_layer_norm, run_layer_norm_grads);
   add_generic_jobs(backend);
   return backend;
 }

@@ -12,6 +12,7 @@
 #include "cuda/gemm/tiled/tiled_matmul.h"
 #include "cuda/maps/map.h"
 #include "cuda/maps/voxelize.h"
+#include "cuda/norm/norm.h"
 #include "cuda/support/machine.h"
 #include "cuda/support/sums.h"
 #include "tapconv/runtime.h"
@@ -106,6 +107,7 @@ detail::Backend make_backend() {
   backend.add(run_conv, run_conv_grads, run_dense_conv, run_kernel_names, run_scan_coords, run_reached_sites,
               run_submanifold_map, run_conv_map, run_transpose, run_count_pairs, run_conv_bias_grad,
               run_dense_conv_grads, run_dense_kernel, run_tiled_matmul, run_voxelize);
+  backend.add(run_batch_norm, run_batch_norm_grads, run_layer_norm, run_layer_norm_grads);
   add_generic_jobs(backend);
   return backend;
 }

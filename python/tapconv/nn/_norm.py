@@ -5,6 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tapconv._arguments import autocast_dtype, may_autocast
+from tapconv._backends.pytorch.sums import sum_dtype
+from tapconv._ops.batch_norm import BatchNorm as _Options
+from tapconv._ops.batch_norm import batch_norm
+from tapconv._ops.epilogue import NO_EPILOGUE
+from tapconv._ops.layer_norm import layer_norm
 from tapconv._ops.reduce import Links, gather, reduce
 from tapconv._tensor import SparseTensor, require_sparse
 from tapconv._tracing import is_tracing
@@ -20,10 +26,14 @@ class BatchNorm(torch.nn.BatchNorm1d, SparseModule):
             if not self.training and self.track_running_stats:
                 return x.with_features(super().forward(torch.nn.functional.pad(x.features, (0, 0, 0, 2)))[:-2])
             torch._check(x.features.shape[0] > 1, lambda: "a compiled batch norm needs two rows or more to train")
-        elif not len(x.sites):  # PyTorch would count this batch, which dilutes a cumulative average.
-            features = torch.nn.functional.batch_norm(x.features, None, None, self.weight, self.bias, training=True)
-            return x.with_features(features)
-        return x.with_features(super().forward(x.features))
+            return x.with_features(super().forward(x.features))
+        mean, variance, training = self.running_mean, self.running_var, self.training
+        if training and not self.track_running_stats:
+            mean = variance = None
+        batches = self.num_batches_tracked if training and self.track_running_stats else None
+        momentum = self.momentum or (None if self.momentum is None and batches is not None else 0.0)
+        norm = _Options(mean, variance, batches, training or mean is None, momentum, self.eps)
+        return SparseTensor._on(x._sites, batch_norm(x._features, self.weight, self.bias, None, norm, NO_EPILOGUE))
 
 
 class SyncBatchNorm(torch.nn.SyncBatchNorm, SparseModule):
@@ -50,7 +60,13 @@ class LayerNorm(torch.nn.LayerNorm, SparseModule):
 
     def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
         require_sparse(x)
-        return x.with_features(super().forward(x.features))
+        features = x._features
+        if is_tracing() or self.normalized_shape != features.shape[1:]:
+            return x.with_features(super().forward(features))
+        # PyTorch's autocast runs a layer norm in float32, except on the CPU.
+        widens = may_autocast(features) and not features.is_cpu and autocast_dtype(features.device) is not None
+        dtype = sum_dtype(features.dtype) if widens else features.dtype
+        return SparseTensor._on(x._sites, layer_norm(features, self.weight, self.bias, self.eps, NO_EPILOGUE, dtype))
 
 
 class GroupNorm(torch.nn.GroupNorm, SparseModule):

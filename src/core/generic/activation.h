@@ -46,6 +46,33 @@ struct Activator {
     }
   }
 
+  /// Calls `body(chain)` unless there is no activation. `chain(grad, x)` is `grad` times the derivative at `x`.
+  template <class Body>
+  constexpr void visit_derivative(Body body) const {
+    if (kind == Activation::kRelu) body([]<class T>(T grad, T x) { return x <= 0 ? T{} : grad; });
+    if (kind == Activation::kLeakyRelu)
+      body([this]<class T>(T grad, T x) { return x > 0 ? grad : grad * static_cast<T>(slope); });
+    if (kind == Activation::kSilu) body([]<class T>(T grad, T x) { return grad * gated_slope(x, x); });
+    if (kind == Activation::kGelu) {
+      body([]<class T>(T grad, T x) {
+        return grad * (std::erfc(x * T{-0.70710678118654752}) / 2 + x * std::exp(-x * x / 2) * T{0.39894228040143268});
+      });
+    }
+    if (kind == Activation::kGeluTanh) {
+      body([]<class T>(T grad, T x) {
+        const T linear = T{1.5957691216057308} * x;
+        return grad * gated_slope(linear * (1 + T{0.044715} * x * x), linear * (1 + T{3 * 0.044715} * x * x));
+      });
+    }
+  }
+
+  /// The derivative of `x * sigmoid(u)`, given `u` and `x` times the derivative of `u`.
+  template <class T>
+  static constexpr T gated_slope(T u, T growth) {
+    const T gate = 1 / (1 + std::exp(-u));
+    return gate * (1 + growth * (1 - gate));
+  }
+
   /// Whether `kind` is one of the enumerators.
   [[nodiscard]] bool is_known() const {
     bool known = kind == Activation::kNone;

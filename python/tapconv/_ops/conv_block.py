@@ -1,0 +1,62 @@
+"""A convolution, its batch norm, a residual and an activation as one autograd node, which saves the host's time."""
+
+from typing import Any
+
+from torch import Tensor, enable_grad
+from torch.autograd import Function
+
+from tapconv import _core
+from tapconv._ops.batch_norm import BatchNorm, backward_from, batch_norm, forward_to_save
+from tapconv._ops.conv import Layer, conv, conv_grads, native_conv
+from tapconv._ops.conv_derivatives import GradSpecs
+from tapconv._ops.epilogue import NO_EPILOGUE, Epilogue
+from tapconv._ops.norms import is_native, needs_formula, quick_apply
+from tapconv._ops.operation import is_recorded
+
+
+def conv_block(
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    norm_weight: Tensor | None,
+    norm_bias: Tensor | None,
+    residual: Tensor | None,
+    layer: Layer,
+    norm: BatchNorm,
+    epilogue: Epilogue,
+) -> Tensor:
+    """`activation(norm(conv(input)) + residual)`, for training and inference."""
+    if type(layer.map) is not _core.Map or not is_native("batch_norm", input, norm_weight):
+        sums = conv(input, weight, bias, None, layer, NO_EPILOGUE)
+        return batch_norm(sums, norm_weight, norm_bias, residual, norm, epilogue)
+    if is_recorded((weight, input, bias, norm_weight, norm_bias, residual)):
+        return _apply(input, weight, bias, norm_weight, norm_bias, residual, layer, norm, epilogue)
+    sums = native_conv(input, weight, bias, None, layer, NO_EPILOGUE)
+    return _core.batch_norm(sums, norm_weight, norm_bias, residual, norm, epilogue, False, True)[0]
+
+
+class _ConvBlock(Function):
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Tensor:
+        norm_weight, norm_bias, residual, ctx.layer, norm, epilogue = rest
+        sums = native_conv(input, weight, bias, None, ctx.layer, NO_EPILOGUE)
+        output, saved = forward_to_save(ctx, sums, norm_weight, norm_bias, residual, norm, epilogue)
+        ctx.save_for_backward(input, weight, bias, *saved)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        input, weight, bias, *saved = ctx.saved_tensors
+        needs = ctx.needs_input_grad
+        through = needs[0] or needs[1] or needs[2]
+        if needs_formula(grad):  # The saved sums have no history.
+            with enable_grad():
+                saved[0] = conv(input, weight, bias, None, ctx.layer, NO_EPILOGUE)
+        grad, *norm_grads = backward_from(ctx, saved, grad, (through, *needs[3:6]))
+        specs = GradSpecs(weight.shape, weight.dtype, bias.dtype if needs[2] else None)
+        factors = input if needs[1] else None, weight if needs[0] else None
+        grads = conv_grads(grad, *factors, ctx.layer, specs) if through else (None,) * 3
+        return *grads, *norm_grads, None, None, None
+
+
+_apply = quick_apply(_ConvBlock)
