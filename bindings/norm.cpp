@@ -81,6 +81,34 @@ Gradients batch_backward(const Tensor& input, const Tensor& weight, const Tensor
   return results;
 }
 
+/// The running mean and variance, the weight, the bias, the bias of the layer before, and eps.
+using FoldFields =
+    std::tuple<Tensor, Tensor, std::optional<Tensor>, std::optional<Tensor>, std::optional<Tensor>, double>;
+
+std::vector<Tensor> fold(const std::vector<FoldFields>& fields) {
+  if (fields.empty()) return {};
+  std::vector<Operand> held;
+  held.reserve(5 * fields.size());
+  const auto hold = [&](const Tensor& tensor, const char* name) {
+    return held.emplace_back(to_operand(tensor, name)).view;
+  };
+  const auto hold_any = [&](const std::optional<Tensor>& tensor, const char* name) {
+    return tensor && !tensor->is_none() ? std::optional(hold(*tensor, name)) : std::nullopt;
+  };
+  std::vector<NormToFold> norms;
+  std::vector<Tensor> results;
+  for (const auto& [mean, variance, weight, bias, input_bias, eps] : fields) {
+    const RunningStatistics running{hold(mean, "running_mean"), hold(variance, "running_var")};
+    const DType dtype = running.mean.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+    results.push_back(new_empty(held.back(), {running.mean.shape.volume(), 2}, dtype));
+    norms.push_back({{{hold_any(weight, "weight"), hold_any(bias, "bias"), eps}, running},
+                     hold_any(input_bias, "input_bias"),
+                     to_view(results.back(), "result")});
+  }
+  run(norms.front().result.device, fold_batch_norms, norms);
+  return results;
+}
+
 Results layer_forward(const Tensor& input, const Tensor& weight, const Tensor& bias, double eps,
                       const EpilogueFields& epilogue, const TorchDType& dtype, bool saves) {
   const Operands operands(input, weight, bias, nb::none());
@@ -111,6 +139,7 @@ void bind_norm(nb::module_& module) {
   module.def("batch_norm_grads", batch_backward, "input"_a, "weight"_a.none(), "bias"_a.none(), "residual"_a.none(),
              "output"_a.none(), "statistics"_a, "output_grad"_a, "training"_a, "epilogue"_a, "wanted"_a,
              "Returns the `wanted` gradients among those of the input, the weight, the bias and the residual.");
+  module.def("fold_batch_norms", fold, "norms"_a, "Returns a `norm` for `conv` from each.");
   module.def("layer_norm", layer_forward, "input"_a, "weight"_a.none(), "bias"_a.none(), "eps"_a, "epilogue"_a,
              "dtype"_a, "saves"_a, "Returns what `batch_norm` does.");
   module.def("layer_norm_grads", layer_backward, "input"_a, "weight"_a.none(), "bias"_a.none(), "statistics"_a,

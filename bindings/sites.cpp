@@ -47,15 +47,20 @@ void bind_sites(nb::module_& module) {
       "first"_a, "second"_a, "For CPU tensors. It takes a fraction of the time of `torch.equal`.");
 
   module.def(
-      "reached_sites",
-      [](const Tensor& coords, const Extents& grid, const GeometryFields& fields, BatchSize batch_size) {
-        const Sites sites = to_sites(coords, grid);
-        const Geometry geometry = to_geometry(fields);
-        const Shape output = output_grid(sites.grid, geometry);
-        const Array reached = run_for_tensors(sites.coords.device, reached_sites, sites, geometry, batch_size);
-        return std::tuple(to_tensor(reached), Extents(output.begin(), output.end()));
+      "reached_levels",
+      [](const Tensor& coords, const std::vector<std::pair<Extents, GeometryFields>>& fields, BatchSize batch_size,
+         bool check) {
+        const View view = to_view(coords, "coords");
+        std::vector<Level> levels;
+        levels.reserve(fields.size());
+        for (const auto& [grid, geometry] : fields) levels.push_back({Shape(grid), to_geometry(geometry)});
+        std::vector<Tensor> results;
+        for (const Array& level : run_for_tensors(view.device, reached_levels, view, levels, batch_size, check)) {
+          results.push_back(to_tensor(level));
+        }
+        return results;
       },
-      "coords"_a, "grid"_a, "geometry"_a, "batch_size"_a.none(), "Returns the coordinates and their grid.");
+      "coords"_a, "levels"_a, "batch_size"_a.none(), "check"_a, "A level is its input's grid and its geometry.");
 
   nb::class_<Map>(module, "Map", nb::is_final())
       .def_prop_ro("input_rows", &Map::input_rows)

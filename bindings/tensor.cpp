@@ -204,8 +204,7 @@ Tensor new_empty(const Operand& like, const Shape& shape, std::optional<DType> d
     strides[axis] = stride;
     stride *= std::max<std::int64_t>(shape[axis], 1);
   }
-  return Tensor(
-      torch.empty_on_gpu(to_tuple(shape), to_tuple(std::span(strides).first(shape.rank())), type));
+  return Tensor(torch.empty_on_gpu(to_tuple(shape), to_tuple(std::span(strides).first(shape.rank())), type));
 }
 
 nb::handle to_torch(DType dtype) {

@@ -53,7 +53,8 @@ struct Operand {
 
 /// Views a tensor if it is contiguous and of any given `dtype`, and otherwise a copy that is.
 Operand to_operand(nb::handle tensor, const char* name, std::optional<DType> dtype = {});
-inline std::optional<Operand> to_optional_operand(nb::handle tensor, const char* name, std::optional<DType> dtype = {}) {
+inline std::optional<Operand> to_optional_operand(nb::handle tensor, const char* name,
+                                                  std::optional<DType> dtype = {}) {
   return tensor.is_none() ? std::nullopt : std::optional(to_operand(tensor, name, dtype));
 }
 inline std::optional<View> view_of(const std::optional<Operand>& operand) {

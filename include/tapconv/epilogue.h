@@ -1,6 +1,6 @@
 // What a sparse or dense convolution does to its sums before it rounds them:
 //
-//     output = activation(bias + sum + residual)
+//     output = activation(norm(bias + sum) + residual)
 #pragma once
 
 #include <cstdint>
@@ -25,6 +25,8 @@ struct Epilogue {
   std::optional<View> residual{};  ///< Of the output's shape, dtype and layout.
   Activation activation = Activation::kNone;
   double slope = 0.01;  ///< The factor by which a leaky ReLU multiplies negative values.
+  /// A batch norm as `fold_batch_norms` gives it. Only a sparse convolution of one group takes one.
+  std::optional<View> norm{};
 };
 
 }  // namespace tapconv

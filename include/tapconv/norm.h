@@ -9,6 +9,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "tapconv/context.h"
 #include "tapconv/epilogue.h"
@@ -25,7 +26,7 @@ struct Affine {
 /// A batch norm's moving averages. Training updates them, unless there are no rows.
 struct RunningStatistics {
   View mean, variance;
-  std::optional<View> batches{};        ///< An int64 scalar that counts the updates.
+  std::optional<View> batches{};         ///< An int64 scalar that counts the updates.
   std::optional<double> momentum = 0.1;  ///< The share of each batch. Without it all `batches` have equal shares.
 };
 
@@ -39,6 +40,17 @@ struct BatchNorm {
 /// dtype of the sums: [2, channels], the mean and then the reciprocal of the standard deviation.
 void batch_norm(const Context& context, const View& input, const View& output, const BatchNorm& norm,
                 const Epilogue& epilogue = {}, const std::optional<View>& statistics = {});
+
+/// A batch norm in inference, with the bias of any layer before it.
+struct NormToFold {
+  BatchNorm norm;
+  std::optional<View> input_bias;
+  View result;  ///< [channels, 2] in the dtype of the sums: the factor of each channel, and then its addend.
+};
+
+/// Reduces batch norms to what a convolution's `Epilogue` applies. One launch serves a whole network, so that it can be
+/// repeated on every call, and no result outlives a change to the parameters. The results have one dtype and device.
+void fold_batch_norms(const Context& context, std::span<const NormToFold> norms);
 
 /// Over the channels of each row. `output` may have another dtype than `input`, and the epilogue has no residual.
 /// `statistics` is as above, but [2, rows].

@@ -4,7 +4,9 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <utility>
+#include <vector>
 
 #include "tapconv/context.h"
 #include "tapconv/view.h"
@@ -54,6 +56,18 @@ Shape output_grid(const Shape& input_grid, const Geometry& geometry);
 /// samples beyond the limit reach no sites.
 Array reached_sites(const Context& context, const Sites& input, const Geometry& geometry,
                     std::optional<std::int64_t> batch_size = {});
+
+/// A layer that creates sites, and the grid of its input.
+struct Level {
+  Shape input_grid;
+  Geometry geometry;
+};
+
+/// `reached_sites` for a chain of layers, each of which takes the sites of the one before. With `check`, it also does
+/// the work of `check_sites` on `coords`. On a GPU all of that waits for the stream once, except that a level waits
+/// again if its grid is too large for a bitmap and an input can reach several of its sites.
+std::vector<Array> reached_levels(const Context& context, const View& coords, std::span<const Level> levels,
+                                  std::optional<std::int64_t> batch_size = {}, bool check = false);
 
 namespace detail {
 struct MapData;

@@ -6,6 +6,7 @@ from tapconv import compat, functional, nn
 from tapconv._backends.choice import conv_backend, set_conv_backend
 from tapconv._core import __version__
 from tapconv._graph import migration as _migration  # noqa: F401 (It registers the operators of stored programs.)
+from tapconv._graph.compile import compile, explain
 from tapconv._graph.fuse import fuse
 from tapconv._settings import set_attn_backend, set_debug
 from tapconv._sites import Sites
@@ -17,7 +18,9 @@ __all__ = [
     "SparseTensor",
     "__version__",
     "compat",
+    "compile",
     "conv_backend",
+    "explain",
     "functional",
     "fuse",
     "nn",

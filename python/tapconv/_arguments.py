@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from tapconv._core import MAX_CHANNELS, MAX_ROWS
 from tapconv._tracing import is_tracing
@@ -46,9 +47,14 @@ def autocast(tensor: Tensor) -> Tensor:
     return tensor.to(dtype) if dtype and tensor.is_floating_point() and tensor.dtype is not torch.float64 else tensor
 
 
+def _index(value: int) -> int:
+    """`operator.index` would make a constant of a traced integer."""
+    return value if type(value) is int else operator.index(value)
+
+
 def positive_int(value: int, name: str, limit: int, allow_zero: bool = False) -> int:
     try:
-        result = operator.index(value)
+        result = _index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, not {value!r}") from None
     if result < (0 if allow_zero else 1):
@@ -64,7 +70,7 @@ def checked_groups(groups: int) -> int:
 
 def positive_ints(values: Iterable[int], name: str, allow_zero: bool = False) -> tuple[int, ...]:
     try:
-        result = tuple(map(operator.index, values))
+        result = tuple(map(_index if is_dynamo_compiling() else operator.index, values))
     except TypeError:
         raise TypeError(f"{name} must hold integers, not {values!r}") from None
     if result and min(result) < (0 if allow_zero else 1):

@@ -12,7 +12,7 @@ from tapconv._backends.choice import is_capturing
 from tapconv._grid import Geometry, Grid, Pairing
 from tapconv._ops.cache import Copy, cache_of, unchanged
 from tapconv._ops.maps import strided_map, submanifold_map
-from tapconv._ops.reached_sites import reached_sites
+from tapconv._ops.reached_sites import reached_levels, reached_sites
 from tapconv._ops.schema import Map
 from tapconv._ops.sites import own_sites, shifted, shifted_coords
 from tapconv._tracing import is_tracing, is_watched, untraced
@@ -163,24 +163,20 @@ class Sites:
 
     def _reached(self, geometry: Geometry) -> "Sites":
         """The sites that a layer of this geometry creates. Finding them waits for the GPU once."""
-        if is_tracing():
-            return self._create(geometry)
-        cache = cache_of(self._coords)
-        sites: Sites | None = cache.find(cache.entries, geometry)
-        # A change to an earlier result's coordinates is that result's affair alone.
-        if sites is not None and not ((theirs := cache_of(sites._coords)).copies and theirs.is_changed()):
-            return sites
-        if cache.is_capturing():
-            raise RuntimeError(
-                "a layer that creates sites must read back their count, which a CUDA graph cannot capture: "
-                "run it once on the same sites before the capture, or give it its output sites"
-            )
-        return cache.keep(cache.entries, geometry, self._create(geometry))
-
-    def _create(self, geometry: Geometry) -> "Sites":
         grid = _grid.reached(self._grid, geometry)
         shape, _, padded, _ = _grid.pair(self._grid, grid, geometry)
-        return Sites._on(grid, reached_sites(self._grid_coords, shape, padded, self._batch_size), self._batch_size)
+        if is_tracing():
+            return Sites._on(grid, reached_sites(self._coords, shape, padded, self._batch_size), self._batch_size)
+        [coords] = reached_levels(self._coords, [(shape, padded)], self._batch_size)
+        cache = cache_of(self._coords)
+        sites: Sites | None = cache.find(cache.entries, geometry)
+        if sites is not None and sites._coords is coords:
+            return sites
+        return cache.keep(cache.entries, geometry, Sites._on(grid, coords, self._batch_size))
+
+    def _is(self, other: "Sites") -> bool:
+        """A compiled model makes several objects of sites that an eager one would share."""
+        return self is other or (self._coords is other._coords and self._grid == other._grid)
 
 
 torch.serialization.add_safe_globals([Sites])

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -16,6 +17,23 @@ _T = TypeVar("_T")
 
 _MODES = torch._C._TorchDispatchModeKey
 is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)  # PyTorch is retiring TorchScript.
+# None unless Dynamo is on the lookout for frames to compile.
+_frame_callback = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", lambda: True)
+
+
+class _Thread(threading.local):
+    compiles_model = False
+
+
+this_thread = _Thread()
+
+
+def is_compiling_model() -> bool:
+    """Whether the tracer at work is that of `tapconv.compile`, whose graphs run eagerly and so may hold more."""
+    return this_thread.compiles_model
+
+
+is_compiling_model._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_watched() -> bool:
@@ -49,16 +67,30 @@ def may_need_gradient(tensor: torch.Tensor) -> bool:
     return torch.compiler.is_exporting() if is_dynamo_compiling() else is_watched()
 
 
-def untraced(function: Callable[_P, _T]) -> Callable[_P, _T]:
+def untraced(function: Callable[_P, _T], in_models: bool = True) -> Callable[_P, _T]:
     """`torch.compiler.disable`, except that it does not import Dynamo, which takes seconds."""
     disabled = _disable_dynamo(lambda *args, **kwargs: function(*args, **kwargs))  # It cannot mark a bound method.
 
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        if is_dynamo_compiling():
+            return (disabled if in_models or not is_compiling_model() else function)(*args, **kwargs)
         # Dynamo may have skipped this frame, and would still compile the next.
-        return (disabled if is_dynamo_compiling() or "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+        return (disabled if "torch._dynamo" in sys.modules and _frame_callback() else function)(*args, **kwargs)
 
     return call
+
+
+def traced_only_in_models(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """For an adapter's layer, which `tapconv.compile` traces and `torch.compile` does not."""
+    return untraced(function, in_models=False)
+
+
+def may_have_rows(tensor: torch.Tensor) -> bool:
+    """A tracer may not know how many sites a layer has created. It then goes on as if there were some."""
+    if is_dynamo_compiling():
+        return torch.fx.experimental.symbolic_shapes.guard_or_true(tensor.shape[0] != 0)
+    return tensor.shape[0] != 0
 
 
 def memoized(function: Callable[..., _T]) -> Callable[..., _T]:

@@ -69,8 +69,16 @@ void check_channel_limit(const char* name, std::int64_t channels) {
   require(channels <= kMaxChannels, name, " has ", channels, " channels, but the limit is ", kMaxChannels);
 }
 
-void check_epilogue(const Epilogue& epilogue, const Argument& output) {
+void check_epilogue(const Epilogue& epilogue, const Argument& output, bool takes_norm) {
   require(Activator(epilogue).is_known(), "unknown activation ", static_cast<int>(epilogue.activation));
+  if (epilogue.norm) {
+    require(takes_norm, "only a sparse convolution of one group takes a folded norm");
+    const DType sums = output.view.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+    check_array({"norm", *epilogue.norm}, sums, {output.view.shape[1], 2}, output);
+    require(reinterpret_cast<std::uintptr_t>(epilogue.norm->data) % (std::uintptr_t{2} * size_of(sums)) == 0,
+            "norm must be aligned to its rows");
+    check_apart(output, {"norm", *epilogue.norm});
+  }
   if (!epilogue.residual) return;
   const Argument residual{"residual", *epilogue.residual};
   check_like(residual, output);

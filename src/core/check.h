@@ -57,7 +57,7 @@ void check_array(const Argument& argument, DType dtype, const Shape& shape, cons
 
 void check_channel_limit(const char* name, std::int64_t channels);
 
-void check_epilogue(const Epilogue& epilogue, const Argument& output);
+void check_epilogue(const Epilogue& epilogue, const Argument& output, bool takes_norm = false);
 
 /// Checks the `kernel` and `splits` of an operation's options. The meta device stands for any, so it takes any kernel.
 void check_kernel_choice(Device device, std::string_view kernel, int splits);

@@ -33,6 +33,8 @@ struct Grid {
   Axes extent{1, 1, 1, 1};
   std::int64_t samples = 0;  ///< Sample indices lie below this, which keeps every cell below `kMaxCells`.
 
+  [[nodiscard]] constexpr std::int64_t cells() const { return samples * extent[0] * extent[1] * extent[2] * extent[3]; }
+
   /// Reads one row of coordinates.
   template <class Index>
   [[nodiscard]] constexpr Site locate(const Index* coords) const {

@@ -19,13 +19,21 @@ struct ScanCoords {
   const Grid& grid;
 };
 
-/// Both grids have the same `samples`. More than `kMaxRows` sites throw `std::invalid_argument`.
+/// A checked `Level`. Both grids have the same `samples`.
+struct SiteStep {
+  Grid input, output;
+  Stencil stencil;
+};
+
+/// All `steps` together create no more than `kMaxRows` sites.
 struct ReachedSites {
   static constexpr std::string_view kName = "reached_sites";
-  using Result = Array;
-  const SiteSet& input;
-  const Grid& output_grid;
-  const Stencil& stencil;
+  struct Result {
+    std::vector<Array> levels;  ///< Of the first step, and of as many more as cost the back end no further wait.
+    bool all_inside = false;    ///< Whether the back end saw that all `coords` lie in their grid.
+  };
+  const View& coords;
+  std::span<const SiteStep> steps;
 };
 
 struct SubmanifoldMap {
@@ -88,6 +96,12 @@ struct BatchNormForward {
   const BatchNorm& norm;
   const Epilogue& epilogue;
   const std::optional<View>& statistics;
+};
+
+/// There is at least one norm, and each has running statistics.
+struct FoldBatchNorms {
+  static constexpr std::string_view kName = "fold_batch_norms";
+  std::span<const NormToFold> norms;
 };
 
 struct LayerNormForward {

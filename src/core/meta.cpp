@@ -49,8 +49,8 @@ Shape kernel_of(const Stencil& stencil, const Grid& grid) {
   return Shape(std::span(extents).last(grid.dimensions));
 }
 
-Array run_reached_sites(const Context& /*context*/, Device /*device*/, const ReachedSites& job) {
-  return meta_array(DType::kInt32, {0, job.input.coords.shape[1]});
+ReachedSites::Result run_reached_sites(const Context& /*context*/, Device /*device*/, const ReachedSites& job) {
+  return {{meta_array(DType::kInt32, {0, job.coords.shape[1]})}};
 }
 
 std::shared_ptr<const MapData> run_submanifold_map(const Context& /*context*/, Device device,
@@ -83,7 +83,8 @@ Backend make_backend() {
   Backend backend;
   add_jobs<Skipper>(backend, JobList<KernelNames, ScanCoords, CountPairs, Conv, ConvBackward, ConvBiasGrad, DenseConv,
                                      DenseConvBackward, DenseKernelName, TiledMatmul>{});
-  add_jobs<Skipper>(backend, JobList<BatchNormForward, BatchNormBackward, LayerNormForward, LayerNormBackward>{});
+  add_jobs<Skipper>(
+      backend, JobList<BatchNormForward, BatchNormBackward, FoldBatchNorms, LayerNormForward, LayerNormBackward>{});
   backend.add(run_reached_sites, run_submanifold_map, run_conv_map, run_transpose, run_voxelize);
   add_generic_jobs<Runner>(backend);
   return backend;

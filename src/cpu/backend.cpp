@@ -58,8 +58,10 @@ CoordsScan run_scan_coords(const Context& /*context*/, Device /*device*/, const 
   return coords.dtype == DType::kInt32 ? scan_rows<std::int32_t>(coords, grid) : scan_rows<std::int64_t>(coords, grid);
 }
 
-Array run_reached_sites(const Context& context, Device /*device*/, const detail::ReachedSites& job) {
-  return reached_sites(context, job.input, job.output_grid, job.stencil);
+detail::ReachedSites::Result run_reached_sites(const Context& context, Device /*device*/,
+                                               const detail::ReachedSites& job) {
+  const auto& [input, output, stencil] = job.steps.front();
+  return {{reached_sites(context, {job.coords, input}, output, stencil)}};
 }
 
 std::shared_ptr<const detail::MapData> run_submanifold_map(const Context& context, Device /*device*/,
@@ -151,7 +153,7 @@ detail::Backend make_backend() {
   backend.add(run_conv, run_conv_grads, run_dense_conv, run_kernel_names, run_scan_coords, run_reached_sites,
               run_submanifold_map, run_conv_map, run_transpose, run_count_pairs, run_conv_bias_grad,
               run_dense_conv_grads, run_dense_kernel, run_tiled_matmul, run_voxelize);
-  backend.add(run_batch_norm, run_batch_norm_grads, run_layer_norm, run_layer_norm_grads);
+  backend.add(run_batch_norm, run_batch_norm_grads, run_fold_batch_norms, run_layer_norm, run_layer_norm_grads);
   add_generic_jobs(backend);
   return backend;
 }

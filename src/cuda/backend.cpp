@@ -11,6 +11,7 @@
 #include "cuda/conv/sparse_conv.h"
 #include "cuda/gemm/tiled/tiled_matmul.h"
 #include "cuda/maps/map.h"
+#include "cuda/maps/reached.h"
 #include "cuda/maps/voxelize.h"
 #include "cuda/norm/norm.h"
 #include "cuda/support/machine.h"
@@ -33,9 +34,9 @@ detail::CoordsScan run_scan_coords(const Context& context, Device device, const 
   return cuda::scan_coords(queue, job.coords, job.grid);
 }
 
-Array run_reached_sites(const Context& context, Device device, const detail::ReachedSites& job) {
+detail::ReachedSites::Result run_reached_sites(const Context& context, Device device, const detail::ReachedSites& job) {
   Queue queue(context, device);
-  return cuda::reached_sites(queue, job.input, job.output_grid, job.stencil);
+  return cuda::reached_sites(queue, job);
 }
 
 std::shared_ptr<const detail::MapData> run_submanifold_map(const Context& context, Device device,
@@ -107,7 +108,7 @@ detail::Backend make_backend() {
   backend.add(run_conv, run_conv_grads, run_dense_conv, run_kernel_names, run_scan_coords, run_reached_sites,
               run_submanifold_map, run_conv_map, run_transpose, run_count_pairs, run_conv_bias_grad,
               run_dense_conv_grads, run_dense_kernel, run_tiled_matmul, run_voxelize);
-  backend.add(run_batch_norm, run_batch_norm_grads, run_layer_norm, run_layer_norm_grads);
+  backend.add(run_batch_norm, run_batch_norm_grads, run_fold_batch_norms, run_layer_norm, run_layer_norm_grads);
   add_generic_jobs(backend);
   return backend;
 }

@@ -55,6 +55,8 @@ def is_capturing(device: torch.device) -> bool:
     """Whether the device's current stream is being captured in a CUDA graph."""
     if device.type != "cuda":
         return False
+    if not torch._C._cuda_getCurrentRawStream(device.index):  # The default stream cannot be captured.
+        return False
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
 

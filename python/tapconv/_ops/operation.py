@@ -28,7 +28,7 @@ from tapconv._backends.choice import choice_for
 from tapconv._backends.pytorch.pairs import PairMap
 from tapconv._ops.cache import unchanged
 from tapconv._ops.schema import NO_MAP, MapNode, Schema, handle_for, map_in, replaced
-from tapconv._tracing import is_jit_tracing, is_watched, untraced
+from tapconv._tracing import is_compiling_model, is_jit_tracing, is_watched, untraced
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -55,6 +55,7 @@ class Operation(Generic[_P, _R]):
             capturable: Whether the CUDA graphs of `torch.compile` may hold it: it never waits and uses no cached map.
         """
         self.name, self.shapes = shapes.__name__, shapes
+        self.__name__ = self.name  # FX calls a node's target by it.
         self._native_name = native_name or self.name
         self._creates_sites = creates_sites
         self._schema = Schema(shapes)
@@ -135,6 +136,10 @@ class Operation(Generic[_P, _R]):
         results = self._native(*arguments)
         return self.shapes(*arguments) if self._creates_sites and device.type == "meta" else results  # type: ignore[call-arg]
 
+    def arguments_from(self, values: Sequence[Any]) -> list[Any]:
+        """The operation's arguments, from those of its operator."""
+        return self._schema.unflatten(values)
+
     def _call_watched(self, arguments: Sequence[Any]) -> Any:
         if is_dynamo_compiling():
             return self._call_operator(arguments)
@@ -202,6 +207,8 @@ def created_rows(like: Tensor, most: Callable[[], int]) -> int:
     shapes = getattr(getattr(like, "fake_mode", None), "shape_env", None)
     if shapes is None:
         return most()
+    if is_compiling_model() and isinstance(like.shape[0], int) and not like.shape[0]:
+        return 0
     # `new_dynamic_size` would have Dynamo break its graph here, unless it was compiling with `fullgraph`.
     rows: int = shapes.create_unbacked_symint()
     sys.modules["torch.fx.experimental.symbolic_shapes"]._constrain_range_for_size(rows, min=0)

@@ -2,15 +2,20 @@
 
 import math
 from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple, SupportsInt, TypeVar
+from typing import Any, ClassVar, NamedTuple, SupportsInt, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from tapconv import _core, functional
+from tapconv import functional
+from tapconv._backends.choice import is_capturing
+from tapconv._grid import from_zero
 from tapconv._holder import FeatureHolder
+from tapconv._ops.indices import NO_VERSION, are_unchanged, follow_indices, indices_from, version_of
+from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor
-from tapconv._tracing import is_tracing, untraced
+from tapconv._tracing import traced_only_in_models
 from tapconv.compat._tables import blank_at, blank_of, neighbor_rows, pair_lists, tap_offsets
 
 _Self = TypeVar("_Self", bound="IndexedTensor")
@@ -25,34 +30,24 @@ class Placement(NamedTuple):
 
     @staticmethod
     def of(x: SparseTensor) -> "Placement":
-        if torch.is_inference_mode_enabled():  # Its tensors do not count their changes.
-            with torch.inference_mode(False):
-                indices = x.sites._grid_coords.clone()
-        else:
-            indices = x.sites._grid_coords.clone()
-        return Placement(indices, indices._version, blank_of(x))
+        indices = indices_from(x._sites._grid_coords)
+        return Placement(indices, version_of(indices), blank_of(x))
 
     def holds(self, x: "IndexedTensor") -> bool:
         """Whether these are still the sites of `x`."""
-        indices, sites = x.indices, self.blank._sites
+        return self.was_of(x) and are_unchanged(self.indices, self.version, self.blank._sites._coords)
+
+    def was_of(self, x: "IndexedTensor") -> bool:
+        """As `holds`, but for any writes to the indices."""
+        sites = self.blank._sites
         return (
-            self.indices is indices
-            and not indices.is_inference()  # A copy that was made in inference mode has no version.
-            and self.version == indices._version
-            and sites.spatial_shape == tuple(x.spatial_shape)
-            and sites.batch_size == x.batch_size
-            # Changes through NumPy or `data` are not counted. On a GPU, looking for them would make every layer wait.
-            and (not indices.is_cpu or is_tracing() or _same(indices, sites._grid_coords))
+            self.indices is x.indices
+            and sites._grid.shape == tuple(x.spatial_shape)
+            and sites._batch_size == x.batch_size
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Placement, (self.indices, -1, self.blank)  # A copy of the indices counts its versions anew.
-
-
-def _same(indices: Tensor, coords: Tensor) -> bool:
-    if indices.dtype is torch.int32 and indices.is_contiguous():
-        return _core.same_bytes(indices, coords)  # `torch.equal` is slow beside a small layer.
-    return torch.equal(indices, coords)
+        return Placement, (self.indices, NO_VERSION, self.blank)  # A copy of the indices counts its versions anew.
 
 
 class IndiceData(NamedTuple):
@@ -101,7 +96,7 @@ class IndiceData(NamedTuple):
         facts: dict[str, tuple[object, object]]
         facts = {name: (getattr(self, name), value) for name, value in geometry.items()}
         facts["spatial_shape"] = self.out_spatial_shape, list(x.spatial_shape)
-        facts["number of rows"] = len(self.output.blank.sites), x.indices.shape[0]
+        facts["number of rows"] = self.output.indices.shape[0], x.indices.shape[0]
         for name, (expected, actual) in facts.items():
             if expected != actual:
                 raise ValueError(f"layers that share indice_key {key!r} differ in {name}: {expected} and {actual}")
@@ -130,6 +125,12 @@ class _Attributes:
 
 
 class IndexedTensor(FeatureHolder):
+    _class_names: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls._class_names = tuple(dir(cls))
+
     def __init__(
         self,
         features: Tensor,
@@ -181,19 +182,28 @@ class IndexedTensor(FeatureHolder):
         return None if key is None else self.indice_dict.get(key)
 
     def replace_feature(self: _Self, feature: Tensor) -> _Self:
+        """As in the libraries themselves, attributes that a client has added are left behind."""
         result = object.__new__(type(self))
-        result.__dict__.update(self.__dict__)  # Dynamo cannot trace a union with `__dict__`.
-        result._features, result.spatial_shape = feature, list(self.spatial_shape)
+        result._features = feature
+        result.indices = self.indices
+        result.spatial_shape = list(self.spatial_shape)
+        result.batch_size = self.batch_size
+        result.grid = self.grid
+        result.indice_dict = self.indice_dict
         return result
 
     def dense(self, channels_first: bool = True) -> Tensor:
         dense = self._native().dense()
         return dense if channels_first else dense.movedim(1, -1).contiguous()
 
+    def __dir__(self) -> list[str]:
+        """OpenPCDet looks here after every layer. The default is slow, and cannot be traced."""
+        return list(self._class_names) if is_dynamo_compiling() else [*self._class_names, *self.__dict__]
+
     def __repr__(self) -> str:
         return f"SparseConvTensor[shape={self._features.shape}]"
 
-    @untraced
+    @traced_only_in_models
     def _native(self) -> SparseTensor:
         return self._placement().blank.with_features(self._features)
 
@@ -203,9 +213,14 @@ class IndexedTensor(FeatureHolder):
         known: Placement | None = getattr(self.indice_dict, "placement", None)
         if known is not None and known.holds(self):
             return known
-        check = not (indices.is_cuda and torch.cuda.is_current_stream_capturing())
-        blank = blank_at(indices, self.spatial_shape, self.batch_size, check)
-        known = Placement.of(blank) if indices.is_inference() else Placement(indices, indices._version, blank)
+        if is_dynamo_compiling():  # Whether the indices have been written to is known only when the graph runs.
+            earlier = (known.blank._sites._coords, known.version) if known is not None and known.was_of(self) else (None, 0)
+            coords = follow_indices(indices, tuple(self.spatial_shape), self.batch_size, True, *earlier)
+            blank = SparseTensor._on(Sites._on(from_zero(self.spatial_shape), coords, self.batch_size), coords[:, :0])
+        else:
+            blank = blank_at(indices, self.spatial_shape, self.batch_size, not is_capturing(indices.device))
+        counts = is_dynamo_compiling() or not indices.is_inference()
+        known = Placement(indices, version_of(indices), blank) if counts else Placement.of(blank)
         if isinstance(self.indice_dict, IndiceDict):
             self.indice_dict.placement = known
         return known
@@ -231,16 +246,17 @@ def submanifold_conv(
     x: _Self, features: Tensor, weight: Tensor, bias: Tensor | None, dilation: list[int], key: Hashable
 ) -> _Self:
     kernel = list(weight.shape[1:-1])
-    if (data := x.find_indice_pair(key)) is not None:
-        if not data.is_subm:
+    data = x.find_indice_pair(key)
+    if data is None or not (data.is_subm and data.ksize == kernel and data.dilation == dilation and data.output.holds(x)):
+        if data is not None and not data.is_subm:
             raise AssertionError(f"indice_key {key!r} belongs to a layer that is not submanifold")
-        data.require_fit(x, key, ksize=kernel, dilation=dilation)
-    if data is None or not data.output.holds(x):  # spconv would use the key's map, even on other indices.
-        placement = x._placement()
+        if data is not None:
+            data.require_fit(x, key, ksize=kernel, dilation=dilation)
+        placement = x._placement()  # spconv would use the key's map, even on other indices.
         padding = [k // 2 * d for k, d in zip(kernel, dilation, strict=True)]
         data = IndiceData(placement, placement, placement.blank, kernel, [1] * len(kernel), padding, dilation, True)
     y = functional.submanifold_conv(data.reached.with_features(features), weight, bias, tuple(dilation))
-    return x._created(y.features, data, key)
+    return x._created(y._features, data, key)
 
 
 def inverse_conv(x: _Self, features: Tensor, weight: Tensor, bias: Tensor | None, key: Hashable) -> _Self:

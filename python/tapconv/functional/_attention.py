@@ -74,7 +74,7 @@ def attention(
     """
     require_sparse(q, "q")
     if isinstance(k, SparseTensor) and isinstance(v, SparseTensor):
-        if k.sites is not v.sites:
+        if not k.sites._is(v.sites):
             raise ValueError("k and v must lie on the same Sites: make v with k.with_features")
         samples = max(q.batch_size, k.batch_size)
         kv_order, kv_offsets = _by_sample(k, samples)

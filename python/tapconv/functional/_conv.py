@@ -157,7 +157,7 @@ def convolve(
 
 def _fits(residual: SparseTensor, sites: Sites, features: Tensor, weight: Tensor) -> bool:
     """Whether the epilogue can add it. Otherwise `add` joins the sites, promotes the dtype or names the fault."""
-    if not isinstance(residual, SparseTensor) or residual._sites is not sites:
+    if not isinstance(residual, SparseTensor) or not residual._sites._is(sites):
         return False
     return residual._features.dtype is features.dtype and residual._features.shape[1] == weight.shape[0]
 

@@ -180,7 +180,7 @@ def _check_operands(tensors: Sequence[SparseTensor]) -> None:
 def _align(tensors: Sequence[SparseTensor]) -> tuple[Sites, list[Tensor]]:
     """Sites that cover all the tensors, and each one's features on them."""
     first = tensors[0]
-    if all(x.sites is first.sites for x in tensors):
+    if all(x.sites._is(first.sites) for x in tensors):
         return first.sites, [x.features for x in tensors]
     grid = _common_grid([x.sites._grid for x in tensors])
     known = [x.sites._batch_size for x in tensors if x.sites._batch_size is not None]

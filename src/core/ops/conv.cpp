@@ -136,7 +136,7 @@ void conv(const Context& context, const Map& map, const View& input, const View&
     check_bias({"bias", *bias}, result);
     check_apart(result, {"bias", *bias});
   }
-  detail::check_epilogue(epilogue, result);
+  detail::check_epilogue(epilogue, result, /*takes_norm=*/options.groups == 1);
   check_options(options, map.device());
   detail::run(context, map.device(), detail::Conv{map.data(), input, weight, bias, output, options, epilogue});
 }

@@ -27,7 +27,7 @@ void check_summable(Arguments arguments, const Shape& shape, const Argument& inp
     if (!view) continue;
     detail::check_floating(name, view->dtype);
     require((view->dtype == DType::kFloat64) == (input.view.dtype == DType::kFloat64), name, " is ", view->dtype,
-            ", but input is ", input.view.dtype);
+            ", but ", input.name, " is ", input.view.dtype);
     check_array({name, *view}, view->dtype, shape, input);
   }
 }
@@ -53,7 +53,7 @@ void check_operands(const Argument& input, const Affine& affine, const Epilogue&
   detail::check_channel_limit(input.name, shape[1]);
   check_summable({{"weight", affine.weight}, {"bias", affine.bias}}, {shape[1]}, input);
   require(affine.eps >= 0, "eps must not be negative, but is ", affine.eps);
-  detail::check_epilogue({{}, epilogue.activation}, input);
+  detail::check_epilogue({.activation = epilogue.activation, .norm = epilogue.norm}, input);
   require(axis == 1 || !epilogue.residual, "a layer norm takes no residual");
   if (epilogue.residual) check_array({"residual", *epilogue.residual}, input.view.dtype, shape, input);
   const DType sums = input.view.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
@@ -103,16 +103,41 @@ void batch_norm(const Context& context, const View& input, const View& output, c
     if (batches) check_array({"batches", *batches}, DType::kInt64, {}, model);
     require(!norm.training || running->momentum || batches, "a cumulative average needs the count of batches");
   }
-  check_all_apart({{"output", output},
-                   {"statistics", statistics},
-                   {"running_mean", mean},
-                   {"running_var", variance},
-                   {"batches", batches}},
-                  {{"input", input.data == output.data ? std::nullopt : std::optional(input)},
-                   {"residual", epilogue.residual}});
+  check_all_apart(
+      {{"output", output},
+       {"statistics", statistics},
+       {"running_mean", mean},
+       {"running_var", variance},
+       {"batches", batches}},
+      {{"input", input.data == output.data ? std::nullopt : std::optional(input)}, {"residual", epilogue.residual}});
   check_all_apart({{"output", output}, {"statistics", statistics}},
                   {{"weight", norm.affine.weight}, {"bias", norm.affine.bias}});
   detail::run(context, input.device, detail::BatchNormForward{input, output, norm, epilogue, statistics});
+}
+
+void fold_batch_norms(const Context& context, std::span<const NormToFold> norms) {
+  if (norms.empty()) return;
+  const Argument model{"the first result", norms.front().result};
+  require(model.view.dtype == DType::kFloat32 || model.view.dtype == DType::kFloat64,
+          "a folded norm must be float32 or float64, not ", model.view.dtype);
+  for (const auto& [norm, input_bias, result] : norms) {
+    if (norm.training || !norm.running) detail::refuse("only a batch norm that uses running statistics can be folded");
+    require(norm.affine.eps >= 0, "eps must not be negative, but is ", norm.affine.eps);
+    detail::check_table({"result", result}, "2");
+    const std::int64_t channels = result.shape[0];
+    detail::check_channel_limit("result", channels);
+    check_array({"result", result}, model.view.dtype, {channels, 2}, model);
+    const std::optional<View> mean = norm.running->mean;
+    const std::optional<View> variance = norm.running->variance;
+    const Arguments operands{{"weight", norm.affine.weight},
+                             {"bias", norm.affine.bias},
+                             {"running_mean", mean},
+                             {"running_var", variance},
+                             {"input_bias", input_bias}};
+    check_summable(operands, {channels}, model);
+    check_all_apart({{"result", result}}, operands);
+  }
+  detail::run(context, model.view.device, detail::FoldBatchNorms{norms});
 }
 
 void layer_norm(const Context& context, const View& input, const View& output, const Affine& affine,
@@ -130,9 +155,9 @@ void batch_norm_grads(const Context& context, const View& input, const View& sta
   check_operands({"input", input}, norm.affine, epilogue, statistics, 1);
   check_grads(input, statistics, output_grad, grads, norm.affine, epilogue, output);
   detail::check_like({"output_grad", output_grad}, {"input", input});
-  detail::run(context, input.device,
-              detail::BatchNormBackward{{input, statistics, output_grad, grads, norm.affine, epilogue, output},
-                                        norm.training});
+  detail::run(
+      context, input.device,
+      detail::BatchNormBackward{{input, statistics, output_grad, grads, norm.affine, epilogue, output}, norm.training});
 }
 
 void layer_norm_grads(const Context& context, const View& input, const View& statistics, const View& output_grad,

@@ -78,6 +78,20 @@ detail::Stencil checked_submanifold_stencil(const Shape& kernel, const Shape& di
   return stencil;
 }
 
+/// The first steps, whose sites together keep within the limit. That is judged by an upper bound, because finding the
+/// true number of sites would run out of memory first.
+std::span<const detail::SiteStep> within_row_limit(std::span<const detail::SiteStep> steps, std::int64_t rows) {
+  std::int64_t total = 0;
+  for (std::size_t index = 0; index < steps.size(); ++index) {
+    rows = std::min(steps[index].output.cells(), rows * steps[index].stencil.reversed().most_sources());
+    total += rows;
+    if (total <= kMaxRows) continue;
+    require(index > 0, "the layer could create ", rows, " sites, but the limit is ", kMaxRows);
+    return steps.first(index);
+  }
+  return steps;
+}
+
 [[noreturn]] void refuse_site(const detail::CoordsScan& scan, const Shape& grid, std::int64_t samples,
                               bool batch_size_given) {
   const Shape site(std::span(scan.bad).first(1 + grid.rank()));
@@ -138,16 +152,29 @@ Shape output_grid(const Shape& input_grid, const Geometry& geometry) {
 
 Array reached_sites(const Context& context, const Sites& input, const Geometry& geometry,
                     std::optional<std::int64_t> batch_size) {
-  detail::SiteSet inputs = checked_map_sites(input, batch_size);
-  const Shape extents = output_grid(input.grid, geometry);
-  detail::Grid grid = checked_grid(extents, batch_size);
-  share_samples(inputs.grid, grid);
-  const detail::Stencil stencil = stencil_of(geometry);
-  // The limit is checked on an upper bound, because finding the true number of sites would run out of memory first.
-  const std::int64_t most =
-      std::min(grid.samples * extents.volume(), input.coords.shape[0] * stencil.reversed().most_sources());
-  require(most <= kMaxRows, "the layer could create ", most, " sites, but the limit is ", kMaxRows);
-  return detail::run(context, input.coords.device, detail::ReachedSites{inputs, grid, stencil});
+  return reached_levels(context, input.coords, std::array{Level{input.grid, geometry}}, batch_size).front();
+}
+
+std::vector<Array> reached_levels(const Context& context, const View& coords, std::span<const Level> levels,
+                                  std::optional<std::int64_t> batch_size, bool check) {
+  require(!levels.empty(), "there must be at least one level");
+  std::vector<detail::SiteStep> steps;
+  for (const auto& [grid, geometry] : levels) {
+    detail::SiteStep& step =
+        steps.emplace_back(checked_map_sites({coords, grid}, batch_size).grid,
+                           checked_grid(output_grid(grid, geometry), batch_size), stencil_of(geometry));
+    share_samples(step.input, step.output);
+  }
+  std::vector<Array> results;
+  while (results.size() < steps.size()) {
+    const View input = results.empty() ? coords : results.back().view;
+    const auto left = std::span<const detail::SiteStep>(steps).subspan(results.size());
+    const auto [found, all_inside] =
+        detail::run(context, coords.device, detail::ReachedSites{input, within_row_limit(left, input.shape[0])});
+    if (check && results.empty() && !all_inside) check_sites(context, {coords, levels[0].input_grid}, batch_size);
+    results.insert(results.end(), found.begin(), found.end());
+  }
+  return results;
 }
 
 Map submanifold_map(const Context& context, const Sites& sites, const Shape& kernel, const Shape& dilation,

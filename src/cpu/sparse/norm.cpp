@@ -127,7 +127,8 @@ struct Normalizer {
 
   /// `normalized` is the row before the weight and the bias, and `weighted` between them. They may be the same array.
   void apply(std::int64_t row, const T* x, T* normalized, T* weighted) const {
-    for (std::int64_t c = 0; c < channels; ++c) normalized[c] = (x[c] - mean[kBatch ? c : row]) * scale[kBatch ? c : row];
+    for (std::int64_t c = 0; c < channels; ++c)
+      normalized[c] = (x[c] - mean[kBatch ? c : row]) * scale[kBatch ? c : row];
     for (std::int64_t c = 0; c < channels; ++c) weighted[c] = normalized[c] * weight[c];
   }
 };
@@ -212,7 +213,29 @@ double row_mean(std::int64_t channels, const Term& term) {
   return sums[0] / static_cast<double>(channels);
 }
 
+template <class T>
+void fold(const NormToFold& job) {
+  const auto& [affine, running, training] = job.norm;
+  if (!running) return;
+  const std::int64_t channels = job.result.shape[0];
+  const auto load = [&](const std::optional<View>& view, T absent = 0) {
+    return RowBuffer<T>::loaded(view, channels, absent);
+  };
+  const std::vector<T> weight = load(affine.weight, 1), bias = load(affine.bias), input_bias = load(job.input_bias);
+  const std::vector<T> mean = load(running->mean), variance = load(running->variance);
+  T* result = job.result.as<T>();
+  for (std::int64_t c = 0; c < channels; ++c) {
+    result[2 * c] = weight[c] / std::sqrt(variance[c] + static_cast<T>(affine.eps));
+    result[2 * c + 1] = (input_bias[c] - mean[c]) * result[2 * c] + bias[c];
+  }
+}
+
 }  // namespace
+
+void run_fold_batch_norms(const Context& /*context*/, Device /*device*/, const detail::FoldBatchNorms& job) {
+  for (const NormToFold& norm : job.norms)
+    norm.result.dtype == DType::kFloat64 ? fold<double>(norm) : fold<float>(norm);
+}
 
 void run_batch_norm(const Context& context, Device /*device*/, const detail::BatchNormForward& job) {
   with_microkernels(instruction_set(), job.input.dtype, [&]<class T>(const Microkernels<T>& kernels) {
@@ -248,7 +271,8 @@ void run_layer_norm(const Context& context, Device /*device*/, const detail::Lay
     normalize(context, kernels, Normalizer<T, false>(job.input.shape, job.affine, statistics), job.input, job.output,
               job.epilogue, [&](std::int64_t row, const T* x) {
                 const double mean = row_mean(channels, [&](std::int64_t c) { return x[c]; });
-                const double variance = row_mean(channels, [&](std::int64_t c) { return (x[c] - mean) * (x[c] - mean); });
+                const double variance =
+                    row_mean(channels, [&](std::int64_t c) { return (x[c] - mean) * (x[c] - mean); });
                 statistics[row] = static_cast<T>(mean);
                 statistics[rows + row] = static_cast<T>(1 / std::sqrt(variance + job.affine.eps));
               });
@@ -291,7 +315,8 @@ void run_layer_norm_grads(const Context& context, Device /*device*/, const detai
         T* values = grad.data();
         std::transform(values, values + shape[1], normalizer.weight.begin(), values, std::multiplies{});
         const auto mean = static_cast<T>(row_mean(shape[1], [&](std::int64_t c) { return values[c]; }));
-        const auto along = static_cast<T>(row_mean(shape[1], [&](std::int64_t c) { return values[c] * normalized[c]; }));
+        const auto along =
+            static_cast<T>(row_mean(shape[1], [&](std::int64_t c) { return values[c] * normalized[c]; }));
         for (std::int64_t c = 0; c < shape[1]; ++c) {
           values[c] = (values[c] - mean - normalized[c] * along) * normalizer.scale[row];
         }

@@ -2,8 +2,10 @@
 // written once.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -21,6 +23,13 @@ class Output {
          const Epilogue& epilogue)
       : kernels_(kernels), matrix_(view, simd), bias_(columns()), activator_(epilogue) {
     if (bias) Matrix<T>(*bias, simd).load(0, {0, columns()}, bias_.data());
+    if (epilogue.norm) {  // The bias joins its addends.
+      const T* pairs = epilogue.norm->as<T>();
+      for (std::int64_t c = 0; c < columns(); ++c) {
+        factors_.push_back(pairs[2 * c]);
+        bias_[c] = bias_[c] * pairs[2 * c] + pairs[2 * c + 1];
+      }
+    }
     if (epilogue.residual) residual_.emplace(*epilogue.residual, simd);
   }
 
@@ -33,6 +42,8 @@ class Output {
 
   /// Applies the epilogue to at most `kBlockColumns` sums, which it may overwrite, and stores the results.
   void store(std::int64_t row, Range columns, T* sums) const {
+    if (!factors_.empty())
+      std::transform(sums, sums + columns.size(), &factors_[columns.begin], sums, std::multiplies{});
     std::array<T, kBlockColumns> stage;
     const T* residual = residual_ ? residual_->read(row, columns, stage.data()) : nullptr;
     T* results = matrix_.converts() ? sums : matrix_.values(row, columns.begin);
@@ -44,7 +55,7 @@ class Output {
  private:
   const Microkernels<T>& kernels_;
   Matrix<T> matrix_;
-  std::vector<T> bias_;
+  std::vector<T> bias_, factors_;
   std::optional<Matrix<T>> residual_;
   detail::Activator activator_;
 };

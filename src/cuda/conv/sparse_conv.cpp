@@ -88,7 +88,10 @@ class SparseProduct {
   }
   [[nodiscard]] bool has_parts() const { return reduction_.has_parts(); }
   void finish(bool pdl_skip_wait = false) const { reduction_.finish(pdl_skip_wait); }
-  void run() { start(), finish(); }
+  void run(const std::optional<View>& norm = {}) {
+    if (norm) problem_.norm = norm->data;
+    start(), finish();
+  }
 
  private:
   static void read(SparseProblem& problem, const Gathered& gathered) {
@@ -207,7 +210,7 @@ void conv(Queue& queue, const DeviceMap& map, const View& input, const View& wei
   if (channelwise) return depthwise(queue, {map.table, {}, rows}, weight, false, packed, output);
   const Planned planned(queue, Product::kFeatures, map.table, input.dtype, input.shape[1], output, options,
                         {.submanifold = map.submanifold});
-  SparseProduct(queue, planned, {map.table, {}, rows}, operands, output, options).run();
+  SparseProduct(queue, planned, {map.table, {}, rows}, operands, output, options).run(epilogue.norm);
 }
 
 void conv_grads(Queue& queue, const DeviceMap& map, const View& input, const View& weight, const View& output_grad,

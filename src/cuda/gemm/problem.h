@@ -111,6 +111,7 @@ struct Problem {
 struct SparseProblem : Problem {
   Table table;
   Repeats repeats;
+  const void* norm = nullptr;  ///< The data of `Epilogue::norm`. Every split multiplies by it, and the first adds.
 };
 
 struct DenseProblem : Problem {

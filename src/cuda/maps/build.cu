@@ -343,15 +343,35 @@ std::shared_ptr<DeviceMap> make_map(const Queue& queue, const Side& side, Buffer
   return map;
 }
 
+__global__ void write_identity(const __grid_constant__ Side side) {
+  const auto slot = static_cast<int>(thread_index());
+  side.outputs[slot] = slot < side.count() ? slot : -1;
+  if (slot % kSlabRows != 0) return;
+  side.masks[slot / kSlabRows] = slot < side.count() ? 1 : 0;
+  side.depths[slot / kSlabRows] = 0;
+}
+
+/// `build` for a submanifold kernel of one tap, through which every row reads itself, wherever its site is.
+Buffer build_identity(Queue& queue, Side& side) {
+  Buffer memory = queue.allocate_arrays([&](Arena& arena) {
+    side.inputs = side.outputs = arena.take<int>(side.slots);
+    side.masks = arena.take<std::uint32_t>(side.slots / kSlabRows);
+    side.depths = arena.take<int>(side.slots / kSlabRows);
+  });
+  queue.launch(write_identity, side.slots, side);
+  return memory;
+}
+
 }  // namespace
 
 std::shared_ptr<const DeviceMap> submanifold_map(Queue& queue, const detail::SiteSet& sites, const Stencil& stencil,
                                                  const MapOptions& options) {
+  const bool is_identity = stencil.taps() == 1 && !options.channelwise;
   SiteIndex index{DeviceSites(sites)};
-  build_indexes(queue, {&index, 1});
+  if (!is_identity) build_indexes(queue, {&index, 1});
   Sides sides{{make_side(index, index, stencil, options, stencil.taps() / 2)}, 1};
-  const Side& side = sides.at[0];
-  Buffer memory = build(queue, sides);
+  Side& side = sides.at[0];
+  Buffer memory = is_identity ? build_identity(queue, side) : build(queue, sides);
   const auto map = make_map(queue, side, std::move(memory));
   map->submanifold = true;
   map->adjoint = adjoint_of(side, side);

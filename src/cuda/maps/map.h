@@ -152,8 +152,6 @@ struct DeviceMap : detail::MapData {
 inline const DeviceMap& device_map(const detail::MapData& map) { return static_cast<const DeviceMap&>(map); }
 
 detail::CoordsScan scan_coords(Queue& queue, const View& coords, const detail::Grid& grid);
-Array reached_sites(Queue& queue, const detail::SiteSet& input, const detail::Grid& output_grid,
-                    const detail::Stencil& stencil);
 std::shared_ptr<const DeviceMap> submanifold_map(Queue& queue, const detail::SiteSet& sites,
                                                  const detail::Stencil& stencil, const MapOptions& options);
 std::shared_ptr<const DeviceMap> conv_map(Queue& queue, const detail::SiteSet& input, const detail::SiteSet& output,

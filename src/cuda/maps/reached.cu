@@ -1,125 +1,237 @@
-// Finds the sites that a layer creates, in lexicographic order.
+// Finds the sites that a chain of layers creates, each level in lexicographic order.
 //
 // There are two methods. Both make a sorted list of words, each with a bit for some of 32 consecutive cells (`Strips`);
 // counting the bits then gives every site its row. For a grid of modest size, that list is a bitmap of the whole grid.
 // In a larger one, every cell that an input reaches is written down and sorted.
+//
+// A level reads its inputs from the strips of the level before, and so need not wait for their count.
+
+#include "cuda/maps/reached.h"
 
 #include <bit>
-#include <numeric>
 
 #include "cuda/maps/lines.cuh"
-#include "cuda/maps/map.h"
 #include "cuda/maps/sort.h"
 
 namespace tapconv::cuda {
 namespace {
 
-struct Reach {
-  DeviceSites input;
-  detail::Grid grid;        ///< Of the output.
-  detail::Stencil stencil;  ///< From the inputs to the outputs.
+using detail::SiteStep;
 
-  template <class Visit>
-  __device__ void for_each_cell(std::int64_t row, Visit visit) const {
-    const detail::Site site = input[row];
-    for_each_line(stencil, grid, site, [&](std::int64_t line, int /*x*/, int /*y*/) {
-      if (line < 0) return;
-      for (int index = 0; index < stencil.size[3]; ++index) {
-        const int position = stencil.source(3, site.position[3], index);
-        if (lies_within(position, grid.extent[3])) visit(static_cast<std::uint64_t>(line + position));
-      }
-    });
-  }
-};
+constexpr int kMostLevels = 8;
+
+/// Calls `visit(cell)` for each output that an input site reaches.
+template <class Visit>
+__device__ void for_each_cell(const SiteStep& step, const detail::Site& site, Visit visit) {
+  const detail::Stencil stencil = step.stencil.reversed();
+  for_each_line(stencil, step.output, site, [&](std::int64_t line, int /*x*/, int /*y*/) {
+    if (line < 0) return;
+    for (int index = 0; index < stencil.size[3]; ++index) {
+      const int position = stencil.source(3, site.position[3], index);
+      if (lies_within(position, step.output.extent[3])) visit(static_cast<std::uint64_t>(line + position));
+    }
+  });
+}
 
 struct Strips {
+  detail::Grid grid;
   int count = 0;
+  int first = 0;  ///< The strips of earlier levels.
+  bool is_bitmap = false;
   std::uint32_t* bitmap = nullptr;
   std::uint64_t* cells = nullptr;  ///< The sorted cells, if there is no bitmap. `kNone` comes last.
 
   static constexpr std::uint64_t kNone = ~0ULL;
 
-  [[nodiscard]] __device__ std::uint64_t first_cell(std::int64_t index) const {
-    return bitmap != nullptr ? index * 32 : cells[index];
-  }
   [[nodiscard]] __device__ std::uint32_t bits(std::int64_t index) const {
-    if (bitmap != nullptr) return bitmap[index];
+    if (is_bitmap) return bitmap[index];
     return cells[index] != kNone && (index == 0 || cells[index - 1] != cells[index]);
+  }
+  /// Writes the coordinates of the lowest of a strip's `bits`.
+  __device__ void write_coords(std::int64_t index, std::uint32_t bits, int* coords) const {
+    grid.write_coords((is_bitmap ? index * 32 : static_cast<std::int64_t>(cells[index])) + __ffs(bits) - 1, coords);
   }
 };
 
-__global__ void mark_bitmap(const __grid_constant__ Reach reach, std::uint32_t* bitmap) {
-  reach.for_each_cell(thread_index(), [&](std::uint64_t cell) { atomicOr(bitmap + cell / 32, 1U << cell % 32); });
-}
+struct Chain {
+  std::array<Strips, kMostLevels> levels;
+  int count = 0;
 
-__global__ void list_cells(const __grid_constant__ Reach reach, std::uint64_t* cells) {
-  std::int64_t place = thread_index();
-  reach.for_each_cell(thread_index(), [&](std::uint64_t cell) {
-    cells[place] = cell;
-    place += reach.input.count;
+  [[nodiscard]] constexpr int strips() const {
+    return count == 0 ? 0 : levels[count - 1].first + levels[count - 1].count;
+  }
+};
+
+/// What the host reads after its wait.
+struct Report {
+  std::array<int, kMostLevels> ends{};  ///< The sites up to the end of each level.
+  bool has_outside = false;
+};
+
+/// The inputs of the first level: a row to a thread.
+struct GivenInputs {
+  DeviceSites sites;
+  Report* report;
+
+  [[nodiscard]] constexpr std::int64_t threads() const { return sites.count; }
+
+  template <class Visit>
+  __device__ void for_each(Visit visit) const {
+    const detail::Site site = sites[thread_index()];
+    if (site.cell >= 0) return visit(site);
+    if (thread_index() < sites.count) report->has_outside = true;
+  }
+};
+
+/// The inputs of a later level. Small bitmaps tend to be full, so several threads share each of their words.
+struct FoundInputs {
+  Strips strips;
+  detail::Grid grid;
+  int sharing_bits =
+      strips.is_bitmap ? std::clamp(19 - static_cast<int>(std::bit_width<unsigned>(strips.count)), 0, 5) : 0;
+
+  [[nodiscard]] constexpr std::int64_t threads() const { return std::int64_t{strips.count} << sharing_bits; }
+
+  template <class Visit>
+  __device__ void for_each(Visit visit) const {
+    if (thread_index() >= threads()) return;
+    const std::int64_t strip = thread_index() >> sharing_bits;
+    const int span = 32 >> sharing_bits;
+    const std::uint32_t own = ~0U >> (32 - span) << threadIdx.x * span % 32;
+    for (std::uint32_t bits = strips.bits(strip) & own; bits != 0; bits &= bits - 1) {
+      int coords[1 + kMaxDimensions];
+      strips.write_coords(strip, bits, coords);
+      visit(grid.locate(coords));
+    }
+  }
+};
+
+template <class Inputs>
+__global__ void mark_bitmap(const __grid_constant__ Inputs inputs, const __grid_constant__ SiteStep step,
+                            std::uint32_t* bitmap) {
+  inputs.for_each([&](const detail::Site& site) {
+    for_each_cell(step, site, [&](std::uint64_t cell) { atomicOr(bitmap + cell / 32, 1U << cell % 32); });
   });
 }
 
-__global__ void count_bits(Strips strips, int* counts) {
-  if (thread_index() < strips.count) counts[thread_index()] = __popc(strips.bits(thread_index()));
+/// A thread must have no more than one input.
+template <class Inputs>
+__global__ void list_cells(const __grid_constant__ Inputs inputs, const __grid_constant__ SiteStep step,
+                           std::uint64_t* cells) {
+  std::int64_t place = thread_index();
+  inputs.for_each([&](const detail::Site& site) {
+    for_each_cell(step, site, [&](std::uint64_t cell) {
+      cells[place] = cell;
+      place += inputs.threads();
+    });
+  });
 }
 
-/// A thread finds the strip that its row is in, by the running count of sites in `ends`.
-__global__ void write_coords(Strips strips, const int* ends, int rows, detail::Grid grid, int* coords) {
+__global__ void count_bits(const __grid_constant__ Chain chain, int* counts) {
+  if (thread_index() >= chain.strips()) return;
+  int level = chain.count - 1;
+  while (thread_index() < chain.levels[level].first) --level;
+  counts[thread_index()] = __popc(chain.levels[level].bits(thread_index() - chain.levels[level].first));
+}
+
+__global__ void report_ends(const __grid_constant__ Chain chain, const int* ends, Report* report) {
+  if (threadIdx.x >= chain.count) return;
+  const Strips& strips = chain.levels[threadIdx.x];
+  report->ends[threadIdx.x] = ends[strips.first + strips.count - 1];
+}
+
+/// A thread finds the strip that its row is in, by the running count of sites in `ends`, which starts from `earlier`.
+__global__ void write_coords(Strips strips, const int* ends, int earlier, int rows, int* coords) {
   if (thread_index() >= rows) return;
-  const int row = static_cast<int>(thread_index());
+  const int row = earlier + static_cast<int>(thread_index());
   const int strip = lower_bound(ends, 0, strips.count, row + 1);
   std::uint32_t bits = strips.bits(strip);
-  for (int earlier = row - ends[strip] + __popc(bits); earlier > 0; --earlier) bits &= bits - 1;
-  grid.write_coords(static_cast<std::int64_t>(strips.first_cell(strip) + __ffs(bits) - 1),
-                    coords + thread_index() * (1 + grid.dimensions));
+  for (int before = row - ends[strip] + __popc(bits); before > 0; --before) bits &= bits - 1;
+  strips.write_coords(strip, bits, coords + thread_index() * (1 + strips.grid.dimensions));
 }
 
-Strips find_strips(Queue& queue, const Reach& reach) {
-  const auto& extent = reach.grid.extent;
-  const std::int64_t cells = std::accumulate(extent.begin(), extent.end(), reach.grid.samples, std::multiplies{});
-  const std::int64_t words = ceil_div<std::int64_t>(cells, 32);
-  const std::int64_t candidates = std::int64_t{reach.input.count} * reach.stencil.most_sources();
-  // A word of the bitmap costs about a quarter of what a sorted candidate does, and the first million words cost less
-  // than a sort's launches.
-  const bool bitmap = words <= std::clamp<std::int64_t>(4 * candidates, 1 << 20, kMaxRows);
-
-  Strips strips{static_cast<int>(bitmap ? words : candidates)};
-  if (bitmap) {
-    strips.bitmap = queue.scratch<std::uint32_t>(words);
-    queue.fill(strips.bitmap, 0, words * sizeof(std::uint32_t));
-    queue.launch(mark_bitmap, reach.input.count, reach, strips.bitmap);
-    return strips;
+/// Chooses the method of each level, for as many as can go without knowing how many inputs they have.
+Chain plan_chain(std::int64_t rows, std::span<const SiteStep> steps) {
+  Chain chain;
+  for (const SiteStep& step : steps.first(std::min<std::size_t>(steps.size(), kMostLevels))) {
+    const std::int64_t words = ceil_div<std::int64_t>(step.output.cells(), 32);
+    const int reach = step.stencil.reversed().most_sources();
+    const std::int64_t candidates = rows * reach;  // For later levels, an estimate.
+    // A word of the bitmap costs about a quarter of what a sorted candidate does, and the first million words cost less
+    // than a sort's launches.
+    const bool is_bitmap = words <= std::clamp<std::int64_t>(4 * candidates, 1 << 20, kMaxRows);
+    std::int64_t count = is_bitmap ? words : candidates;
+    if (chain.count > 0 && !is_bitmap) {
+      const Strips& previous = chain.levels[chain.count - 1];
+      if (previous.is_bitmap || reach > 1) break;
+      count = previous.count;
+    }
+    if (count == 0 || chain.strips() + count > kMaxRows) break;
+    chain.levels[chain.count] = {step.output, static_cast<int>(count), chain.strips(), is_bitmap};
+    ++chain.count;
   }
-  auto* listed = queue.scratch<std::uint64_t>(candidates);
-  strips.cells = queue.scratch<std::uint64_t>(candidates);
-  queue.fill(listed, 0xff, candidates * sizeof(std::uint64_t));
-  queue.launch(list_cells, reach.input.count, reach, listed);
+  return chain;
+}
+
+template <class Inputs>
+void find_strips(Queue& queue, const Inputs& inputs, const SiteStep& step, Strips& strips) {
+  if (strips.is_bitmap) return queue.launch(mark_bitmap<Inputs>, inputs.threads(), inputs, step, strips.bitmap);
+  auto* listed = queue.scratch<std::uint64_t>(strips.count);
+  strips.cells = queue.scratch<std::uint64_t>(strips.count);
+  queue.fill(listed, 0xff, strips.count * sizeof(std::uint64_t));
+  queue.launch(list_cells<Inputs>, inputs.threads(), inputs, step, listed);
   // The sort needs values to carry along with the keys, but they are never read.
   const auto* ballast = reinterpret_cast<const int*>(listed);
-  sort_pairs(queue, listed, ballast, strips.cells, queue.scratch<int>(candidates), strips.count,
-             static_cast<int>(std::bit_width(static_cast<std::uint64_t>(cells))));
-  return strips;
+  sort_pairs(queue, listed, ballast, strips.cells, queue.scratch<int>(strips.count), strips.count,
+             static_cast<int>(std::bit_width(static_cast<std::uint64_t>(step.output.cells()))));
+}
+
+/// Gives the bitmaps one block of zeros.
+void clear_bitmaps(Queue& queue, std::span<Strips> levels) {
+  std::int64_t words = 0;
+  for (const Strips& strips : levels) words += strips.is_bitmap ? strips.count : 0;
+  auto* bitmap = queue.scratch<std::uint32_t>(words);
+  queue.fill(bitmap, 0, words * sizeof(std::uint32_t));
+  for (Strips& strips : levels) {
+    if (strips.is_bitmap) strips.bitmap = std::exchange(bitmap, bitmap + strips.count);
+  }
+}
+
+Array coords_for(const Queue& queue, int rows, const detail::Grid& grid) {
+  Array coords{{nullptr, DType::kInt32, queue.device(), {rows, 1 + grid.dimensions}}, {}};
+  if (rows > 0) coords.memory = queue.allocate(coords.view.bytes());
+  coords.view.data = coords.memory.get();
+  return coords;
 }
 
 }  // namespace
 
-Array reached_sites(Queue& queue, const detail::SiteSet& input, const detail::Grid& output_grid,
-                    const detail::Stencil& stencil) {
-  Array coords{{nullptr, DType::kInt32, queue.device(), {0, 1 + output_grid.dimensions}}, {}};
-  if (input.coords.shape[0] == 0 || output_grid.samples == 0) return coords;
-  const Strips strips = find_strips(queue, {DeviceSites(input), output_grid, stencil.reversed()});
-  int* ends = queue.scratch<int>(strips.count);
-  queue.launch(count_bits, strips.count, strips, ends);
-  inclusive_sum(queue, ends, strips.count);
-  const int rows = queue.read(ends + strips.count - 1);
-  if (rows == 0) return coords;
+detail::ReachedSites::Result reached_sites(Queue& queue, const detail::ReachedSites& job) {
+  const auto& [coords, steps] = job;
+  if (coords.shape[0] == 0 || steps[0].output.samples == 0) return {{coords_for(queue, 0, steps[0].output)}};
+  Chain chain = plan_chain(coords.shape[0], steps);
+  const std::span<Strips> levels = std::span(chain.levels).first(chain.count);
+  Report* report = queue.mailbox<Report>();
+  *report = {};
+  clear_bitmaps(queue, levels);
+  find_strips(queue, GivenInputs{DeviceSites({coords, steps[0].input}), report}, steps[0], levels[0]);
+  for (int level = 1; level < chain.count; ++level) {
+    find_strips(queue, FoundInputs{levels[level - 1], steps[level].input}, steps[level], levels[level]);
+  }
+  int* ends = queue.scratch<int>(chain.strips());
+  queue.launch(count_bits, chain.strips(), chain, ends);
+  inclusive_sum(queue, ends, chain.strips());
+  queue.launch(report_ends, chain.count, chain, ends, report);
+  queue.wait();
 
-  coords.view.shape = {rows, 1 + output_grid.dimensions};
-  coords.memory = queue.allocate(coords.view.bytes());
-  coords.view.data = coords.memory.get();
-  queue.launch(write_coords, rows, strips, ends, rows, output_grid, coords.view.as<int>());
-  return coords;
+  detail::ReachedSites::Result result{{}, !report->has_outside};
+  for (int level = 0; level < chain.count; ++level) {
+    const int earlier = level == 0 ? 0 : report->ends[level - 1];
+    const int rows = report->ends[level] - earlier;
+    const View& view = result.levels.emplace_back(coords_for(queue, rows, levels[level].grid)).view;
+    queue.launch(write_coords, rows, levels[level], ends + levels[level].first, earlier, rows, view.as<int>());
+  }
+  return result;
 }
 
 }  // namespace tapconv::cuda

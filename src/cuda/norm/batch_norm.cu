@@ -10,8 +10,10 @@ namespace {
 /// Each part's mean, and its sum of squared deviations from that. Deviations are always taken from a value nearby,
 /// since a large mean would otherwise cancel their digits: a thread's from its first row, and a block's from its mean.
 template <class Chunk>
-__global__ __launch_bounds__(Queue::kThreads, Columns::kBlocksPerMultiprocessor) void sum_moments(
-    Columns columns, const void* input, typename Chunk::Sum* part_sums, std::int64_t* batches) {
+__global__ __launch_bounds__(Queue::kThreads,
+                             Columns::kBlocksPerMultiprocessor) void sum_moments(Columns columns, const void* input,
+                                                                                 typename Chunk::Sum* part_sums,
+                                                                                 std::int64_t* batches) {
   using Sum = typename Chunk::Sum;
   using Values = typename Chunk::Values;
   ptx::pdl_wait_and_trigger();
@@ -101,8 +103,9 @@ struct Forward {
 };
 
 template <class Chunk>
-__global__ __launch_bounds__(Queue::kThreads, Columns::kBlocksPerMultiprocessor) void normalize(
-    Columns columns, Forward<Chunk> forward) {
+__global__ __launch_bounds__(Queue::kThreads,
+                             Columns::kBlocksPerMultiprocessor) void normalize(Columns columns,
+                                                                               Forward<Chunk> forward) {
   ptx::pdl_wait_and_trigger();
   const Column<Chunk> column{columns};
   auto normalizer = normalizer_of<Chunk>(column.chunk, forward.mean, forward.scale, forward.weight, forward.bias);
@@ -199,9 +202,9 @@ void batch_norm(Queue& queue, const detail::BatchNormForward& job) {
                static_cast<std::int64_t*>(data_of(averages->batches)), averages->momentum};
   }
   auto* statistics = static_cast<Sum*>(data_of(job.statistics));
-  Forward<Chunk> forward{job.input.data,          data_of(job.epilogue.residual), job.output.data,
-                         running.mean,            running.variance,               AnyArray(affine.weight),
-                         AnyArray(affine.bias),   detail::Activator(job.epilogue)};
+  Forward<Chunk> forward{
+      job.input.data,   data_of(job.epilogue.residual), job.output.data,       running.mean,
+      running.variance, AnyArray(affine.weight),        AnyArray(affine.bias), detail::Activator(job.epilogue)};
   if (training) {
     Sum* part_sums = queue.scratch<Sum>(columns.part_sums() + std::int64_t{2} * columns.channels);
     if (statistics == nullptr) statistics = part_sums + columns.part_sums();
@@ -231,11 +234,34 @@ void batch_norm_grads(Queue& queue, const detail::BatchNormBackward& job) {
                                  AnyArray(job.affine.bias),
                                  detail::Activator(job.epilogue)};
   const Sum* means = nullptr;
-  if (job.training || job.grads.weight || job.grads.bias) means = affine_grads<Chunk>(queue, columns, backward, job.grads);
+  if (job.training || job.grads.weight || job.grads.bias)
+    means = affine_grads<Chunk>(queue, columns, backward, job.grads);
   if (!job.grads.input && !job.grads.residual) return;
   const auto mean = [&](int row) { return job.training ? row_of(means, row, columns.channels) : AnyArray(); };
-  queue.launch_as(columns.launch(), differentiate<Chunk>, columns, backward, mean(0), mean(1),
-                  data_of(job.grads.input), data_of(job.grads.residual));
+  queue.launch_as(columns.launch(), differentiate<Chunk>, columns, backward, mean(0), mean(1), data_of(job.grads.input),
+                  data_of(job.grads.residual));
+}
+
+struct Folding {
+  AnyArray mean, variance, weight, bias, input_bias;
+  void* result;
+  double eps;
+  int channels;
+};
+
+/// As many as a kernel's arguments can hold.
+using Foldings = std::array<Folding, 4096 / sizeof(Folding)>;
+
+template <class Sum>
+__global__ void fold_norms(const __grid_constant__ Foldings foldings) {
+  const Folding& folding = foldings[blockIdx.x];
+  for (int channel = static_cast<int>(threadIdx.x); channel < folding.channels; channel += Queue::kThreads) {
+    const auto at = [&](const AnyArray& array, Sum absent = 0) { return array.load<Sum, 1>(channel, absent)[0]; };
+    Sum* pair = static_cast<Sum*>(folding.result) + 2 * channel;
+    const Sum factor = at(folding.weight, 1) / sqrt(at(folding.variance) + static_cast<Sum>(folding.eps));
+    pair[1] = (at(folding.input_bias) - at(folding.mean)) * factor + at(folding.bias);
+    pair[0] = factor;
+  }
 }
 
 }  // namespace
@@ -247,6 +273,25 @@ void run_batch_norm(const Context& context, Device device, const detail::BatchNo
   Queue queue(context, device, true);
   norm::with_chunk(job.input, {AnyArray(job.output), AnyArray(job.epilogue.residual)},
                    [&]<class Chunk>(Chunk) { norm::batch_norm<Chunk>(queue, job); });
+}
+
+void run_fold_batch_norms(const Context& context, Device device, const detail::FoldBatchNorms& job) {
+  const Queue queue(context, device);
+  const auto kernel = job.norms[0].result.dtype == DType::kFloat64 ? norm::fold_norms<double> : norm::fold_norms<float>;
+  norm::Foldings foldings{};
+  int count = 0;
+  for (const auto& [norm, input_bias, result] : job.norms) {
+    foldings[count++] = {AnyArray(norm.running->mean),
+                         AnyArray(norm.running->variance),
+                         AnyArray(norm.affine.weight),
+                         AnyArray(norm.affine.bias),
+                         AnyArray(input_bias),
+                         result.data,
+                         norm.affine.eps,
+                         static_cast<int>(result.shape[0])};
+    if (count == std::ssize(foldings)) queue.launch_as({std::exchange(count, 0), Queue::kThreads}, kernel, foldings);
+  }
+  queue.launch_as({count, Queue::kThreads}, kernel, foldings);
 }
 
 void run_batch_norm_grads(const Context& context, Device device, const detail::BatchNormBackward& job) {

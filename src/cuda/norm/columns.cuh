@@ -22,9 +22,9 @@ struct Columns {
         tiles(ceil_div(chunks, 32)),
         across(ceil_div(chunks, tiles)),
         down(Queue::kThreads / across),
-        parts(static_cast<int>(std::clamp<std::int64_t>(
-            ceil_div<std::int64_t>(rows, std::int64_t{down} * kMinRowsPerThread), 1,
-            std::max(queue.chip().multiprocessors * kBlocksPerMultiprocessor / tiles, 1)))) {}
+        parts(static_cast<int>(
+            std::clamp<std::int64_t>(ceil_div<std::int64_t>(rows, std::int64_t{down} * kMinRowsPerThread), 1,
+                                     std::max(queue.chip().multiprocessors * kBlocksPerMultiprocessor / tiles, 1)))) {}
 
   static constexpr int kMinRowsPerThread = 4;
   static constexpr int kBlocksPerMultiprocessor = 2;
@@ -125,8 +125,10 @@ struct Terms {
 /// The parts of the bias's and the weight's gradients. `Backward` opens a `Reader` on a chunk of channels, which has
 /// `load(row, index)` and makes `terms` of the result.
 template <class Chunk, class Backward>
-__global__ __launch_bounds__(Queue::kThreads, Columns::kBlocksPerMultiprocessor) void sum_affine_grads(
-    Columns columns, Backward backward, typename Chunk::Sum* part_sums) {
+__global__ __launch_bounds__(Queue::kThreads,
+                             Columns::kBlocksPerMultiprocessor) void sum_affine_grads(Columns columns,
+                                                                                      Backward backward,
+                                                                                      typename Chunk::Sum* part_sums) {
   ptx::pdl_wait_and_trigger();
   const Column<Chunk> column{columns};
   const typename Backward::Reader reader(backward, column.chunk);

@@ -45,7 +45,8 @@ __global__ __launch_bounds__(Queue::kThreads) void normalize(Rows rows, const vo
   Chunk held[kHeld];
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) {
-    if (const int chunk = row.lane + i * rows.lanes; chunk < row.chunks) held[i] = Chunk::load(input, row.first + chunk);
+    if (const int chunk = row.lane + i * rows.lanes; chunk < row.chunks)
+      held[i] = Chunk::load(input, row.first + chunk);
   }
   const auto for_each = [&](auto use) {
 #pragma unroll
@@ -144,7 +145,8 @@ __global__ __launch_bounds__(Queue::kThreads) void differentiate(Rows rows, Back
   const Sum scale = backward.scales[row.row];
   for_each([&](int chunk, Terms<Chunk>& terms) {
 #pragma unroll
-    for (int i = 0; i < Chunk::kSize; ++i) terms.grad[i] = (terms.grad[i] - shift - terms.normalized[i] * slope) * scale;
+    for (int i = 0; i < Chunk::kSize; ++i)
+      terms.grad[i] = (terms.grad[i] - shift - terms.normalized[i] * slope) * scale;
     Chunk::store(input_grad, row.first + chunk, terms.grad);
   });
 }
@@ -172,8 +174,8 @@ void run_layer_norm_grads(const Context& context, Device device, const detail::L
   norm::with_chunk(job.input, {grad, weight, bias, AnyArray(job.grads.input)}, [&]<class Chunk>(Chunk) {
     const norm::Rows rows(job.input.shape, Chunk::kSize);
     const auto* means = job.statistics.as<const typename Chunk::Sum>();
-    const norm::Backward<Chunk> backward{job.input.data, means, means + rows.rows,          grad,
-                                         weight,         bias,  detail::Activator(job.epilogue)};
+    const norm::Backward<Chunk> backward{
+        job.input.data, means, means + rows.rows, grad, weight, bias, detail::Activator(job.epilogue)};
     if (job.grads.input) {
       queue.launch(norm::differentiate<Chunk>, rows.rows * rows.lanes, rows, backward, job.grads.input->data);
     }

@@ -255,7 +255,7 @@ def test_operations_that_a_back_end_lacks_fall_back_one_by_one(device, monkeypat
         return {value.device.type for call in function.call_args_list for value in call.args if torch.is_tensor(value)}
 
     assert devices(_core.conv) == devices(_core.conv_grads) == {device}
-    assert devices(_core.reached_sites) == devices(_core.reduce) == devices(_core.reduce_grad) == {"meta"}
+    assert devices(_core.reached_levels) == devices(_core.reduce) == devices(_core.reduce_grad) == {"meta"}
 
 
 def test_debug_prints_each_plan(device, capfd):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tapconv._arguments import per_axis
 from tapconv._graph.fuse import register_layers
-from tapconv._tracing import untraced
+from tapconv._tracing import traced_only_in_models
 from tapconv._unfinished import Unfinished, refuse_part
 from tapconv.compat._checkpoints import refuse_native_weight
 from tapconv.compat._indexed import IndexedTensor, inverse_conv, strided_conv, submanifold_conv
@@ -109,7 +109,7 @@ class SparseConvolution(SparseModule):
             if parameter is not None:
                 torch.nn.init.uniform_(parameter, -1 / math.sqrt(fan), 1 / math.sqrt(fan))
 
-    @untraced
+    @traced_only_in_models
     def forward(self, input_: SparseConvTensor) -> SparseConvTensor:
         if not isinstance(input_, SparseConvTensor):
             if isinstance(input_, Unfinished):

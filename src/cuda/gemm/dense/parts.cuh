@@ -17,7 +17,7 @@ struct DenseAccumulator : FeatureAccumulator<Tile, kColumns> {
 
   __device__ void store(const DenseProblem& problem, const ConvJob<Tile>& job, int top, int left) {
     // A residual or a costly activation would spill registers here, so those are left to `SplitKReduction`.
-    apply_epilogue<true>(problem.epilogue.activator, this->sums);
+    apply_epilogue<Activations::kCheap>(problem.epilogue.activator, this->sums);
     const Window& window = problem.window;
     const Results& results = problem.results;
     int down = job.down;

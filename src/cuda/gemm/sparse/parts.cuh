@@ -22,7 +22,10 @@ struct SparseAccumulator : FeatureAccumulator<Tile, kColumns> {
 
   __device__ void store(const SparseProblem& problem, const ConvJob<Tile>& job, int /*top*/, int left) {
     left += job.left;
-    apply_epilogue(problem.epilogue, this->sums, [&](const Matrix& /*residual*/) {
+    if (problem.norm != nullptr) normalize(problem, job.split == 0, left);
+    constexpr auto kActivations =
+        sizeof(typename Tile::ElementOutput) == 2 ? Activations::kQuickSilu : Activations::kAll;
+    apply_epilogue<kActivations>(problem.epilogue, this->sums, [&](const Matrix& /*residual*/) {
       if (job.split == 0) add_residual(problem, job.group, left);
     });
     const std::int64_t first = job.split * problem.results.split_pitch + job.group * problem.width + left;
@@ -30,6 +33,22 @@ struct SparseAccumulator : FeatureAccumulator<Tile, kColumns> {
   }
 
  private:
+  __device__ void normalize(const SparseProblem& problem, bool adds, int left) {
+    using Sum = typename Tile::ElementAccumulator;
+    const int column = left + threadIdx.x % 4 * 2;
+    const auto* pairs = static_cast<const Pair<Sum>*>(problem.norm) + column;
+#pragma unroll
+    for (int n = 0; n < kColumns; n += 8) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (n + i >= problem.width - column) continue;
+        const auto [factor, addend] = pairs[n + i];
+        this->sums[n / 2 + i] = fma(this->sums[n / 2 + i], factor, adds ? addend : Sum{});
+        this->sums[n / 2 + 2 + i] = fma(this->sums[n / 2 + 2 + i], factor, adds ? addend : Sum{});
+      }
+    }
+  }
+
   __device__ void add_residual(const SparseProblem& problem, int group, int left) {
     using Output = typename Tile::ElementOutput;
     const Matrix& residual = problem.epilogue.residual;

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tapconv._arguments import per_axis
 from tapconv._layouts import convert_weight
-from tapconv._tracing import untraced
+from tapconv._tracing import traced_only_in_models
 from tapconv._unfinished import Unfinished, refuse_part
 from tapconv.compat._checkpoints import refuse_native_weight
 from tapconv.compat._indexed import inverse_conv, strided_conv, submanifold_conv
@@ -109,7 +109,7 @@ class SparseConvolution(Windowed):
     def extra_repr(self) -> str:
         return f"{self.in_channels}, {self.out_channels}, {super().extra_repr()}, bias={self.bias is not None}"
 
-    @untraced
+    @traced_only_in_models
     def forward(self, input: SparseConvTensor, add_input: SparseConvTensor | None = None) -> SparseConvTensor:
         if not isinstance(input, SparseConvTensor):
             if isinstance(input, Unfinished):

@@ -58,6 +58,14 @@ class SparseConvTensor(IndexedTensor):
     def features(self, features: Tensor) -> None:
         raise ValueError("features cannot be assigned: use x = x.replace_feature(features)")
 
+    def replace_feature(self, feature: Tensor) -> "SparseConvTensor":
+        result = IndexedTensor.replace_feature(self, feature)
+        result.voxel_num = self.voxel_num
+        result.benchmark = self.benchmark
+        result.benchmark_record = self.benchmark_record
+        result.force_algo = self.force_algo
+        return result
+
     def shadow_copy(self) -> "SparseConvTensor":
         return self.replace_feature(self._features)
 

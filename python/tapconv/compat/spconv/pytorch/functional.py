@@ -15,7 +15,7 @@ def sparse_add(*tensors: SparseConvTensor) -> SparseConvTensor:
     total = functools.reduce(functional.add, [x._native() for x in tensors])
     largest = max(tensors, key=lambda x: len(x.indices))
     x = largest._native()
-    if total.sites is x.sites:
+    if total.sites._is(x.sites):
         return largest.replace_feature(total.features)
     if len(total.sites) == len(x.sites) and _has_every_site(x, total):  # The count alone misleads where sites repeat.
         return largest.replace_feature(functional.upsample(total, 1, x).features)

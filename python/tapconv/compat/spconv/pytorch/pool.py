@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tapconv import functional
 from tapconv._tensor import SparseTensor
-from tapconv._tracing import may_need_gradient, untraced
+from tapconv._tracing import may_need_gradient, traced_only_in_models
 from tapconv.compat._indexed import IndiceData, Placement
 from tapconv.compat._tables import neighbor_rows, tap_offsets
 from tapconv.compat.spconv.core import ConvAlgo
@@ -44,7 +44,7 @@ class _Pool(Windowed):
         stride = kernel_size if stride is None else stride
         super().__init__(self.ndim, kernel_size, stride, padding, dilation, indice_key, algo, record_voxel_count, name)
 
-    @untraced
+    @traced_only_in_models
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         self._require_new_key(input)
         source = input._placement()

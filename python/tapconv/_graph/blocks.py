@@ -1,0 +1,251 @@
+"""The pass that makes one call of each block: a convolution, a norm, a residual and an activation, or some of those."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.nn import functional as F
+
+from tapconv._graph import nodes
+from tapconv._graph.nodes import WRITES, arguments, calls, example, is_matrix, memory_of, replace, written_by
+from tapconv._graph.report import Entry
+from tapconv._ops.batch_norm import BatchNorm, batch_norm
+from tapconv._ops.conv import conv
+from tapconv._ops.conv_block import conv_block
+from tapconv._ops.epilogue import NO_EPILOGUE, Epilogue
+from tapconv._ops.folded_conv import NormToFold, fold_norms, folded_conv
+from tapconv._ops.layer_norm import layer_norm
+from tapconv._ops.rows import linear, take_rows
+
+
+class _Block:
+    """Nodes of which each hands its result to the next alone. The last one's place will do the work of all."""
+
+    def __init__(self, first: Node, name: str) -> None:
+        self.nodes, self.parts = [first], [name]
+        self.residual: Node | None = None
+        self.epilogue = NO_EPILOGUE
+        self.left = ""  # Why a node that might have been part of it is not.
+
+    @property
+    def last(self) -> Node:
+        return self.nodes[-1]
+
+    @property
+    def is_recorded(self) -> bool:
+        return bool(example(self.last).requires_grad)
+
+    def following(self) -> Node | None:
+        """The only reader of the result, if the block's work can wait for its turn."""
+        users = list(self.last.users)
+        if len(users) != 1 or users[0].op == "output":
+            if any(calls(user, F.batch_norm) or nodes.activation_of(user) for user in users):
+                self.left = "its result has several readers, or leaves the graph"
+            return None
+        reads = memory_of(source for node in self.nodes for source in node.all_input_nodes)
+        writes = set().union(*map(written_by, self.nodes))
+        for node in nodes.between(self.last, users[0]):
+            if nodes.is_barrier(node) or written_by(node) & reads or memory_of(node.all_input_nodes) & writes:
+                self.left = f"{node.name} comes before its reader, and may change what it reads"
+                return None
+        return users[0]
+
+    def take(self, node: Node, part: str) -> None:
+        self.nodes.append(node)
+        self.parts.append(part)
+
+    def take_residual(self) -> None:
+        if (node := self.following()) and (addend := nodes.addend_of(node, self.last)):
+            self.take(node, "residual")
+            self.residual = addend
+
+    def take_activation(self, *allowed: str) -> None:
+        node = self.following()
+        if node and (epilogue := nodes.activation_of(node)) and (not allowed or epilogue.activation in allowed):
+            self.take(node, epilogue.activation)
+            self.epilogue = epilogue
+
+    def finish(self, target: Any, *args: Any) -> None:
+        written = [source for node in self.nodes if calls(node, F.batch_norm) for source in _buffers_of(node)]
+        replace(self.last, target, args)
+        self.last.meta[WRITES] = written
+        for node in reversed(self.nodes[:-1]):
+            node.graph.erase_node(node)
+
+
+def fuse_blocks(graph: Graph) -> Iterator[Entry]:
+    """Yields what it has fused, and what it has left."""
+    folds: list[tuple[Node, NormToFold]] = []
+    written = set().union(*map(written_by, graph.nodes))
+    seen: set[Node] = set()
+    for node in list(graph.nodes):
+        if node in seen:
+            continue
+        if calls(node, conv):
+            block = _fuse_conv(node, folds, written)
+        elif _is_batch_norm(node):
+            block = _Block(node, "batch norm")
+            weight, bias, norm = _take_norm_tail(block)
+            block.finish(batch_norm, node.args[0], weight, bias, block.residual, norm, block.epilogue)
+        elif _is_layer_norm(node):
+            block = _fuse_layer_norm(node, seen)
+        elif _is_linear(node):
+            block = _fuse_linear(node)
+        else:
+            if _takes_rows(node):
+                replace(node, take_rows, node.args)
+            continue
+        seen.update(block.nodes)
+        yield Entry(nodes.module_of(node), tuple(block.parts), block.left)
+    _fold_together(graph, folds)
+
+
+def _fuse_conv(node: Node, folds: list[tuple[Node, NormToFold]], written: set[int]) -> _Block:
+    block = _Block(node, "convolution")
+    input, weight, bias, residual, layer, epilogue = _args(node)
+    if residual is not None or epilogue != NO_EPILOGUE:  # `fuse` has been here.
+        return block
+    if not (after := block.following()) or not _is_batch_norm(after):
+        block.take_residual()
+        if not block.is_recorded:  # The activation's gradient would need the sums, which an epilogue does not keep.
+            block.take_activation()
+        block.finish(conv, input, weight, bias, block.residual, layer, block.epilogue)
+        return block
+
+    block.take(after, "batch norm")
+    norm_weight, norm_bias, norm = _take_norm_tail(block)
+    folded = NormToFold(norm.running_mean, norm.running_var, norm_weight, norm_bias, bias, norm.eps)  # type: ignore[arg-type]
+    operands = [operand for operand in folded if isinstance(operand, Node)]
+    are_fixed = all(operand.op == "placeholder" for operand in operands) and not memory_of(operands) & written
+    if are_fixed and not norm.training and not block.is_recorded and layer.groups == 1:
+        block.finish(folded_conv, input, weight, None, block.residual, layer, block.epilogue)
+        folds.append((block.last, folded))
+    else:
+        block.finish(conv_block, input, weight, bias, norm_weight, norm_bias, block.residual, layer, norm, block.epilogue)
+    return block
+
+
+def _take_norm_tail(block: _Block) -> tuple[Any, Any, BatchNorm]:
+    """Takes what follows the block's batch norm. Returns that norm's weight, its bias and the rest of it."""
+    node = block.last
+    _, mean, variance, weight, bias, training, momentum, eps = _batch_norm_arguments(node)
+    batches = _take_count(node) if training and mean is not None else None
+    block.take_residual()
+    # The gradients of other activations would keep the residual, which the model may go on to overwrite.
+    block.take_activation(*["relu"] if block.residual and block.is_recorded else [])
+    return weight, bias, BatchNorm(mean, variance, batches, training, momentum, eps)
+
+
+def _take_count(norm: Node) -> Node | None:
+    """Removes the increment of `num_batches_tracked` that comes with the norm, and returns that buffer."""
+    count = norm.prev
+    if not calls(count, "add_") or count.args[1:] != (1,) or count.users or nodes.is_true(example(norm).shape[0] == 0):
+        return None
+    batches = _args(count)[0]
+    value = example(batches)
+    if len(batches.users) > 1 or value.ndim or value.dtype is not torch.int64 or value.device != example(norm).device:
+        return None
+    norm.graph.erase_node(count)
+    return batches  # type: ignore[no-any-return]
+
+
+def _fold_together(graph: Graph, folds: list[tuple[Node, NormToFold]]) -> None:
+    """One launch folds all norms of a kind, on every call, so that no change to their parameters can be missed."""
+    kinds: dict[Any, list[tuple[Node, NormToFold]]] = {}
+    for node, norm in sorted(folds, key=operator.itemgetter(0)):
+        value = example(node)
+        kinds.setdefault((value.device, value.dtype is torch.float64), []).append((node, norm))
+    for kind in kinds.values():
+        with graph.inserting_before(kind[0][0]):
+            folded = graph.call_function(fold_norms, ([tuple(norm) for _, norm in kind],))
+        for index, (node, _) in enumerate(kind):
+            with graph.inserting_before(node):
+                node.update_arg(2, graph.call_function(operator.getitem, (folded, index)))
+
+
+def _fuse_layer_norm(node: Node, seen: set[Node]) -> _Block:
+    input, _, weight, bias, eps = _layer_norm_arguments(node)
+    block = _Block(node, "layer norm")
+    if input not in seen and nodes.is_cast(input) and _is_summed_alike(input, input.args[0]):
+        widened = _Block(input, "cast")
+        if example(input).dtype is torch.float32 and widened.following() is node:
+            widened.take(node, "layer norm")
+            block, input = widened, input.args[0]
+    # Casts and an activation may come in either order. The result is rounded once, at the end.
+    while after := block.following():
+        if nodes.is_cast(after) and after.args[0] is block.last and _is_summed_alike(after, node):
+            block.take(after, "cast")
+        elif block.epilogue == NO_EPILOGUE and nodes.activation_of(after):
+            block.take_activation()
+        else:
+            break
+    block.finish(layer_norm, input, weight, bias, eps, block.epilogue, example(block.last).dtype)
+    return block
+
+
+def _fuse_linear(node: Node) -> _Block:
+    input, weight, bias = arguments(node, "input", "weight", bias=None)
+    block = _Block(node, "linear")
+    block.take_residual()
+    block.take_activation("relu", "leaky_relu", "silu")
+    if len(block.nodes) > 1:
+        block.finish(linear, input, weight, bias, block.residual, block.epilogue)
+    return block
+
+
+def _is_batch_norm(node: Node) -> bool:
+    if not calls(node, F.batch_norm) or not node.args:
+        return False
+    input, *operands, training, momentum, eps = _batch_norm_arguments(node)
+    are_constant = not any(isinstance(option, Node) for option in (training, momentum, eps))
+    return are_constant and _can_normalize(node, input, operands) and example(node).dtype is example(input).dtype
+
+
+def _is_layer_norm(node: Node) -> bool:
+    if not calls(node, F.layer_norm):
+        return False
+    input, shape, weight, bias, eps = _layer_norm_arguments(node)
+    return len(example(shape)) == 1 and not isinstance(eps, Node) and _can_normalize(node, input, [weight, bias])
+
+
+def _can_normalize(node: Node, input: Any, operands: list[Any]) -> bool:
+    return is_matrix(input) and all(operand is None or _is_summed_alike(operand, node) for operand in operands)
+
+
+def _is_summed_alike(first: Any, second: Any) -> bool:
+    return (example(first).dtype is torch.float64) == (example(second).dtype is torch.float64)
+
+
+def _is_linear(node: Node) -> bool:
+    """Only where memory is the limit can an epilogue gain more than PyTorch's product does."""
+    if not calls(node, F.linear) or not is_matrix(node) or example(node).requires_grad:
+        return False
+    input, weight, _ = arguments(node, "input", "weight", bias=None)
+    return bool(is_matrix(weight) and example(input).dtype is example(node).dtype and example(node).dtype.itemsize == 2)
+
+
+def _takes_rows(node: Node) -> bool:
+    if not calls(node, operator.getitem) or not is_matrix(node.args[0]) or example(node).requires_grad:
+        return False
+    rows = example(node.args[1])
+    return isinstance(rows, torch.Tensor) and rows.ndim == 1 and rows.dtype in (torch.int32, torch.int64)
+
+
+def _batch_norm_arguments(node: Node) -> list[Any]:
+    options = {"weight": None, "bias": None, "training": False, "momentum": 0.1, "eps": 1e-5}
+    return arguments(node, "input", "running_mean", "running_var", **options)
+
+
+def _layer_norm_arguments(node: Node) -> list[Any]:
+    return arguments(node, "input", "normalized_shape", weight=None, bias=None, eps=1e-5)
+
+
+def _buffers_of(norm: Node) -> list[Any]:
+    _, mean, variance, _, _, training, *_ = _batch_norm_arguments(norm)
+    return [mean, variance] if training else []
+
+
+def _args(node: Node) -> tuple[Any, ...]:
+    return node.args

@@ -1,0 +1,38 @@
+"""The passes that turn a traced graph into the one that runs. It runs eagerly, and autograd records its calls."""
+
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+from torch.utils.checkpoint import checkpoint
+
+from tapconv._graph import blocks, structure
+from tapconv._graph.nodes import calls, replace
+from tapconv._graph.report import Compilation
+from tapconv._grid import Pairing
+
+
+def optimize(module: GraphModule, report: Compilation) -> None:
+    graph = module.graph
+    structure.call_operations(graph)
+    structure.share(graph)
+    structure.drop_unused(graph)
+    report.chains += structure.build_early(graph)
+    report.blocks += blocks.fuse_blocks(graph)
+    for node in graph.nodes:
+        for index, argument in enumerate(node.args):
+            if isinstance(argument, Pairing):  # FX cannot print a named tuple within another.
+                with graph.inserting_before(node):
+                    node.update_arg(index, graph.call_function(Pairing, tuple(argument)))
+        if calls(node, torch.ops.higher_order.tag_activation_checkpoint):  # Run eagerly, it would recompute nothing.
+            body = getattr(module, node.args[0].target)
+            optimize(body, report)
+            options = {"use_reentrant": False} | node.kwargs
+            if "_checkpoint_context_fn" not in body.meta:
+                replace(node, _checkpoint, (options, *node.args))
+    graph.lint()
+    module.recompile()
+
+
+def _checkpoint(options: dict[str, Any], body: GraphModule, *arguments: Any) -> Any:
+    return checkpoint(body.forward, *arguments, **options)

@@ -1,0 +1,33 @@
+"""What compiled models call in place of two of PyTorch's operations on many rows, in inference."""
+
+import torch
+from torch import Tensor
+
+from tapconv import _core
+from tapconv._backends.choice import choice_for
+from tapconv._ops.conv import native_conv
+from tapconv._ops.epilogue import Epilogue, activate
+from tapconv._ops.reduce import gather
+
+# With fewer values than this a pass over them takes less time than the launches that would save it.
+FEWEST_VALUES = 1 << 23
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, epilogue: Epilogue) -> Tensor:
+    """A linear layer with an epilogue: a convolution of one tap."""
+    rows = input.shape[0]
+    if rows * weight.shape[0] < FEWEST_VALUES or not choice_for(input.device)["conv"]:
+        output = torch.nn.functional.linear(input, weight, bias)
+        return activate(epilogue, output if residual is None else output.add_(residual))
+    # Each row reads itself, wherever its site is.
+    map = _core.submanifold_map(input.new_empty(rows, 2, dtype=torch.int32), (1,), (1,), (1,), False)
+    return native_conv(input, weight.unsqueeze(1), bias, residual, (map, 1, "auto"), epilogue)
+
+
+def take_rows(features: Tensor, rows: Tensor) -> Tensor:
+    """`features[rows]`, for which PyTorch gives each row a block of threads, however short it is."""
+    if rows.shape[0] * features.shape[1] < FEWEST_VALUES or not features.is_contiguous():
+        return features[rows]
+    # PyTorch still reads the indices, and so counts negative ones from the end and refuses those out of range.
+    table = torch.arange(features.shape[0], dtype=torch.int32, device=features.device)[rows]
+    return gather(features, table.unsqueeze(1))

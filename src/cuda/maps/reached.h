@@ -1,0 +1,10 @@
+#pragma once
+
+#include "core/jobs.h"
+#include "cuda/support/runtime.h"
+
+namespace tapconv::cuda {
+
+detail::ReachedSites::Result reached_sites(Queue& queue, const detail::ReachedSites& job);
+
+}  // namespace tapconv::cuda
