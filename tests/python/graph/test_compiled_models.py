@@ -1,0 +1,246 @@
+"""`tapconv.compile` against the eager model in float64, whose operations have references of their own."""
+
+import copy
+import gc
+import pickle
+import random
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import tapconv
+from networks import FlexGemm, Native, NativeBlock, Spconv, make_network, make_scan
+from tapconv import SparseTensor, nn
+from tapconv.compat.spconv import pytorch as spconv
+
+pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="older tracers cannot follow the sparse layers")
+with_batch_norms = pytest.mark.parametrize("kind", [Native, Spconv])
+
+
+def twins(network):
+    return network, tapconv.compile(copy.deepcopy(network))
+
+
+def step(network, features, *sites):
+    """Everything that a training step gives or changes."""
+    network.zero_grad()
+    features = features.detach().requires_grad_()
+    output = network(features, *sites)
+    output.sin().sum().backward()
+    grads = {name: parameter.grad for name, parameter in network.named_parameters()}
+    return {"output": output, "features": features.grad, **grads, **dict(network.named_buffers())}
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9)
+
+
+def tracings(network):
+    return tapconv.explain(network).count(": compiled")
+
+
+@pytest.mark.parametrize("kind", [Native, Spconv, FlexGemm])
+def test_training_and_inference_give_the_eager_results(kind, device):
+    eager, compiled = twins(make_network(kind, device))
+    for turn in range(2):
+        scan = make_scan(150 + turn, device, seed=turn)
+        for training in True, False:
+            assert_close(step(compiled.train(training), *scan), step(eager.train(training), *scan))
+        with torch.inference_mode():
+            assert_close(compiled(*scan), eager(*scan))
+        for parameter in *eager.parameters(), *compiled.parameters():
+            parameter.data -= parameter.grad / 100  # No version counts this.
+    assert "left" not in tapconv.explain(compiled) or kind is FlexGemm
+
+
+@with_batch_norms
+def test_autocast_is_as_near_to_float64_as_without_compiling(kind, device):
+    exact = step(make_network(kind, device), *make_scan(600, device))
+    eager, compiled = twins(make_network(kind, device, torch.float32))
+    with torch.autocast(device, torch.float16):
+        expected, actual = (step(network, *make_scan(600, device, torch.float32)) for network in (eager, compiled))
+    assert [value.dtype for value in actual.values()] == [value.dtype for value in expected.values()]
+
+    def error(results):
+        return torch.cat([(results[name] - exact[name]).flatten() for name in exact]).norm()
+
+    assert error(actual) < 2 * error(expected)
+
+
+@with_batch_norms
+def test_checkpointing_recomputes(kind, device):
+    eager, compiled = twins(make_network(kind, device))
+    eager.checkpoints = compiled.checkpoints = True
+    scan = make_scan(150, device)
+    assert_close(step(compiled, *scan), step(eager, *scan))
+    assert max(int(count) for name, count in compiled.named_buffers() if name.endswith("tracked")) == 2
+
+
+def changing_scans(steps, device):
+    choose = random.Random(0)
+    for turn in range(steps):
+        grid, batch_size = [choose.randint(9, 20) for _ in "xyz"], choose.randint(1, 4)
+        samples = [torch.randperm(torch.Size(grid).numel())[: choose.randint(20, 60)] for _ in range(batch_size)]
+        if turn % 7 == 3 and batch_size > 1:
+            samples[choose.randrange(batch_size)] = samples[0][:0]
+        coords = [
+            F.pad(torch.stack(torch.unravel_index(cells, grid), 1), (1, 0), value=i) for i, cells in enumerate(samples)
+        ]
+        coords = torch.cat(coords).int()[: 0 if turn == 50 else None].to(device)
+        yield torch.randn(len(coords), 4, dtype=torch.float64, device=device), coords, grid, batch_size
+
+
+def live_tensors():
+    gc.collect()
+    return sum(type(value) is torch.Tensor for value in gc.get_objects())
+
+
+@with_batch_norms
+def test_changing_sites_grids_and_batches_compile_twice_and_keep_nothing(kind, device):
+    eager, compiled = twins(make_network(kind, device))
+    counts = []
+    for turn, scan in enumerate(changing_scans(200, device)):
+        assert_close(step(compiled, *scan), step(eager, *scan))
+        if turn in (99, 199):
+            counts.append(live_tensors())
+    assert tracings(compiled) <= 2
+    assert counts[0] == counts[1]
+
+
+def test_it_says_what_it_fused_and_what_it_left():
+    class Network(Spconv):
+        def forward(self, *scan):
+            y = self.block(self.down(spconv.SparseConvTensor(*scan)))
+            hidden = self.block.conv1(y).features
+            y = self.block.bn1(hidden) * hidden
+            return y + 1 if y.sum() > 0 else y
+
+    compiled = tapconv.compile(make_network(Network))
+    assert tapconv.explain(compiled) == "Nothing has been compiled: call the model first."
+    compiled(*make_scan())
+    lines = [line.strip() for line in tapconv.explain(compiled).splitlines()]
+    assert "down.0: convolution + batch norm + relu" in lines
+    assert "block.conv2: convolution + batch norm + residual + relu" in lines
+    assert "block.conv1: convolution alone, because its result has several readers, or leaves the graph" in lines
+    assert any(line.startswith("left: Data-dependent branching") for line in lines)
+
+
+class Traps(torch.nn.Module):
+    """What looks like a block, but is not one."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.SubmanifoldConv3d(4, 4, 3), torch.nn.BatchNorm1d(4)
+
+    def forward(self, features, *sites):
+        x = SparseTensor(features * 1, *sites)
+        return self.trap(x, self.conv(x).features)
+
+    def changed_view(self, x, y):
+        y[:, 0] += 1
+        return self.norm(y).relu()
+
+    def changed_input(self, x, y):
+        x.features.data.mul_(2)
+        return self.norm(y) + x.features
+
+    def sum_into_the_residual(self, x, y):
+        total = x.features * 2
+        alias = total.view(-1)
+        total += self.norm(y)
+        return alias.view_as(y).relu()
+
+    def shared_norm(self, x, y):
+        first, second = self.norm(y), self.norm(x.features)
+        return (first + second).relu() + self.norm.running_mean
+
+    def scaled_or_broadcast_sum(self, x, y):
+        return torch.add(self.norm(y), x.features, alpha=2).relu() + self.conv(x).features.add(x.features[:1])
+
+    def switched_off_gradients(self, x, y):
+        with torch.no_grad():
+            normalized = self.norm(y)
+        return normalized.relu() + self.conv(x).features
+
+    def changed_statistics(self, x, y):
+        self.norm.running_mean.data.add_(1)
+        return self.norm(y).relu()
+
+
+@pytest.mark.parametrize("trap", [name for name in vars(Traps) if not name.startswith(("_", "forward"))])
+def test_what_only_looks_like_a_block_keeps_its_meaning(trap):
+    eager, compiled = twins(make_network(type(trap, (Traps,), {"trap": getattr(Traps, trap)})))
+    scan = make_scan()
+    assert_close(step(compiled, *scan), step(eager, *scan))
+    with torch.no_grad():
+        assert_close(compiled.eval()(*scan), eager.eval()(*scan))
+    assert tracings(compiled)
+
+
+def test_indices_that_are_written_to_get_new_maps(device):
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = spconv.SubMConv3d(4, 4, 3)
+
+        def forward(self, x):
+            x = self.conv(x)
+            x.indices[:, 1] //= 2
+            return self.conv(x)
+
+    eager, compiled = twins(make_network(Network, device))
+    outputs = []
+    for network in eager, compiled:
+        x = network(network(spconv.SparseConvTensor(*make_scan(150, device))))
+        x.indices[:, 2] //= 2
+        outputs.append(network(x).features)
+    assert_close(*outputs)
+
+
+@with_batch_norms
+def test_bad_input_gets_the_eager_error_and_the_next_call_works(kind, device):
+    eager, compiled = twins(make_network(kind, device).eval())
+    features, coords, grid, batch_size = scan = make_scan(150, device)
+    outside = coords.clone()
+    outside[7, 2] = grid[1]
+    for bad in (features[:, :3], coords), (features, outside), (features[1:], coords):
+        with pytest.raises((ValueError, AssertionError)) as expected:
+            eager(*bad, grid, batch_size)
+        with pytest.raises(expected.type) as actual:
+            compiled(*bad, grid, batch_size)
+        assert str(actual.value) == str(expected.value)
+        assert_close(compiled(*scan), eager(*scan))
+    assert tracings(compiled)
+
+
+def test_the_twin_is_the_model_but_for_its_forward():
+    model = NativeBlock()
+    compiled = tapconv.compile(model)
+    assert isinstance(compiled, NativeBlock)
+    assert tapconv.compile(compiled) is compiled
+    assert list(compiled.state_dict()) == list(model.state_dict())
+    assert compiled.conv.weight is model.conv.weight
+    compiled.eval()
+    assert not model.training
+    assert type(pickle.loads(pickle.dumps(compiled))) is NativeBlock
+    other = copy.deepcopy(compiled)
+    assert other.conv.weight is not model.conv.weight
+    assert tapconv.explain(other).startswith("Nothing")
+    with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module written in Python, not function"):
+        tapconv.compile(lambda x: x)
+    with pytest.raises(TypeError, match="not a plain NativeBlock"):
+        tapconv.explain(model)
+
+
+def test_hooks_fire_whenever_they_were_added():
+    compiled = tapconv.compile(make_network(Spconv).eval())
+    scan, seen = make_scan(), []
+    before = compiled(*scan)
+    hook = compiled.block.bn1.register_forward_hook(lambda _, __, output: seen.append(output.clone()))
+    assert_close(compiled(*scan), before)
+    assert len(seen) == 1
+    assert seen[0].min() < 0
+    hook.remove()
+    compiled(*scan)
+    assert len(seen) == 1
