@@ -93,9 +93,10 @@ def fuse_blocks(graph: Graph) -> Iterator[Entry]:
             block = _fuse_layer_norm(node, seen)
         elif _is_linear(node):
             block = _fuse_linear(node)
+        elif _takes_rows(node):
+            block = _Block(node, "gather")
+            block.finish(take_rows, *node.args)
         else:
-            if _takes_rows(node):
-                replace(node, take_rows, node.args)
             continue
         seen.update(block.nodes)
         yield Entry(nodes.module_of(node), tuple(block.parts), block.left)

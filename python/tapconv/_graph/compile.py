@@ -61,13 +61,12 @@ class _Compiled:
 def _compiled_class(original: type[Module]) -> type[Any]:
     from tapconv._graph.tracer import Tracer  # Importing Dynamo takes seconds.
 
-    tracer = Tracer()
-    compiled = tracer.wrap(original.forward)
+    tracer = Tracer(original.forward)
 
     @functools.wraps(original.forward)
     def forward(*args: Any, **kwargs: Any) -> Any:
         # PyTorch's tracers and transforms see the model as it is.
-        return (original.forward if is_watched() else compiled)(*args, **kwargs)
+        return (original.forward if is_watched() else tracer.run)(*args, **kwargs)
 
     members = {"forward": forward, "_tapconv_tracer": tracer, "_tapconv_original": original}
     return type(original)(original.__name__, (_Compiled, original), members | {"__module__": original.__module__})  # type: ignore[misc, no-any-return]

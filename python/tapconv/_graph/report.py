@@ -23,6 +23,10 @@ class Compilation:
         self.reasons: list[str] = []  # Why the graph ends early, or why there is none.
         self.has_graph = False
 
+    @property
+    def gains(self) -> bool:
+        return bool(self.chains) or any(block.parts != ("linear",) for block in self.blocks)
+
     def __str__(self) -> str:
         lines = [f"{self.place}: {'compiled' if self.has_graph else 'left to run eagerly'}"]
         lines += [f"sites: {count} level{'s' * (count > 1)} found together" for count in self.chains]

@@ -6,14 +6,16 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 from unittest import mock
 
 import torch
 import torch._dynamo
 from torch import Tensor
+from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo import convert_frame
+from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.utils import counters
 from torch.fx import GraphModule, Node
@@ -36,6 +38,7 @@ _SETTINGS = {
     "optimize_ddp": False,  # Autograd runs the backward pass, so DDP overlaps it as it does an eager model's.
     "recompile_limit": 1 << 30,  # Dynamo's limits would count the tracings of all models together.
     "accumulated_recompile_limit": 1 << 30,
+    "skip_nnmodule_hook_guards": False,  # A hook that is added later must still fire.
     "suppress_errors": False,
 }
 
@@ -43,29 +46,49 @@ torch.compiler.allow_in_graph([follow_indices, indices_from, version_of])
 
 
 class Tracer:
-    """Compiles each frame that a model's call enters, and leaves it to run eagerly if that fails."""
+    """Compiles the modules' methods that a model's call enters, and leaves one to run eagerly if that gains nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, forward: Callable[..., Any]) -> None:
         self.compilations: list[Compilation] = []
         self._tracings: collections.Counter[CodeType] = collections.Counter()
-        self._context: Any = torch._dynamo.optimize(self._compile_graph)
+        self._gainful: set[CodeType] = set()  # Functions in which something has been fused.
+        self._on_trial: set[CodeType] = set()  # The others that this call has traced.
+        context: Any = torch._dynamo.optimize(self._compile_graph)
         # By this name Dynamo finds the back end, under which it keeps a frame's graphs.
-        self._torchdynamo_orig_backend, self._context.callback = self._context.callback, self
+        self._torchdynamo_orig_backend, context.callback = context.callback, self
+        self._forward = context(_copied(forward))
 
-    def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return self._context(function)  # type: ignore[no-any-return]
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            result = self._forward(*args, **kwargs)
+            if self._on_trial:  # Only now is it known that no tracing has failed through bad input.
+                for code in self._on_trial - self._gainful:
+                    _leave(code, FrameAction.DEFAULT)
+            return result
+        finally:
+            self._on_trial.clear()
 
     def __call__(self, frame: Any, *state: Any) -> ConvertFrameReturn:
         code = frame.f_code
-        path = Path(code.co_filename)
-        if path.is_relative_to(_PACKAGE) and (path not in _CONTAINERS or code.co_name != "forward"):
+        path, function = Path(code.co_filename), _function_of(code)
+        is_ours = path.is_relative_to(_PACKAGE)
+        if is_ours and (path not in _CONTAINERS or code.co_name != "forward"):
             # A single layer is quicker without guards. Only containers go on to call the model's own code.
-            return _run_eagerly(code, FrameAction.DEFAULT if path in _CONTAINERS else FrameAction.SKIP)
+            return _leave(code, FrameAction.DEFAULT if path in _CONTAINERS else FrameAction.SKIP)
+        if code is function and not _is_of_module(frame):
+            return _leave(code, FrameAction.DEFAULT)
+        if code in self._on_trial and code not in self._gainful:
+            return ConvertFrameReturn(apply_to_code=False)
         with convert_frame.compile_lock:
-            compilation = self._compilation = Compilation(f"{code.co_name} ({path.name}:{code.co_firstlineno})")
+            name = function.co_name if code is function else f"the rest of {function.co_name}"
+            compilation = self._compilation = Compilation(f"{name} ({path.name}:{code.co_firstlineno})")
             result = self._trace(frame, state)
         if compilation.has_graph or compilation.reasons:
             self.compilations.append(compilation)
+        if compilation.has_graph and compilation.gains:
+            self._gainful.add(function)
+        elif not is_ours:  # The next container may hold other layers.
+            self._on_trial.add(function)
         return result
 
     def _trace(self, frame: Any, state: tuple[Any, ...]) -> ConvertFrameReturn:
@@ -84,19 +107,47 @@ class Tracer:
             if isinstance(error, torch._dynamo.exc.TorchRuntimeError):
                 # The input may be at fault. The eager call will say how, and the next one may be compiled.
                 return ConvertFrameReturn(apply_to_code=False)
-            return _run_eagerly(code, FrameAction.DEFAULT)
+            return _leave(code, FrameAction.DEFAULT)
         finally:
-            reasons += map(_summary, counters["graph_break"] - breaks)
+            reasons[:] = dict.fromkeys([*reasons, *map(_summary, counters["graph_break"] - breaks)])
 
     def _compile_graph(self, module: GraphModule, _: Any) -> Callable[..., Any]:
         optimize(module, self._compilation)
         self._compilation.has_graph = True
+        if (end := module.compile_subgraph_reason).graph_break:
+            is_branch = end.reason.startswith("generic_jump")
+            self._compilation.reasons.append("A branch depends on a tensor" if is_branch else _summary(end.reason))
         return module.forward
 
 
-def _run_eagerly(code: CodeType, callees: FrameAction) -> ConvertFrameReturn:
+def _copied(function: Any) -> Any:
+    """Dynamo keeps its graphs and verdicts on code objects, where one model's would affect all of its class."""
+    if not isinstance(function, FunctionType):
+        return function
+    code = function.__code__.replace()
+    copy = FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _function_of(code: CodeType) -> CodeType:
+    """After a graph break, Dynamo makes another code object of the rest of a function."""
+    origin = ContinueExecutionCache.generated_code_metadata.get(code)
+    return code if origin is None else origin.code
+
+
+def _is_of_module(frame: Any) -> bool:
+    """Other functions are traced only as a part of those. Alone they have nothing to fuse, and may take minutes."""
+    code = frame.f_code
+    return code.co_argcount > 0 and isinstance(frame.f_locals.get(code.co_varnames[0]), torch.nn.Module)
+
+
+def _leave(code: CodeType, callees: FrameAction) -> ConvertFrameReturn:
+    """From now on the code runs eagerly, unless it is traced as a part of its caller."""
+    strategy = FrameExecStrategy(FrameAction.SKIP, callees)
     convert_frame.input_codes.add(code)  # So that `torch.compiler.reset` undoes it.
-    return ConvertFrameReturn(frame_exec_strategy=FrameExecStrategy(FrameAction.SKIP, callees))
+    set_code_exec_strategy(code, strategy)
+    return ConvertFrameReturn(frame_exec_strategy=strategy)
 
 
 def _summary(message: str) -> str:

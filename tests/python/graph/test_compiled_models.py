@@ -123,7 +123,7 @@ def test_it_says_what_it_fused_and_what_it_left():
     assert "down.0: convolution + batch norm + relu" in lines
     assert "block.conv2: convolution + batch norm + residual + relu" in lines
     assert "block.conv1: convolution alone, because its result has several readers, or leaves the graph" in lines
-    assert any(line.startswith("left: Data-dependent branching") for line in lines)
+    assert "left: A branch depends on a tensor" in lines
 
 
 class Traps(torch.nn.Module):
