@@ -17,6 +17,17 @@ ConvOptions to_options(const OptionsFields& fields) {
   return {groups, algorithm, allow_tf32, kernel, splits};
 }
 
+/// The library rounds float32 to 16 bits in a fraction of the host's time that PyTorch takes, which casts the rest.
+Operand to_parameter(nb::handle tensor, const char* name, DType dtype) {
+  Operand found = to_operand(tensor, name);
+  const bool is_taken = found.view.dtype == dtype || (found.view.dtype == DType::kFloat32 && size_of(dtype) == 2);
+  return is_taken ? std::move(found) : to_operand(tensor, name, dtype);
+}
+
+std::optional<Operand> to_optional_parameter(nb::handle tensor, const char* name, DType dtype) {
+  return tensor.is_none() ? std::nullopt : std::optional(to_parameter(tensor, name, dtype));
+}
+
 /// Room for a sum over all rows that is wanted as `dtype`. It is never rounded to the terms' dtype on the way.
 Tensor empty_sum(const Operand& terms, const Shape& shape, const TorchDType& dtype) {
   return new_empty(terms, shape, dtype.is(to_torch(terms.view.dtype)) ? terms.view.dtype : DType::kFloat32);
@@ -29,8 +40,8 @@ void convert(std::optional<Tensor>& sum, const std::optional<View>& view, const 
 Tensor forward(const Map& map, const Tensor& input, const Tensor& weight, const Tensor& bias, const Tensor& residual,
                const EpilogueFields& fields, const OptionsFields& options, const Tensor& norm) {
   const Operand features = to_operand(input, "input");
-  const Operand taps = to_operand(weight, "weight", features.view.dtype);
-  const std::optional<Operand> offsets = to_optional_operand(bias, "bias", features.view.dtype);
+  const Operand taps = to_parameter(weight, "weight", features.view.dtype);
+  const std::optional<Operand> offsets = to_optional_parameter(bias, "bias", features.view.dtype);
   const std::optional<Operand> addend = to_optional_operand(residual, "residual");
   Tensor output = new_empty(features, {map.output_rows(), taps.view.shape[0]});
   Epilogue epilogue = to_epilogue(view_of(addend), fields);
@@ -46,7 +57,7 @@ Gradients backward(const Map& map, const Tensor& input, const Tensor& weight, co
   const ConvOptions options = to_options(fields);
   const Operand grad = to_operand(output_grad, "output_grad");
   const std::optional<Operand> features = to_optional_operand(input, "input");
-  const std::optional<Operand> taps = to_optional_operand(weight, "weight", grad.view.dtype);
+  const std::optional<Operand> taps = to_optional_parameter(weight, "weight", grad.view.dtype);
   if (grad.view.shape.rank() != 2 || (taps && taps->view.shape.rank() == 0)) {
     throw nb::value_error("output_grad must be [rows, channels], and weight [C_out, *kernel, C_in / groups]");
   }

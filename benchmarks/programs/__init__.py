@@ -3,6 +3,7 @@
 from pathlib import Path
 
 SAVED = Path(__file__).with_name("results.json")  # The run that docs/performance.md shows.
+LIBRARIES = ("peer", "eager", "compiled")
 TITLES = {
     "detector-inference": "OpenPCDet's backbone, one scan",
     "detector-step": "OpenPCDet's backbone, training step",

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from benchmarks import provenance
-from benchmarks.programs import SAVED, TITLES
-from benchmarks.programs.measure import LIBRARIES, measure
+from benchmarks.programs import LIBRARIES, SAVED, TITLES
+from benchmarks.programs.measure import measure
 from benchmarks.programs.models import CLONES
 
 

@@ -11,7 +11,6 @@ from benchmarks import geometry
 from benchmarks.internals import batch_ms
 from benchmarks.programs import models
 
-LIBRARIES = ("peer", "eager", "compiled")
 _WARM_UPS, _CALLS = 2, 10
 
 

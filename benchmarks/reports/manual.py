@@ -5,7 +5,7 @@ import itertools
 import json
 from collections.abc import Callable, Iterable, Sequence
 
-from benchmarks import workloads
+from benchmarks import programs, workloads
 from benchmarks.geometry import density
 from benchmarks.reports.runs import Missing, Row, Run
 from benchmarks.reports.summary import NAMES
@@ -275,11 +275,24 @@ def geometry(_: Table) -> str:
     return "\n".join(lines)
 
 
+def whole_programs(_: Table) -> str:
+    saved = json.loads(programs.SAVED.read_bytes())
+    lines = ["| Program | Peer, ms | Eager, ms | Compiled, ms | Peak of each, MiB | First compiled call, s |"]
+    lines.append("|---|--:|--:|--:|--:|--:|")
+    for name, title in programs.TITLES.items():
+        peer, eager, compiled = (saved["cases"][name][library] for library in programs.LIBRARIES)
+        times = (f"{ours['ms']:.2f} ({format_ratio(peer['ms'] / ours['ms'])})" for ours in (eager, compiled))
+        peaks = "; ".join(f"{figures['peak_mib']:.0f}" for figures in (peer, eager, compiled))
+        lines.append(f"| {title} | {peer['ms']:.2f} | {' | '.join(times)} | {peaks} | {compiled['first_call_s']:.0f} |")
+    source = "Measured on {device}: PyTorch {torch}, commit {commit}, {geometry}.".format_map(saved["setup"])
+    return "\n".join([*lines, "", source])
+
+
 TABLES: dict[str, Callable[[Table], str]] = {
     table.__name__: table
     for table in (
         *(geometry, submanifold, peers, sm80, precisions, costs, scaling, strided),
-        *(depthwise, networks, dense, tiled, cpu_speedups, cpu_figures),
+        *(depthwise, networks, whole_programs, dense, tiled, cpu_speedups, cpu_figures),
     )
 }
 

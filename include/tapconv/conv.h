@@ -3,6 +3,7 @@
 //     output[row] = activation(bias + sum over taps of weight[:, tap, :] * input[map(row, tap)] + residual[row])
 //
 // Features are [rows, channels] and weights [C_out, *kernel, C_in / groups], of one floating dtype on the map's device.
+// With 16-bit features the weight and the bias may be float32, and are rounded to the features' dtype first.
 // Results are overwritten, must not overlap the operands, and have the same bits on every run.
 // Bad arguments throw `std::invalid_argument` before any work starts. Nothing here waits for the GPU.
 #pragma once

@@ -64,7 +64,7 @@ def may_need_gradient(tensor: torch.Tensor) -> bool:
     """A graph of `torch.export` or `make_fx` may be differentiated later, and `torch.func` hides `requires_grad`."""
     if tensor.requires_grad and torch.is_grad_enabled():
         return True
-    return torch.compiler.is_exporting() if is_dynamo_compiling() else is_watched()
+    return not is_compiling_model() and torch.compiler.is_exporting() if is_dynamo_compiling() else is_watched()
 
 
 def untraced(function: Callable[_P, _T], in_models: bool = True) -> Callable[_P, _T]:

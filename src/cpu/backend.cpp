@@ -9,6 +9,7 @@
 #include "cpu/runtime/machine.h"
 #include "cpu/runtime/memory.h"
 #include "cpu/simd/instruction_sets.h"
+#include "cpu/simd/matrix.h"
 #include "cpu/sparse/depthwise.h"
 #include "cpu/sparse/map.h"
 #include "cpu/sparse/norm.h"
@@ -83,9 +84,21 @@ std::int64_t run_count_pairs(const Context& /*context*/, Device /*device*/, cons
   return tiled(job.map).forward.pair_count();
 }
 
+/// A parameter in the features' dtype: itself, or a copy if it is float32.
+Array rounded_to(const Context& context, const InstructionSet& simd, DType dtype, const View& parameter) {
+  if (parameter.dtype == dtype) return {parameter, {}};
+  Array copy = make_array(context, dtype, parameter.shape);
+  converter_for(simd, dtype)
+      ->narrow(parameter.as<const float>(), parameter.shape.volume(), copy.view.as<std::uint16_t>());
+  return copy;
+}
+
 void run_conv(const Context& context, Device /*device*/, const detail::Conv& job) {
-  const auto& [map, input, weight, bias, output, options, epilogue] = job;
+  const auto& [map, input, given_weight, given_bias, output, options, epilogue] = job;
   const InstructionSet& simd = choose_simd(context, job, options.kernel);
+  const auto [weight, weight_memory] = rounded_to(context, simd, input.dtype, given_weight);
+  const Array rounded_bias = given_bias ? rounded_to(context, simd, input.dtype, *given_bias) : Array{};
+  const std::optional<View> bias = given_bias ? std::optional(rounded_bias.view) : std::nullopt;
   prefer_huge_pages(output.data, output.bytes());
   if (is_depthwise(weight, options.groups)) {
     depthwise(context, simd, tiled(map), input, weight, bias, output, epilogue);
@@ -99,10 +112,11 @@ void run_conv_grads(const Context& context, Device /*device*/, const detail::Con
   const InstructionSet& simd = choose_simd(context, job, options.kernel);
   if (grads.input && weight) {
     prefer_huge_pages(grads.input->data, grads.input->bytes());
-    if (is_depthwise(*weight, options.groups)) {
-      depthwise_input_grad(context, simd, tiled(map), output_grad, *weight, *grads.input);
+    const auto [rounded, memory] = rounded_to(context, simd, output_grad.dtype, *weight);
+    if (is_depthwise(rounded, options.groups)) {
+      depthwise_input_grad(context, simd, tiled(map), output_grad, rounded, *grads.input);
     } else {
-      conv_input_grad(context, simd, tiled(map), options.groups, output_grad, *weight, *grads.input);
+      conv_input_grad(context, simd, tiled(map), options.groups, output_grad, rounded, *grads.input);
     }
   }
   if (grads.weight && input) {

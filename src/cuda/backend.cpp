@@ -15,6 +15,7 @@
 #include "cuda/maps/voxelize.h"
 #include "cuda/norm/norm.h"
 #include "cuda/support/machine.h"
+#include "cuda/support/rounding.h"
 #include "cuda/support/sums.h"
 #include "tapconv/runtime.h"
 
@@ -63,14 +64,15 @@ std::int64_t run_count_pairs(const Context& context, Device device, const detail
 void run_conv(const Context& context, Device device, const detail::Conv& job) {
   const auto& [map, input, weight, bias, output, options, epilogue] = job;
   Queue queue(context, device, true);
-  cuda::conv(queue, device_map(map), input, weight, bias, output, options, epilogue);
+  const Parameters rounded = rounded_to(queue, input.dtype, {weight, bias});
+  cuda::conv(queue, device_map(map), input, rounded.weight, rounded.bias, output, options, epilogue);
 }
 
 void run_conv_grads(const Context& context, Device device, const detail::ConvBackward& job) {
   const auto& [map, input, weight, output_grad, grads, options] = job;
   Queue queue(context, device, true);
-  cuda::conv_grads(queue, device_map(map), input.value_or(View{}), weight.value_or(View{}), output_grad, grads,
-                   options);
+  const View rounded = grads.input && weight ? rounded_to(queue, output_grad.dtype, {*weight}).weight : View{};
+  cuda::conv_grads(queue, device_map(map), input.value_or(View{}), rounded, output_grad, grads, options);
 }
 
 void run_conv_bias_grad(const Context& context, Device device, const detail::ConvBiasGrad& job) {

@@ -204,8 +204,8 @@ TEST_F(ConvArguments, FanIn) {
 
 TEST_F(ConvArguments, DTypesAndDevices) {
   EXPECT_TRUE(refuses(forward(retyped(input, DType::kInt32), weight, bias, output), "or float64, not int32"));
-  EXPECT_TRUE(refuses(forward(input, retyped(weight, DType::kFloat32), bias, output),
-                      "weight is float32, but input is float16"));
+  EXPECT_TRUE(refuses(forward(input, retyped(weight, DType::kFloat64), bias, output),
+                      "weight is float64, but input is float16"));
   EXPECT_TRUE(refuses(forward(input, weight, retyped(bias, DType::kBFloat16), output), "bias is bfloat16"));
   EXPECT_TRUE(refuses(forward(input, weight, bias, retyped(output, DType::kBFloat16)), "output is bfloat16"));
   EXPECT_TRUE(refuses(forward(on_gpu(input), weight, bias, output), "input is on cuda:1, but the sites are on cpu"));

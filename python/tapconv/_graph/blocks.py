@@ -17,6 +17,7 @@ from tapconv._ops.conv_block import conv_block
 from tapconv._ops.epilogue import NO_EPILOGUE, Epilogue
 from tapconv._ops.folded_conv import NormToFold, fold_norms, folded_conv
 from tapconv._ops.layer_norm import layer_norm
+from tapconv._ops.reached_sites import reached_levels
 from tapconv._ops.rows import linear, take_rows
 
 
@@ -159,7 +160,8 @@ def _fold_together(graph: Graph, folds: list[tuple[Node, NormToFold]]) -> None:
         value = example(node)
         kinds.setdefault((value.device, value.dtype is torch.float64), []).append((node, norm))
     for kind in kinds.values():
-        with graph.inserting_before(kind[0][0]):
+        # The host has time to spare before it waits for the sites.
+        with graph.inserting_before(min([kind[0][0], *graph.find_nodes(op="call_function", target=reached_levels)])):
             folded = graph.call_function(fold_norms, ([tuple(norm) for _, norm in kind],))
         for index, (node, _) in enumerate(kind):
             with graph.inserting_before(node):

@@ -18,6 +18,7 @@ def optimize(module: GraphModule, report: Compilation) -> None:
     structure.share(graph)
     structure.drop_unused(graph)
     report.chains += structure.build_early(graph)
+    structure.postpone_copies(graph)
     report.blocks += blocks.fuse_blocks(graph)
     for node in graph.nodes:
         for index, argument in enumerate(node.args):

@@ -50,14 +50,15 @@ def drop_unused(graph: Graph) -> None:
     """FX's own pass would drop calls that work in place."""
     for node in reversed(graph.nodes):
         is_query = _is_symbol(node) or isinstance(example(node), torch.Size)
-        is_pure = is_query or calls(node, getattr, operator.getitem, indices_from, version_of)
+        is_pure = is_query or calls(node, getattr, operator.getitem, operator.not_, indices_from, version_of)
         if is_pure and not node.users and node.op != "placeholder":
             graph.erase_node(node)
 
 
 def build_early(graph: Graph) -> list[int]:
-    """Builds all levels below each set of sites with one wait for the GPU, and then all their maps.
+    """Builds all levels below each set of sites with one wait for the GPU, before the first layer on them.
 
+    Their maps stay with their first layers: the host then builds each while the GPU works on the level above.
     Returns the number of levels in each such chain.
     """
     _pair_opposite_maps(graph)
@@ -82,7 +83,10 @@ def _merge_levels(graph: Graph, first: Node) -> int:
     root, grid, _, batch_size = first.args
     assert isinstance(root, Node)
     # The GPU builds the maps of the given sites while the host queues the search for the others.
-    end = _gather_maps(graph, root if root.op != "placeholder" else graph.find_nodes(op="placeholder")[-1], [root])
+    end = root if root.op != "placeholder" else graph.find_nodes(op="placeholder")[-1]
+    for node in list(root.users):
+        if calls(node, submanifold_map) and node < first and _move_after(end, node):
+            end = max(end, node)
     early = _move_after(end, first)
     chain = [first]
     while following := [user for user in chain[-1].users if calls(user, reached_sites) and user.args[3] is batch_size]:
@@ -102,16 +106,17 @@ def _merge_levels(graph: Graph, first: Node) -> int:
     for index, node in enumerate(chain):
         replace(node, operator.getitem, (levels, index))
         end.append(end := node)
-    _gather_maps(graph, end, chain)
     return len(chain)
 
 
-def _gather_maps(graph: Graph, end: Node, levels: list[Node]) -> Node:
-    """Moves the maps on these sites to follow `end`, where they can. Returns the last."""
-    for node in list(graph.nodes):
-        if calls(node, *_MAPS) and any(level in node.args[:2] for level in levels) and _move_after(end, node):
-            end = max(end, node)
-    return end
+def postpone_copies(graph: Graph) -> None:
+    """Indices that only the caller sees are copied last, when the host would otherwise wait for the GPU."""
+    output = graph.output_node()
+    for node in graph.find_nodes(op="call_function", target=indices_from):
+        versions = [user for user in node.users if calls(user, version_of)]
+        if all(user is output or user in versions for reader in (node, *versions) for user in reader.users):
+            for moved in node, *versions:
+                output.prepend(moved)
 
 
 def _move_after(place: Node, node: Node) -> bool:

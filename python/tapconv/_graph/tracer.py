@@ -25,6 +25,7 @@ from torch.nn import functional as F
 from tapconv._graph.nodes import WRITES, example
 from tapconv._graph.passes import optimize
 from tapconv._graph.report import Compilation
+from tapconv._graph.resume import resume, with_tail_calls
 from tapconv._ops.indices import follow_indices, indices_from, version_of
 from tapconv._tracing import this_thread
 
@@ -39,6 +40,9 @@ _SETTINGS = {
     "recompile_limit": 1 << 30,  # Dynamo's limits would count the tracings of all models together.
     "accumulated_recompile_limit": 1 << 30,
     "skip_nnmodule_hook_guards": False,  # A hook that is added later must still fire.
+    # These short cuts miss a parameter that is thawed or cast in place.
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "use_recursive_dict_tags_for_guards": False,
     "suppress_errors": False,
 }
 
@@ -74,7 +78,8 @@ class Tracer:
         is_ours = path.is_relative_to(_PACKAGE)
         if is_ours and (path not in _CONTAINERS or code.co_name != "forward"):
             # A single layer is quicker without guards. Only containers go on to call the model's own code.
-            return _leave(code, FrameAction.DEFAULT if path in _CONTAINERS else FrameAction.SKIP)
+            calls_model = path in _CONTAINERS or code is resume.__code__
+            return _leave(code, FrameAction.DEFAULT if calls_model else FrameAction.SKIP)
         if code is function and not _is_of_module(frame):
             return _leave(code, FrameAction.DEFAULT)
         if code in self._on_trial and code not in self._gainful:
@@ -163,6 +168,7 @@ def _tracing_model() -> Iterator[None]:
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]  # Equal sizes may differ next time.
         mock.patch.object(torch._dynamo.utils, "run_node", _run_node),
         mock.patch.object(this_thread, "compiles_model", True),
+        convert_frame.register_bytecode_hook(with_tail_calls),
         _quietly(),
     ):
         yield

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from torch import Tensor, enable_grad
+from torch import Tensor, enable_grad, zeros_like
 from torch.autograd import Function
 
 from tapconv import _core
 from tapconv._ops.batch_norm import BatchNorm, backward_from, batch_norm, forward_to_save
-from tapconv._ops.conv import Layer, conv, conv_grads, native_conv
+from tapconv._ops.conv import Layer, conv, conv_grads, native_conv, native_conv_grads
 from tapconv._ops.conv_derivatives import GradSpecs
 from tapconv._ops.epilogue import NO_EPILOGUE, Epilogue
 from tapconv._ops.norms import is_native, needs_formula, quick_apply
@@ -47,16 +47,21 @@ class _ConvBlock(Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         input, weight, bias, *saved = ctx.saved_tensors
-        needs = ctx.needs_input_grad
+        ctx.maybe_clear_saved_tensors()
+        needs, layer = ctx.needs_input_grad, ctx.layer
         through = needs[0] or needs[1] or needs[2]
-        if needs_formula(grad):  # The saved sums have no history.
+        if is_watched := needs_formula(grad):  # The saved sums have no history.
             with enable_grad():
-                saved[0] = conv(input, weight, bias, None, ctx.layer, NO_EPILOGUE)
+                saved[0] = conv(input, weight, bias, None, layer, NO_EPILOGUE)
         grad, *norm_grads = backward_from(ctx, saved, grad, (through, *needs[3:6]))
-        specs = GradSpecs(weight.shape, weight.dtype, bias.dtype if needs[2] else None)
-        factors = input if needs[1] else None, weight if needs[0] else None
-        grads = conv_grads(grad, *factors, ctx.layer, specs) if through else (None,) * 3
-        return *grads, *norm_grads, None, None, None
+        del saved
+        if not through:
+            return None, None, None, *norm_grads, None, None, None
+        cancels = needs[2] and ctx.norm[0] and not is_watched  # The rows' own mean takes the bias away again.
+        specs = GradSpecs(weight.shape, weight.dtype, bias.dtype if needs[2] and not cancels else None)
+        operands = grad, input if needs[1] else None, weight if needs[0] else None, layer, specs
+        input_grad, weight_grad, bias_grad = (conv_grads if is_watched else native_conv_grads)(*operands)
+        return input_grad, weight_grad, zeros_like(bias) if cancels else bias_grad, *norm_grads, None, None, None
 
 
 _apply = quick_apply(_ConvBlock)

@@ -40,14 +40,10 @@ void check_features(const Argument& features, const detail::MapData& map, std::i
           map.submanifold ? "" : side, " sites");
 }
 
-enum class Precision : std::uint8_t { kSame, kSameOrFloat32 };
-
-/// Requires the device of `features`, and their dtype or one that `precision` allows.
-void check_like(const Argument& argument, const Argument& features, Precision precision) {
+/// Requires the device of `features`, and their dtype or, if that has 16 bits, float32.
+void check_parameter(const Argument& argument, const Argument& features) {
   View model = features.view;
-  if (precision == Precision::kSameOrFloat32 && is_16_bit(model.dtype) && argument.view.dtype == DType::kFloat32) {
-    model.dtype = DType::kFloat32;
-  }
+  if (is_16_bit(model.dtype) && argument.view.dtype == DType::kFloat32) model.dtype = DType::kFloat32;
   detail::check_like(argument, {features.name, model});
 }
 
@@ -74,9 +70,9 @@ void check_widths(const Names& names, std::int64_t in_channels, const Shape& wei
 
 /// Checks what all three passes have: features on either side of the map, and weights between them.
 void check_layer(const detail::MapData& map, const Argument& input, const Argument& weight, const Argument& output,
-                 int groups, Precision weight_precision = Precision::kSame) {
+                 int groups) {
   check_features(input, map, map.input_rows, " input");
-  check_like(weight, input, weight_precision);
+  check_parameter(weight, input);
   const Shape& shape = weight.view.shape;
   require(shape.rank() == map.kernel.rank() + 2 && std::equal(map.kernel.begin(), map.kernel.end(), shape.begin() + 1),
           weight.name, " must have shape [C_out, *kernel, C_in / groups] with the kernel ", map.kernel, ", not ",
@@ -89,8 +85,8 @@ void check_layer(const detail::MapData& map, const Argument& input, const Argume
   detail::check_memory(weight);
 }
 
-void check_bias(const Argument& bias, const Argument& output, Precision precision = Precision::kSame) {
-  check_like(bias, output, precision);
+void check_bias(const Argument& bias, const Argument& output) {
+  check_parameter(bias, output);
   const Shape& shape = bias.view.shape;
   require(shape.rank() == 1 && shape[0] == output.view.shape[1], bias.name, " must have shape [", output.view.shape[1],
           "], one value per output channel, not ", shape);
@@ -153,15 +149,14 @@ void conv_grads(const Context& context, const Map& map, const std::optional<View
   }
   if (grads.weight) {
     if (!input) detail::refuse("a weight gradient needs the input");
-    check_layer(data, {"input", *input}, {"weight_grad", *grads.weight}, operand, options.groups,
-                Precision::kSameOrFloat32);
+    check_layer(data, {"input", *input}, {"weight_grad", *grads.weight}, operand, options.groups);
     if (grads.input) {
       require(grads.input->shape == input->shape, "input_grad has shape ", grads.input->shape, ", but input has ",
               input->shape);
     }
   }
   check_features(operand, data, data.output_rows, " output");
-  if (grads.bias) check_bias({"bias_grad", *grads.bias}, operand, Precision::kSameOrFloat32);
+  if (grads.bias) check_bias({"bias_grad", *grads.bias}, operand);
   check_grads_apart(input, weight, operand, grads);
   check_options(options, map.device());
   detail::run(context, map.device(), detail::ConvBackward{data, input, weight, output_grad, grads, options});
@@ -171,7 +166,7 @@ void conv_bias_grad(const Context& context, const View& output_grad, const View&
   const Argument operand{"output_grad", output_grad};
   const Argument result{"bias_grad", bias_grad};
   check_features(operand);
-  check_bias(result, operand, Precision::kSameOrFloat32);
+  check_bias(result, operand);
   check_apart(result, operand);
   detail::run(context, output_grad.device, detail::ConvBiasGrad{output_grad, bias_grad});
 }

@@ -7,7 +7,7 @@
 #include <array>
 
 #include "cuda/maps/block_sum.cuh"
-#include "cuda/maps/sync_grid.cuh"
+#include "cuda/support/sync_grid.cuh"
 
 namespace tapconv::cuda {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "cuda/maps/sync_grid.cuh"
+#include "cuda/support/sync_grid.cuh"
 
 namespace tapconv::cuda {
 namespace {

@@ -10,14 +10,9 @@ namespace {
 /// Each part's mean, and its sum of squared deviations from that. Deviations are always taken from a value nearby,
 /// since a large mean would otherwise cancel their digits: a thread's from its first row, and a block's from its mean.
 template <class Chunk>
-__global__ __launch_bounds__(Queue::kThreads,
-                             Columns::kBlocksPerMultiprocessor) void sum_moments(Columns columns, const void* input,
-                                                                                 typename Chunk::Sum* part_sums,
-                                                                                 std::int64_t* batches) {
+__device__ void sum_moments(const Columns& columns, const void* input, typename Chunk::Sum* part_sums) {
   using Sum = typename Chunk::Sum;
   using Values = typename Chunk::Values;
-  ptx::pdl_wait_and_trigger();
-  if (batches != nullptr && thread_index() == 0) ++*batches;
   const Column<Chunk> column{columns};
   Values first{}, sums{}, squares{};
   int count = 0;
@@ -53,10 +48,8 @@ struct Running {
 };
 
 template <class Sum>
-__global__ void finish_moments(Columns columns, const Sum* part_sums, Sum eps, Running running, Sum* statistics) {
-  ptx::pdl_wait_and_trigger();
-  const int channel = static_cast<int>(thread_index() / 32);
-  if (channel >= columns.channels) return;
+__device__ void finish_moments(const Columns& columns, int channel, const Sum* part_sums, Sum eps,
+                               const Running& running, Sum* statistics) {
   const Sum* means = part_sums + std::int64_t{channel} * columns.parts;
   const Sum* squares = means + std::int64_t{columns.channels} * columns.parts;
   const Sum rows = max(columns.rows, std::int64_t{1});
@@ -91,29 +84,37 @@ AnyArray row_of(const Sum* pair, int row, int channels) {
   return AnyArray(View{const_cast<Sum*>(pair) + std::int64_t{row} * channels, dtype, {}, {}});
 }
 
-template <class Chunk>
+template <class Chunk, class Sum = typename Chunk::Sum>
 struct Forward {
   const void *input, *residual;
   void* output;
-  AnyArray mean, scale, weight, bias;
+  Running running;
+  AnyArray mean, scale, weight, bias;  ///< In inference `scale` is a variance.
   detail::Activator activator;
-  /// In inference `scale` is a variance, to which this is added. The statistics are then stored here, if anywhere.
-  std::optional<typename Chunk::Sum> eps{};
-  typename Chunk::Sum* statistics = nullptr;
+  Sum eps;
+  Sum* statistics;           ///< In inference they may not be wanted.
+  Sum* part_sums = nullptr;  ///< Only in training.
+
+  __device__ void sum(const Columns& columns) const {
+    if (running.batches != nullptr && thread_index() == 0) ++*running.batches;
+    sum_moments<Chunk>(columns, input, part_sums);
+  }
+  __device__ void finish(const Columns& columns, int channel) const {
+    finish_moments(columns, channel, part_sums, eps, running, statistics);
+  }
+  __device__ void write(const Columns& columns) const { normalize(columns, *this); }
 };
 
 template <class Chunk>
-__global__ __launch_bounds__(Queue::kThreads,
-                             Columns::kBlocksPerMultiprocessor) void normalize(Columns columns,
-                                                                               Forward<Chunk> forward) {
-  ptx::pdl_wait_and_trigger();
+__device__ void normalize(const Columns& columns, const Forward<Chunk>& forward) {
   const Column<Chunk> column{columns};
   auto normalizer = normalizer_of<Chunk>(column.chunk, forward.mean, forward.scale, forward.weight, forward.bias);
-  if (forward.eps) {
+  const bool infers = forward.part_sums == nullptr;
+  if (infers) {
 #pragma unroll
-    for (auto& scale : normalizer.scale) scale = rsqrt(scale + *forward.eps);
+    for (auto& scale : normalizer.scale) scale = rsqrt(scale + forward.eps);
   }
-  if (forward.statistics != nullptr && column.active && column.part == 0 && column.y == 0) {
+  if (infers && forward.statistics != nullptr && column.active && column.part == 0 && column.y == 0) {
 #pragma unroll
     for (int i = 0; i < Chunk::kSize; ++i) {
       forward.statistics[column.chunk * Chunk::kSize + i] = normalizer.mean[i];
@@ -123,7 +124,7 @@ __global__ __launch_bounds__(Queue::kThreads,
   struct Loaded {
     Chunk input, residual;
   };
-  column.template for_each<4>(
+  column.template for_each<4, true>(
       [&](std::int64_t /*row*/, std::int64_t index) {
         return Loaded{Chunk::load(forward.input, index),
                       forward.residual != nullptr ? Chunk::load(forward.residual, index) : Chunk{}};
@@ -168,29 +169,33 @@ struct Backward {
   };
 };
 
-/// The two means are those of `affine_grads`. They are absent unless the statistics were the rows' own.
-template <class Chunk>
-__global__ __launch_bounds__(Queue::kThreads, Columns::kBlocksPerMultiprocessor) void differentiate(
-    Columns columns, Backward<Chunk> backward, AnyArray mean_grad, AnyArray mean_product, void* input_grad,
-    void* residual_grad) {
-  using Sum = typename Chunk::Sum;
-  ptx::pdl_wait_and_trigger();
-  const Column<Chunk> column{columns};
-  const typename Backward<Chunk>::Reader reader(backward, column.chunk);
-  const auto shift = mean_grad.load_singly<Sum, Chunk::kSize>(column.chunk);
-  const auto slope = mean_product.load_singly<Sum, Chunk::kSize>(column.chunk);
-  column.template for_each<3>([&](std::int64_t row, std::int64_t index) { return reader.load(row, index); },
-                              [&](std::int64_t index, const auto& loaded) {
-                                auto [normalized, grad] = reader.terms(loaded);
-                                if (residual_grad != nullptr) Chunk::store(residual_grad, index, grad);
+template <class Chunk, class Sum = typename Chunk::Sum>
+struct Gradients : AffineGrads<Chunk, Backward<Chunk>> {
+  bool training;  ///< Whether the statistics were the rows' own, and so have a part in the input's gradient.
+  void *input_grad, *residual_grad;
+
+  __device__ void write(const Columns& columns) const {
+    const Column<Chunk> column{columns};
+    const typename Backward<Chunk>::Reader reader(this->backward, column.chunk);
+    typename Chunk::Values shift{}, slope{};
 #pragma unroll
-                                for (int i = 0; i < Chunk::kSize; ++i) {
-                                  if (mean_grad.data != nullptr) grad[i] -= shift[i] + normalized[i] * slope[i];
-                                  grad[i] *= reader.normalizer.scale[i] * reader.normalizer.weight[i];
-                                }
-                                if (input_grad != nullptr) Chunk::store(input_grad, index, grad);
-                              });
-}
+    for (int i = 0; i < Chunk::kSize; ++i) {
+      if (training) shift[i] = this->means[column.chunk * Chunk::kSize + i];
+      if (training) slope[i] = this->means[columns.channels + column.chunk * Chunk::kSize + i];
+    }
+    const auto load = [&](std::int64_t row, std::int64_t index) { return reader.load(row, index); };
+    column.template for_each<3, true>(load, [&](std::int64_t index, const auto& loaded) {
+      auto [normalized, grad] = reader.terms(loaded);
+      if (residual_grad != nullptr) Chunk::store(residual_grad, index, grad);
+#pragma unroll
+      for (int i = 0; i < Chunk::kSize; ++i) {
+        if (training) grad[i] -= shift[i] + normalized[i] * slope[i];
+        grad[i] *= reader.normalizer.scale[i] * reader.normalizer.weight[i];
+      }
+      if (input_grad != nullptr) Chunk::store(input_grad, index, grad);
+    });
+  }
+};
 
 template <class Chunk, class Sum = typename Chunk::Sum>
 void batch_norm(Queue& queue, const detail::BatchNormForward& job) {
@@ -201,23 +206,24 @@ void batch_norm(Queue& queue, const detail::BatchNormForward& job) {
     running = {AnyArray(averages->mean), AnyArray(averages->variance),
                static_cast<std::int64_t*>(data_of(averages->batches)), averages->momentum};
   }
-  auto* statistics = static_cast<Sum*>(data_of(job.statistics));
-  Forward<Chunk> forward{
-      job.input.data,   data_of(job.epilogue.residual), job.output.data,       running.mean,
-      running.variance, AnyArray(affine.weight),        AnyArray(affine.bias), detail::Activator(job.epilogue)};
+  Forward<Chunk> forward{.input = job.input.data,
+                         .residual = data_of(job.epilogue.residual),
+                         .output = job.output.data,
+                         .running = running,
+                         .mean = running.mean,
+                         .scale = running.variance,
+                         .weight = AnyArray(affine.weight),
+                         .bias = AnyArray(affine.bias),
+                         .activator = detail::Activator(job.epilogue),
+                         .eps = static_cast<Sum>(affine.eps),
+                         .statistics = static_cast<Sum*>(data_of(job.statistics))};
   if (training) {
-    Sum* part_sums = queue.scratch<Sum>(columns.part_sums() + std::int64_t{2} * columns.channels);
-    if (statistics == nullptr) statistics = part_sums + columns.part_sums();
-    queue.launch_as(columns.launch(), sum_moments<Chunk>, columns, job.input.data, part_sums, running.batches);
-    queue.launch_as(columns.warp_per_channel(), finish_moments<Sum>, columns, part_sums, static_cast<Sum>(affine.eps),
-                    running, statistics);
-    forward.mean = row_of(statistics, 0, columns.channels);
-    forward.scale = row_of(statistics, 1, columns.channels);
-  } else {
-    forward.eps = static_cast<Sum>(affine.eps);
-    forward.statistics = statistics;
+    forward.part_sums = queue.scratch<Sum>(columns.part_sums() + std::int64_t{2} * columns.channels);
+    if (forward.statistics == nullptr) forward.statistics = forward.part_sums + columns.part_sums();
+    forward.mean = row_of(forward.statistics, 0, columns.channels);
+    forward.scale = row_of(forward.statistics, 1, columns.channels);
   }
-  queue.launch_as(columns.launch(), normalize<Chunk>, columns, forward);
+  launch_phases(queue, columns, forward, training ? kSum : kWrite, kWrite);
 }
 
 template <class Chunk, class Sum = typename Chunk::Sum>
@@ -233,13 +239,11 @@ void batch_norm_grads(Queue& queue, const detail::BatchNormBackward& job) {
                                  AnyArray(job.affine.weight),
                                  AnyArray(job.affine.bias),
                                  detail::Activator(job.epilogue)};
-  const Sum* means = nullptr;
-  if (job.training || job.grads.weight || job.grads.bias)
-    means = affine_grads<Chunk>(queue, columns, backward, job.grads);
-  if (!job.grads.input && !job.grads.residual) return;
-  const auto mean = [&](int row) { return job.training ? row_of(means, row, columns.channels) : AnyArray(); };
-  queue.launch_as(columns.launch(), differentiate<Chunk>, columns, backward, mean(0), mean(1), data_of(job.grads.input),
-                  data_of(job.grads.residual));
+  const NormGrads& grads = job.grads;
+  const Gradients<Chunk> work{
+      {queue, columns, backward, grads}, job.training, data_of(grads.input), data_of(grads.residual)};
+  launch_phases(queue, columns, work, job.training || grads.weight || grads.bias ? kSum : kWrite,
+                grads.input || grads.residual ? kWrite : kFinish);
 }
 
 struct Folding {

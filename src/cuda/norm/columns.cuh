@@ -1,12 +1,13 @@
 // Kernels in which a thread keeps to one chunk of channels and strides down the rows, and their sums over those rows.
 //
-// Each block sums a part of the rows. A second kernel then adds the parts, with a warp for each channel. The order is
-// fixed, and so are the bits.
+// Such a kernel has phases. Each block sums a part of the rows, then a warp adds the parts of each channel, and then
+// the blocks write the result. The order is fixed, and so are the bits.
 #pragma once
 
 #include <bit>
 
 #include "cuda/norm/chunks.cuh"
+#include "cuda/support/sync_grid.cuh"
 
 namespace tapconv::cuda::norm {
 
@@ -30,7 +31,6 @@ struct Columns {
   static constexpr int kBlocksPerMultiprocessor = 2;
 
   [[nodiscard]] Launch launch() const { return {tiles * parts, Queue::kThreads}; }
-  [[nodiscard]] Launch warp_per_channel() const { return {ceil_div(channels, Queue::kThreads / 32), Queue::kThreads}; }
   /// The size of [2, channels, parts], in which the blocks leave their sums.
   [[nodiscard]] std::int64_t part_sums() const { return std::int64_t{2} * channels * parts; }
 
@@ -55,18 +55,20 @@ struct Column {
   int chunk = active ? blockIdx.x % all.tiles * all.across + x : 0;
 
   /// Calls `use(index, load(row, index))` for each of the thread's chunks. `kAhead` loads are in flight at once.
-  template <int kAhead, class Load, class Use>
+  /// Going `kUpwards` it starts with the rows that an earlier phase has left in the cache.
+  template <int kAhead, bool kUpwards = false, class Load, class Use>
   __device__ void for_each(Load load, Use use) const {
     const std::int64_t step = all.parts * all.down;
     for (std::int64_t row = active ? part * all.down + y : all.rows; row < all.rows; row += kAhead * step) {
+      const auto row_at = [&](int i) { return kUpwards ? all.rows - 1 - row - i * step : row + i * step; };
       decltype(load(0, 0)) loaded[kAhead];
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
-        if (row + i * step < all.rows) loaded[i] = load(row + i * step, (row + i * step) * all.chunks + chunk);
+        if (row + i * step < all.rows) loaded[i] = load(row_at(i), row_at(i) * all.chunks + chunk);
       }
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
-        if (row + i * step < all.rows) use((row + i * step) * all.chunks + chunk, loaded[i]);
+        if (row + i * step < all.rows) use(row_at(i) * all.chunks + chunk, loaded[i]);
       }
     }
   }
@@ -107,11 +109,45 @@ struct Column {
   }
 };
 
+enum Phase : std::uint8_t { kSum, kFinish, kWrite };
+
+/// `Work` has a method for each phase: `sum(columns)`, `finish(columns, channel)` and `write(columns)`.
+template <class Work>
+__global__ __launch_bounds__(Queue::kThreads,
+                             Columns::kBlocksPerMultiprocessor) void run_phases(const __grid_constant__ Columns columns,
+                                                                                const __grid_constant__ Work work,
+                                                                                Phase first, Phase last) {
+  ptx::pdl_wait_and_trigger();
+  if (first == kSum) work.sum(columns);
+  if (first == kSum && last > kSum) sync_grid();
+  if (first <= kFinish && last >= kFinish) {
+    // Neighbouring channels go to different blocks, so that few channels still use many multiprocessors.
+    const int warps = static_cast<int>(gridDim.x) * Queue::kThreads / 32;
+    for (int channel = threadIdx.x / 32 * gridDim.x + blockIdx.x; channel < columns.channels; channel += warps) {
+      work.finish(columns, channel);
+    }
+  }
+  if (first < kWrite && last == kWrite) sync_grid();
+  if (last == kWrite) work.write(columns);
+}
+
+/// In one launch if the GPU can hold all blocks, since a norm of few rows takes less time than its launches.
+template <class Work>
+void launch_phases(const Queue& queue, const Columns& columns, const Work& work, Phase first, Phase last) {
+  const Launch launch = columns.launch();
+  if (first < last &&
+      queue.try_launch_together(run_phases<Work>, launch.blocks, launch.threads, 0, columns, work, first, last))
+    return;
+  for (int phase = first; phase <= last; ++phase) {
+    queue.launch_as(launch, run_phases<Work>, columns, work, static_cast<Phase>(phase), static_cast<Phase>(phase));
+  }
+}
+
 /// The sum of `term(part)` over all parts, by one warp.
 template <class Term>
 __device__ auto sum_parts(const Columns& columns, Term term) {
   decltype(term(0)) sum = 0;
-#pragma unroll 4
+#pragma unroll 9
   for (int part = threadIdx.x % 32; part < columns.parts; part += 32) sum += term(part);
   return sum_lanes(sum);
 }
@@ -122,56 +158,52 @@ struct Terms {
   typename Chunk::Values normalized, grad;
 };
 
-/// The parts of the bias's and the weight's gradients. `Backward` opens a `Reader` on a chunk of channels, which has
+/// The gradients of the bias and the weight. `Backward` opens a `Reader` on a chunk of channels, which has
 /// `load(row, index)` and makes `terms` of the result.
-template <class Chunk, class Backward>
-__global__ __launch_bounds__(Queue::kThreads,
-                             Columns::kBlocksPerMultiprocessor) void sum_affine_grads(Columns columns,
-                                                                                      Backward backward,
-                                                                                      typename Chunk::Sum* part_sums) {
-  ptx::pdl_wait_and_trigger();
-  const Column<Chunk> column{columns};
-  const typename Backward::Reader reader(backward, column.chunk);
-  typename Chunk::Values bias{}, weight{};
-  column.template for_each<3>([&](std::int64_t row, std::int64_t index) { return reader.load(row, index); },
-                              [&](std::int64_t /*index*/, const auto& loaded) {
-                                const Terms<Chunk> terms = reader.terms(loaded);
-                                add(bias, terms.grad);
-#pragma unroll
-                                for (int i = 0; i < Chunk::kSize; ++i) weight[i] += terms.grad[i] * terms.normalized[i];
-                              });
-  column.store_part(part_sums, 0, column.sum_down(bias));
-  column.store_part(part_sums, 1, column.sum_down(weight));
-}
-
-template <class Sum>
-__global__ void finish_affine_grads(Columns columns, const Sum* part_sums, AnyArray bias_grad, AnyArray weight_grad,
-                                    Sum* means) {
-  ptx::pdl_wait_and_trigger();
-  const std::int64_t channel = thread_index() / 32;
-  if (channel >= columns.channels) return;
-  Sum sums[2];
-#pragma unroll
-  for (int which = 0; which < 2; ++which) {
-    const Sum* parts = part_sums + (which * columns.channels + channel) * columns.parts;
-    sums[which] = sum_parts(columns, [&](int part) { return parts[part]; });
-  }
-  if (threadIdx.x % 32 != 0) return;
-  bias_grad.store(channel, std::array{sums[0]});
-  weight_grad.store(channel, std::array{sums[1]});
-  means[channel] = sums[0] / columns.rows;
-  means[columns.channels + channel] = sums[1] / columns.rows;
-}
-
-/// Stores the gradients of the bias and the weight. Returns both divided by the number of rows, as [2, channels].
 template <class Chunk, class Backward, class Sum = typename Chunk::Sum>
-const Sum* affine_grads(Queue& queue, const Columns& columns, const Backward& backward, const NormGrads& grads) {
-  Sum* part_sums = queue.scratch<Sum>(columns.part_sums() + std::int64_t{2} * columns.channels);
-  Sum* means = part_sums + columns.part_sums();
-  queue.launch_as(columns.launch(), sum_affine_grads<Chunk, Backward>, columns, backward, part_sums);
-  queue.launch_as(columns.warp_per_channel(), finish_affine_grads<Sum>, columns, part_sums, AnyArray(grads.bias),
-                  AnyArray(grads.weight), means);
-  return means;
-}
+struct AffineGrads {
+  Backward backward;
+  AnyArray bias_grad, weight_grad;
+  Sum* part_sums;
+  Sum* means;  ///< [2, channels]: both gradients, divided by the number of rows.
+
+  AffineGrads(Queue& queue, const Columns& columns, const Backward& backward, const NormGrads& grads)
+      : backward(backward),
+        bias_grad(grads.bias),
+        weight_grad(grads.weight),
+        part_sums(queue.scratch<Sum>(columns.part_sums() + std::int64_t{2} * columns.channels)),
+        means(part_sums + columns.part_sums()) {}
+
+  __device__ void sum(const Columns& columns) const {
+    const Column<Chunk> column{columns};
+    const typename Backward::Reader reader(backward, column.chunk);
+    typename Chunk::Values bias{}, weight{};
+    const auto load = [&](std::int64_t row, std::int64_t index) { return reader.load(row, index); };
+    column.template for_each<3>(load, [&](std::int64_t /*index*/, const auto& loaded) {
+      const Terms<Chunk> terms = reader.terms(loaded);
+      add(bias, terms.grad);
+#pragma unroll
+      for (int i = 0; i < Chunk::kSize; ++i) weight[i] += terms.grad[i] * terms.normalized[i];
+    });
+    column.store_part(part_sums, 0, column.sum_down(bias));
+    column.store_part(part_sums, 1, column.sum_down(weight));
+  }
+
+  __device__ void finish(const Columns& columns, std::int64_t channel) const {
+    Sum sums[2];
+#pragma unroll
+    for (int which = 0; which < 2; ++which) {
+      const Sum* parts = part_sums + (which * columns.channels + channel) * columns.parts;
+      sums[which] = sum_parts(columns, [&](int part) { return parts[part]; });
+    }
+    if (threadIdx.x % 32 != 0) return;
+    bias_grad.store(channel, std::array{sums[0]});
+    weight_grad.store(channel, std::array{sums[1]});
+    means[channel] = sums[0] / columns.rows;
+    means[columns.channels + channel] = sums[1] / columns.rows;
+  }
+
+  __device__ void write(const Columns& /*columns*/) const {}
+};
 
 }  // namespace tapconv::cuda::norm

@@ -180,7 +180,9 @@ void run_layer_norm_grads(const Context& context, Device device, const detail::L
       queue.launch(norm::differentiate<Chunk>, rows.rows * rows.lanes, rows, backward, job.grads.input->data);
     }
     if (job.grads.weight || job.grads.bias) {
-      norm::affine_grads<Chunk>(queue, norm::Columns(queue, job.input.shape, Chunk::kSize), backward, job.grads);
+      const norm::Columns columns(queue, job.input.shape, Chunk::kSize);
+      const norm::AffineGrads<Chunk, norm::Backward<Chunk>> work(queue, columns, backward, job.grads);
+      norm::launch_phases(queue, columns, work, norm::kSum, norm::kFinish);
     }
   });
 }

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import random
+import weakref
 
 import pytest
 import torch
@@ -244,3 +245,41 @@ def test_hooks_fire_whenever_they_were_added():
     hook.remove()
     compiled(*scan)
     assert len(seen) == 1
+
+
+def test_parameters_may_be_thawed_and_cast_between_calls():
+    eager, compiled = twins(make_network(Spconv, dtype=torch.float32).requires_grad_(False).eval())
+    for _ in range(3):  # Guards take short cuts once they have passed.
+        compiled(*make_scan(dtype=torch.float32))
+    outputs = []
+    for network in eager, compiled:
+        network.block.bn1.requires_grad_()
+        network(*make_scan(dtype=torch.float32)).sum().backward()
+        outputs.append([network.block.bn1.weight.grad.clone(), network.double()(*make_scan())])
+    torch.testing.assert_close(outputs[0][0], outputs[1][0])
+    assert_close(outputs[0][1], outputs[1][1])
+
+
+def test_graph_breaks_keep_no_dead_tensors():
+    results, alive = [], []
+
+    @torch.compiler.disable
+    def untraceable(x):
+        alive.append(sum(result() is not None for result in results))
+        results.append(weakref.ref(y := x + 1))
+        return y
+
+    class Network(torch.nn.Module):
+        def forward(self, x):
+            x = F.layer_norm(untraceable(x), (4,))
+            x = F.layer_norm(untraceable(x), (4,))
+            x = F.layer_norm(untraceable(x), (4,))
+            return F.layer_norm(untraceable(x), (4,))
+
+    compiled, x = tapconv.compile(Network()), torch.randn(5, 4, dtype=torch.float64)
+    compiled(x)
+    gc.collect()
+    alive.clear()
+    actual = compiled(x)
+    assert max(alive) <= 1
+    assert_close(actual, Network()(x))

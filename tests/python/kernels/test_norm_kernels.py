@@ -161,7 +161,8 @@ def test_a_block_is_one_node_with_derivatives_of_every_order(epilogue, training,
     expected = batch_norm(sums, *operands[3:], statistics(device, training), epilogue)
     assert torch.equal(block(*operands), expected)
     assert torch.equal(block(*(x.detach() for x in operands)), expected)
-    assert {type(node).__name__ for node, _ in block(*operands).grad_fn.next_functions} == {"AccumulateGrad"}
+    output = block(*operands)
+    assert {type(node).__name__ for node, _ in output.grad_fn.next_functions} == {"AccumulateGrad"}
     grad = torch.randn_like(expected)
     first = [torch.autograd.grad(block(*operands), operands, grad, create_graph=record) for record in (False, True)]
     torch.testing.assert_close(*first, rtol=1e-11, atol=1e-11)

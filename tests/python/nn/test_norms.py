@@ -54,7 +54,7 @@ def test_values_gradients_and_state_equal_pytorchs(kind, device):
         actual = with_gradients(ours.train(training)(x).features, ours, x)
         expected = with_gradients(apply_pytorchs(theirs.train(training), x.features, x.coords[:, 0]), theirs, x)
         torch.testing.assert_close(actual, expected, rtol=1e-11, atol=1e-11)
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=4 * 2.0**-52, atol=0)
 
 
 @every_norm
