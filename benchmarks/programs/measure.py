@@ -1,4 +1,4 @@
-"""Times one program on one library. That takes a process of its own, because the adapters replace the peers' modules."""
+"""Times one program on one library. That takes a process of its own, as the adapters replace the peers' modules."""
 
 import statistics
 from pathlib import Path

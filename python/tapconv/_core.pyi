@@ -21,13 +21,13 @@ def check_sites(coords: torch.Tensor, grid: Sequence[int], batch_size: int | Non
 def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
     """For CPU tensors. It takes a fraction of the time of `torch.equal`."""
 
-def reached_sites(
+def reached_levels(
     coords: torch.Tensor,
-    grid: Sequence[int],
-    geometry: tuple[Sequence[int], Sequence[int], Sequence[int], Sequence[int], bool],
+    levels: Sequence[tuple[Sequence[int], tuple[Sequence[int], Sequence[int], Sequence[int], Sequence[int], bool]]],
     batch_size: int | None,
-) -> tuple[torch.Tensor, list[int]]:
-    """Returns the coordinates and their grid."""
+    check: bool,
+) -> list[torch.Tensor]:
+    """A level is its input's grid and its geometry."""
 
 class Map:
     @property
@@ -72,6 +72,7 @@ def conv(
     residual: torch.Tensor | None,
     epilogue: tuple[str, float],
     options: tuple[int, Algorithm, bool, str, int],
+    norm: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """
     Takes operands with any strides, casts the weight and the bias, and allocates the result.
@@ -151,6 +152,62 @@ def tiled_matmul_out(
     out: Sequence[Sequence[torch.Tensor]],
     options: tuple[bool, str, int],
 ) -> None: ...
+def batch_norm(
+    input: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    norm: tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None, bool, float | None, float],
+    epilogue: tuple[str, float],
+    saves: bool,
+    in_place: bool,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Returns the output and, if it `saves` them, the statistics."""
+
+def batch_norm_grads(
+    input: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    output: torch.Tensor | None,
+    statistics: torch.Tensor,
+    output_grad: torch.Tensor,
+    training: bool,
+    epilogue: tuple[str, float],
+    wanted: Sequence[bool],
+) -> list[torch.Tensor | None]:
+    """
+    Returns the `wanted` gradients among those of the input, the weight, the bias and the residual.
+    """
+
+def fold_batch_norms(
+    norms: Sequence[
+        tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None, float]
+    ],
+) -> list[torch.Tensor]:
+    """Returns a `norm` for `conv` from each."""
+
+def layer_norm(
+    input: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    eps: float,
+    epilogue: tuple[str, float],
+    dtype: torch.dtype,
+    saves: bool,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Returns what `batch_norm` does."""
+
+def layer_norm_grads(
+    input: torch.Tensor,
+    weight: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    statistics: torch.Tensor,
+    output_grad: torch.Tensor,
+    epilogue: tuple[str, float],
+    wanted: Sequence[bool],
+) -> list[torch.Tensor | None]:
+    """Returns what `batch_norm_grads` does."""
 
 class Reduction(enum.Enum):
     sum = 0

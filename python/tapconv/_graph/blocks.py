@@ -14,7 +14,7 @@ from tapconv._graph.report import Entry
 from tapconv._ops.batch_norm import BatchNorm, batch_norm
 from tapconv._ops.conv import conv
 from tapconv._ops.conv_block import conv_block
-from tapconv._ops.epilogue import NO_EPILOGUE, Epilogue
+from tapconv._ops.epilogue import NO_EPILOGUE
 from tapconv._ops.folded_conv import NormToFold, fold_norms, folded_conv
 from tapconv._ops.layer_norm import layer_norm
 from tapconv._ops.reached_sites import reached_levels
@@ -119,13 +119,15 @@ def _fuse_conv(node: Node, folds: list[tuple[Node, NormToFold]], written: set[in
     block.take(after, "batch norm")
     norm_weight, norm_bias, norm = _take_norm_tail(block)
     folded = NormToFold(norm.running_mean, norm.running_var, norm_weight, norm_bias, bias, norm.eps)  # type: ignore[arg-type]
-    operands = [operand for operand in folded if isinstance(operand, Node)]
+    operands: list[Any] = [operand for operand in folded if isinstance(operand, Node)]
     are_fixed = all(operand.op == "placeholder" for operand in operands) and not memory_of(operands) & written
     if are_fixed and not norm.training and not block.is_recorded and layer.groups == 1:
         block.finish(folded_conv, input, weight, None, block.residual, layer, block.epilogue)
         folds.append((block.last, folded))
     else:
-        block.finish(conv_block, input, weight, bias, norm_weight, norm_bias, block.residual, layer, norm, block.epilogue)
+        block.finish(
+            conv_block, input, weight, bias, norm_weight, norm_bias, block.residual, layer, norm, block.epilogue
+        )
     return block
 
 
@@ -140,7 +142,7 @@ def _take_norm_tail(block: _Block) -> tuple[Any, Any, BatchNorm]:
     return weight, bias, BatchNorm(mean, variance, batches, training, momentum, eps)
 
 
-def _take_count(norm: Node) -> Node | None:
+def _take_count(norm: Node) -> Any:
     """Removes the increment of `num_batches_tracked` that comes with the norm, and returns that buffer."""
     count = norm.prev
     if not calls(count, "add_") or count.args[1:] != (1,) or count.users or nodes.is_true(example(norm).shape[0] == 0):
@@ -150,7 +152,7 @@ def _take_count(norm: Node) -> Node | None:
     if len(batches.users) > 1 or value.ndim or value.dtype is not torch.int64 or value.device != example(norm).device:
         return None
     norm.graph.erase_node(count)
-    return batches  # type: ignore[no-any-return]
+    return batches
 
 
 def _fold_together(graph: Graph, folds: list[tuple[Node, NormToFold]]) -> None:

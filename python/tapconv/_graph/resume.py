@@ -33,7 +33,7 @@ def resume(function: Callable[..., Any], arguments: list[Any]) -> Any:
     return result
 
 
-def with_tail_calls(_: CodeType, compiled: CodeType) -> CodeType:
+def with_tail_calls(code: CodeType, new_code: CodeType) -> CodeType:
     """A bytecode hook, by which compiled code calls its rest through `resume`."""
 
     def transform(instructions: list[Instruction], _: Any) -> None:
@@ -47,4 +47,4 @@ def with_tail_calls(_: CodeType, compiled: CodeType) -> CodeType:
                     create_instruction("SWAP", arg=2),
                 ]
 
-    return transform_code_object(compiled, transform)[0]
+    return transform_code_object(new_code, transform)[0]

@@ -13,12 +13,14 @@ from unittest import mock
 import torch
 import torch._dynamo
 from torch import Tensor
+from torch._C._dynamo.eval_frame import _FrameAction as FrameAction
+from torch._C._dynamo.eval_frame import _FrameExecStrategy as FrameExecStrategy
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo import convert_frame
 from torch._dynamo.resume_execution import ContinueExecutionCache
-from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import counters
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 from torch.fx.experimental import _config as shape_config
 from torch.nn import functional as F
 
@@ -116,13 +118,13 @@ class Tracer:
         finally:
             reasons[:] = dict.fromkeys([*reasons, *map(_summary, counters["graph_break"] - breaks)])
 
-    def _compile_graph(self, module: GraphModule, _: Any) -> Callable[..., Any]:
+    def _compile_graph(self, module: Any, _: Any) -> Callable[..., Any]:
         optimize(module, self._compilation)
         self._compilation.has_graph = True
         if (end := module.compile_subgraph_reason).graph_break:
             is_branch = end.reason.startswith("generic_jump")
             self._compilation.reasons.append("A branch depends on a tensor" if is_branch else _summary(end.reason))
-        return module.forward
+        return module.forward  # type: ignore[no-any-return]
 
 
 def _copied(function: Any) -> Any:
@@ -188,7 +190,9 @@ def _quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _run_node(tracer: Any, node: Node, args: Any, kwargs: Any, module: Any, run: Any = torch._dynamo.utils.run_node) -> Any:
+def _run_node(
+    tracer: Any, node: Node, args: Any, kwargs: Any, module: Any, run: Any = torch._dynamo.utils.run_node
+) -> Any:
     """Runs a node on fake tensors, and notes which of them it writes to."""
     tensors = [source for source in node.all_input_nodes if isinstance(example(source), Tensor)]
     versions = [example(source)._version for source in tensors]
@@ -198,5 +202,7 @@ def _run_node(tracer: Any, node: Node, args: Any, kwargs: Any, module: Any, run:
         result = args[0].to(two_rows.dtype) + two_rows[:1]
     else:
         result = run(tracer, node, args, kwargs, module)
-    node.meta[WRITES] = [source for source, old in zip(tensors, versions, strict=True) if example(source)._version != old]
+    node.meta[WRITES] = [
+        source for source, old in zip(tensors, versions, strict=True) if example(source)._version != old
+    ]
     return result

@@ -24,7 +24,7 @@ class NormToFold(NamedTuple):
 
 
 def fold_norms(norms: Sequence[NormToFold]) -> Sequence[Tensor]:
-    """`[C, 2]` for each: the factor and the addend of each channel. All have one device, and none or all are float64."""
+    """`[C, 2]` for each: each channel's factor and addend. All have one device, and none or all are float64."""
     if choice_for(norms[0][0].device)["fold_batch_norms"]:
         return _core.fold_batch_norms(norms)
     return [_folded(*norm) for norm in norms]

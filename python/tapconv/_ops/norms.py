@@ -28,14 +28,18 @@ def quick_apply(function: type[Function]) -> Callable[..., Tensor]:
     return super(Function, function).apply  # type: ignore[misc, no-any-return]
 
 
-def differentiable_grads(formula: Callable[..., Tensor], operands: Sequence[Any], grad: Tensor, needs: Any) -> list[Any]:
+def differentiable_grads(
+    formula: Callable[..., Tensor], operands: Sequence[Any], grad: Tensor, needs: Any
+) -> list[Any]:
     """The gradients of `formula(*operands)` for a backward pass that is itself recorded, or watched."""
     with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
         # An alias for each, since one operand may have been made from another, or be given twice.
         aliases = [x if x is None else x.view_as(x) for x in operands]
         output = formula(*aliases)
     wanted = {index: x for index, x in enumerate(aliases) if needs[index] and x is not None}
-    grads = torch.autograd.grad(output, [*wanted.values()], grad, create_graph=torch.is_grad_enabled()) if wanted else ()
+    grads = (
+        torch.autograd.grad(output, [*wanted.values()], grad, create_graph=torch.is_grad_enabled()) if wanted else ()
+    )
     return [*map(dict(zip(wanted, grads, strict=True)).get, range(len(operands)))]
 
 

@@ -80,7 +80,7 @@ def _created(coords: Tensor, levels: Sequence[Any], batch_size: int | None, chec
         return _core.reached_levels(coords, levels, batch_size, check)
     if check:
         own_sites(coords, levels[0][0], batch_size, True)
-    return [coords := reached_sites(coords, *level, batch_size) for level in levels]
+    return [coords := reached_sites(coords, grid, geometry, batch_size) for grid, geometry in levels]
 
 
 def _output_grid(grid: Axes, geometry: Geometry) -> Axes:

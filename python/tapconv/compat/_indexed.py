@@ -214,7 +214,9 @@ class IndexedTensor(FeatureHolder):
         if known is not None and known.holds(self):
             return known
         if is_dynamo_compiling():  # Whether the indices have been written to is known only when the graph runs.
-            earlier = (known.blank._sites._coords, known.version) if known is not None and known.was_of(self) else (None, 0)
+            earlier = (
+                (known.blank._sites._coords, known.version) if known is not None and known.was_of(self) else (None, 0)
+            )
             coords = follow_indices(indices, tuple(self.spatial_shape), self.batch_size, True, *earlier)
             blank = SparseTensor._on(Sites._on(from_zero(self.spatial_shape), coords, self.batch_size), coords[:, :0])
         else:
@@ -247,7 +249,9 @@ def submanifold_conv(
 ) -> _Self:
     kernel = list(weight.shape[1:-1])
     data = x.find_indice_pair(key)
-    if data is None or not (data.is_subm and data.ksize == kernel and data.dilation == dilation and data.output.holds(x)):
+    if data is None or not (
+        data.is_subm and data.ksize == kernel and data.dilation == dilation and data.output.holds(x)
+    ):
         if data is not None and not data.is_subm:
             raise AssertionError(f"indice_key {key!r} belongs to a layer that is not submanifold")
         if data is not None:

@@ -24,7 +24,9 @@ class BatchNorm(torch.nn.BatchNorm1d, SparseModule):
         require_sparse(x)
         if is_compiling_model() and may_have_rows(x._features):
             return x.with_features(super().forward(x._features))
-        if is_tracing() and not is_compiling_model():  # PyTorch asks whether there are fewer than two rows, which a tracer may not know.
+        if (
+            is_tracing() and not is_compiling_model()
+        ):  # PyTorch asks whether there are fewer than two rows, which a tracer may not know.
             if not self.training and self.track_running_stats:
                 return x.with_features(super().forward(torch.nn.functional.pad(x.features, (0, 0, 0, 2)))[:-2])
             torch._check(x.features.shape[0] > 1, lambda: "a compiled batch norm needs two rows or more to train")

@@ -184,7 +184,7 @@ struct Gradients : AffineGrads<Chunk, Backward<Chunk>> {
       if (training) slope[i] = this->means[columns.channels + column.chunk * Chunk::kSize + i];
     }
     const auto load = [&](std::int64_t row, std::int64_t index) { return reader.load(row, index); };
-    column.template for_each<3, true>(load, [&](std::int64_t index, const auto& loaded) {
+    column.template for_each<2, true>(load, [&](std::int64_t index, const auto& loaded) {
       auto [normalized, grad] = reader.terms(loaded);
       if (residual_grad != nullptr) Chunk::store(residual_grad, index, grad);
 #pragma unroll

@@ -34,7 +34,7 @@ def draw(shape, dtype, device, mean=0, offset=0):
 
 
 def exact(*tensors):
-    return [None if x is None else x.detach().cpu().double().requires_grad_() for x in tensors]
+    return [None if x is None else x.detach().to("cpu", DOUBLE, copy=True).requires_grad_() for x in tensors]
 
 
 def normalized(x, axis, weight, bias, statistics=None):
@@ -67,7 +67,7 @@ def check(output, operands, arguments, activation, references, size=1.0):
     ("dtype", "wide"), [(HALF, FLOAT), (HALF, HALF), (BFLOAT, FLOAT), (FLOAT, FLOAT), (DOUBLE, DOUBLE)], ids=str
 )
 def test_batch_norm(dtype, wide, training, shape, device):
-    rows, channels = shape
+    channels = shape[1]
     for turn, (epilogue, activation) in enumerate(ACTIVATIONS.items(), channels + training):
         input = draw(shape, dtype, device, mean=1, offset=turn % 5 == 0)
         weight, bias = (None if turn % 6 == skip else draw([channels], wide, device, offset=1) for skip in (1, 2))
