@@ -60,9 +60,11 @@ def forward_to_save(
 def backward_from(ctx: Any, saved: Any, grad: Tensor, needs: Any) -> Any:
     """The gradients that it `needs`, among those of the input, the weight, the bias and the residual."""
     training, eps, epilogue = ctx.norm
-    if not needs_formula(grad):
-        return _core.batch_norm_grads(*saved, grad, training, epilogue, needs)
     input, weight, bias, residual, output, statistics = saved
+    if not needs_formula(grad):
+        return _core.batch_norm_grads(
+            input, weight, bias, residual, output, statistics, grad, training, epilogue, needs
+        )
     if output is not None:
         grad, epilogue = grad.masked_fill(output <= 0, 0), Epilogue()
 
