@@ -13,6 +13,22 @@ bool supports_type(std::string_view device_type, std::string_view operation) {
   return device_type == "meta";
 }
 
+bool have_referents(const nb::list& containers, const nb::list& referents) {
+  struct Walk {
+    PyObject* expected;
+    Py_ssize_t size, next = 0;
+  } walk{referents.ptr(), static_cast<Py_ssize_t>(referents.size())};
+  const auto differs = [](PyObject* referent, void* state) -> int {
+    Walk& at = *static_cast<Walk*>(state);
+    return static_cast<int>(at.next == at.size || PyList_GetItem(at.expected, at.next++) != referent);
+  };
+  for (const nb::handle container : containers) {
+    const auto traverse = reinterpret_cast<traverseproc>(PyType_GetSlot(Py_TYPE(container.ptr()), Py_tp_traverse));
+    if (traverse == nullptr || traverse(container.ptr(), differs, &walk) != 0) return false;
+  }
+  return walk.next == walk.size;
+}
+
 }  // namespace
 
 void bind_runtime(nb::module_& module) {
@@ -32,6 +48,8 @@ void bind_runtime(nb::module_& module) {
 
   module.def("supports", supports_type, "device_type"_a, "operation"_a,
              "Whether this build runs the C++ function of this name on a `torch.device.type`. Starts no CUDA.");
+  module.def("have_referents", have_referents, "containers"_a, "referents"_a,
+             "Whether `gc.get_referents(*containers)` would give these very objects. It touches none of them.");
   module.def("print_plans", print_plans, "enabled"_a, "With True, each kernel choice is printed to stderr.");
 }
 

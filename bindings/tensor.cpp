@@ -124,9 +124,20 @@ nb::tuple to_tuple(std::span<const std::int64_t> values) {
   return tuple;
 }
 
+/// `empty_on_gpu` bypasses PyTorch's dispatcher, and with it the choice of device and any filling with NaN.
+bool can_allocate_quickly(Device device) {
+  const PyTorch& torch = pytorch();
+  return device.kind == Device::Kind::kCuda && !torch.empty_on_gpu.is_none() &&
+         nb::cast<int>(torch.get_current_gpu()) == device.index && torch.is_deterministic().is(Py_False);
+}
+
+nb::object empty_vector(std::size_t size, nb::handle dtype, Device device) {
+  if (can_allocate_quickly(device)) return pytorch().empty_on_gpu(nb::make_tuple(size), nb::make_tuple(1), dtype);
+  return pytorch().module.attr("empty")(size, "dtype"_a = dtype, "device"_a = to_string(device));
+}
+
 nb::object empty_bytes(std::size_t bytes, Device device) {
-  const nb::handle torch = pytorch().module;
-  return torch.attr("empty")(bytes, "dtype"_a = torch.attr("uint8"), "device"_a = to_string(device));
+  return empty_vector(bytes, nb::object(pytorch().module.attr("uint8")), device);
 }
 
 /// The deleter of a buffer that lives in a Python tensor.
@@ -190,12 +201,7 @@ Operand to_operand(nb::handle tensor, const char* name, std::optional<DType> dty
 Tensor new_empty(const Operand& like, const Shape& shape, std::optional<DType> dtype) {
   const nb::handle type = to_torch(dtype.value_or(like.view.dtype));
   const PyTorch& torch = pytorch();
-  const Device device = like.view.device;
-  // `empty_on_gpu` bypasses PyTorch's dispatcher, and with it subclasses, the choice of device and any filling with
-  // NaN.
-  const bool quick = device.kind == Device::Kind::kCuda && !torch.empty_on_gpu.is_none() &&
-                     like.tensor.type().is(torch.tensor_type) &&
-                     nb::cast<int>(torch.get_current_gpu()) == device.index && torch.is_deterministic().is(Py_False);
+  const bool quick = like.tensor.type().is(torch.tensor_type) && can_allocate_quickly(like.view.device);
   // Separate extents are parsed faster than a tuple of them.
   if (!quick) return Tensor(like.tensor.attr(torch.new_empty)(*to_tuple(shape), "dtype"_a = type));
   std::array<std::int64_t, Shape::kMaxRank> strides{};
@@ -239,7 +245,7 @@ Tensor to_tensor(const Array& array) {
   const std::vector<std::int64_t> extents(view.shape.begin(), view.shape.end());
   // The result shares the storage of `bytes` without being its view, because autograd restricts what may be done to
   // views.
-  return Tensor(bytes.attr("new_empty")(0, "dtype"_a = to_torch(view.dtype))
+  return Tensor(empty_vector(0, to_torch(view.dtype), view.device)
                     .attr("set_")(bytes.attr("untyped_storage")(), offset / size_of(view.dtype), extents));
 }
 

@@ -288,5 +288,10 @@ def supports(device_type: str, operation: str) -> bool:
     Whether this build runs the C++ function of this name on a `torch.device.type`. Starts no CUDA.
     """
 
+def have_referents(containers: list, referents: list) -> bool:
+    """
+    Whether `gc.get_referents(*containers)` would give these very objects. It touches none of them.
+    """
+
 def print_plans(enabled: bool) -> None:
     """With True, each kernel choice is printed to stderr."""

@@ -73,7 +73,11 @@ class Sites:
         if is_tracing():
             return shifted_coords(self._coords, self._grid.origin)
         cache = cache_of(self._coords)
-        shown = cache.copies[0].tensor if cache.captured and cache.copies else cache.find(cache.entries, "coords")
+        # Two layers may find the same cells in different boxes, and then share these coordinates.
+        key = "coords", self._grid.origin
+        shown = (
+            next(iter(cache.entries.get(key, {}).values()), None) if cache.captured else cache.find(cache.entries, key)
+        )
         return self._show() if shown is None else shown
 
     def _show(self) -> Tensor:
@@ -83,7 +87,7 @@ class Sites:
             copy = Copy(shown, shown._version, shown.clone() if shown.is_cpu else None)
         cache = cache_of(self._coords)
         cache.copies.append(copy)
-        return cache.keep(cache.entries, "coords", shown)
+        return cache.keep(cache.entries, ("coords", self._grid.origin), shown)
 
     @property
     def _grid_coords(self) -> Tensor:
@@ -169,10 +173,10 @@ class Sites:
             return Sites._on(grid, reached_sites(self._coords, shape, padded, self._batch_size), self._batch_size)
         [coords] = reached_levels(self._coords, [(shape, padded)], self._batch_size)
         cache = cache_of(self._coords)
-        sites: Sites | None = cache.find(cache.entries, geometry)
+        sites: Sites | None = cache.find(cache.entries, (grid, geometry))
         if sites is not None and sites._coords is coords:
             return sites
-        return cache.keep(cache.entries, geometry, Sites._on(grid, coords, self._batch_size))
+        return cache.keep(cache.entries, (grid, geometry), Sites._on(grid, coords, self._batch_size))
 
     def _is(self, other: "Sites") -> bool:
         """A compiled model makes several objects of sites that an eager one would share."""

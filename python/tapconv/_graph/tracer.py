@@ -24,6 +24,7 @@ from torch.fx import Node
 from torch.fx.experimental import _config as shape_config
 from torch.nn import functional as F
 
+from tapconv._graph.guards import add_short_cut
 from tapconv._graph.nodes import WRITES, example
 from tapconv._graph.passes import optimize
 from tapconv._graph.report import Compilation
@@ -87,9 +88,12 @@ class Tracer:
         if code in self._on_trial and code not in self._gainful:
             return ConvertFrameReturn(apply_to_code=False)
         with convert_frame.compile_lock:
-            name = function.co_name if code is function else f"the rest of {function.co_name}"
-            compilation = self._compilation = Compilation(f"{name} ({path.name}:{code.co_firstlineno})")
+            title = function.co_name if code is function else f"the rest of {function.co_name}"
+            compilation = self._compilation = Compilation(f"{title} ({path.name}:{code.co_firstlineno})")
             result = self._trace(frame, state)
+        name = function.co_varnames[0]
+        if result.guarded_code is not None and isinstance(module := frame.f_locals.get(name), torch.nn.Module):
+            add_short_cut(result.guarded_code.guard_manager, name, module)
         if compilation.has_graph or compilation.reasons:
             self.compilations.append(compilation)
         if compilation.has_graph and compilation.gains:

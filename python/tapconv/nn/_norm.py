@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from tapconv._arguments import autocast_dtype, may_autocast
 from tapconv._backends.pytorch.sums import sum_dtype
@@ -24,20 +24,23 @@ class BatchNorm(torch.nn.BatchNorm1d, SparseModule):
         require_sparse(x)
         if is_compiling_model() and may_have_rows(x._features):
             return x.with_features(super().forward(x._features))
-        if (
-            is_tracing() and not is_compiling_model()
-        ):  # PyTorch asks whether there are fewer than two rows, which a tracer may not know.
+        if is_tracing() and not is_compiling_model():
+            # PyTorch asks whether there are fewer than two rows, which a tracer may not know.
             if not self.training and self.track_running_stats:
                 return x.with_features(super().forward(torch.nn.functional.pad(x.features, (0, 0, 0, 2)))[:-2])
             torch._check(x.features.shape[0] > 1, lambda: "a compiled batch norm needs two rows or more to train")
             return x.with_features(super().forward(x.features))
-        mean, variance, training = self.running_mean, self.running_var, self.training
-        if training and not self.track_running_stats:
-            mean = variance = None
-        batches = self.num_batches_tracked if training and self.track_running_stats else None
-        momentum = self.momentum or (None if self.momentum is None and batches is not None else 0.0)
-        norm = _Options(mean, variance, batches, training or mean is None, momentum, self.eps)
-        return SparseTensor._on(x._sites, batch_norm(x._features, self.weight, self.bias, None, norm, NO_EPILOGUE))
+        return _normalized(self, x)
+
+
+def _normalized(layer: torch.nn.BatchNorm1d | torch.nn.SyncBatchNorm, x: SparseTensor) -> SparseTensor:
+    mean, variance, training = layer.running_mean, layer.running_var, layer.training
+    if training and not layer.track_running_stats:
+        mean = variance = None
+    batches = layer.num_batches_tracked if training and layer.track_running_stats else None
+    momentum = layer.momentum or (None if layer.momentum is None and batches is not None else 0.0)
+    norm = _Options(mean, variance, batches, training or mean is None, momentum, layer.eps)
+    return SparseTensor._on(x._sites, batch_norm(x._features, layer.weight, layer.bias, None, norm, NO_EPILOGUE))
 
 
 class SyncBatchNorm(torch.nn.SyncBatchNorm, SparseModule):
@@ -45,7 +48,9 @@ class SyncBatchNorm(torch.nn.SyncBatchNorm, SparseModule):
 
     def forward(self, x: SparseTensor) -> SparseTensor:  # type: ignore[override]
         require_sparse(x)
-        return x.with_features(super().forward(x.features))
+        if is_tracing() or (self.training and distributed.is_available() and distributed.is_initialized()):
+            return x.with_features(super().forward(x.features))
+        return _normalized(self, x)
 
     @classmethod
     def convert_sync_batchnorm(cls, module: torch.nn.Module, process_group: Any = None) -> torch.nn.Module:

@@ -88,7 +88,7 @@ struct FoundInputs {
   Strips strips;
   detail::Grid grid;
   int sharing_bits =
-      strips.is_bitmap ? std::clamp(19 - static_cast<int>(std::bit_width<unsigned>(strips.count)), 0, 5) : 0;
+      strips.is_bitmap ? std::clamp(22 - static_cast<int>(std::bit_width<unsigned>(strips.count)), 0, 5) : 0;
 
   [[nodiscard]] constexpr std::int64_t threads() const { return std::int64_t{strips.count} << sharing_bits; }
 

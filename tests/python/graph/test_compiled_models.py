@@ -101,7 +101,7 @@ def live_tensors():
 def test_changing_sites_grids_and_batches_compile_twice_and_keep_nothing(kind, device):
     eager, compiled = twins(make_network(kind, device))
     counts = []
-    for turn, scan in enumerate(changing_scans(200, device)):
+    for turn, scan in enumerate(list(changing_scans(200, device))):
         assert_close(step(compiled, *scan), step(eager, *scan))
         if turn in (99, 199):
             counts.append(live_tensors())
@@ -283,3 +283,22 @@ def test_graph_breaks_keep_no_dead_tensors():
     actual = compiled(x)
     assert max(alive) <= 1
     assert_close(actual, Network()(x))
+
+
+def test_every_change_to_a_layer_is_seen():
+    eager, compiled = twins(make_network(Spconv).eval())
+    scan = make_scan()
+    changes = [
+        lambda network: setattr(network.block.bn1, "eps", 0.5),
+        lambda network: setattr(network.block.bn2, "running_mean", network.block.bn2.running_mean + 1),
+        lambda network: network.rest[0][0].padding.__setitem__(0, 2),
+        lambda network: setattr(network.down[2], "__class__", torch.nn.Tanh),
+        lambda network: network.down.add(torch.nn.Sigmoid()),
+    ]
+    for change in changes:
+        with torch.no_grad():
+            before = compiled(*scan)
+            for network in eager, compiled:
+                change(network)
+            assert not torch.allclose(before, eager(*scan))
+            assert_close(compiled(*scan), eager(*scan))

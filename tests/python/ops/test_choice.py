@@ -243,7 +243,7 @@ def test_operations_that_a_back_end_lacks_fall_back_one_by_one(device, monkeypat
     tapconv.conv_backend(device)
     tapconv.set_conv_backend("auto")
     monkeypatch.setattr(_core, "supports", lambda _, name: name.startswith(("conv", "submanifold_map")))
-    for name in "reached_sites", "reduce", "reduce_grad", "conv", "conv_grads":
+    for name in "reached_levels", "reduce", "reduce_grad", "conv", "conv_grads":
         monkeypatch.setattr(_core, name, mock.Mock(wraps=getattr(_core, name)))
     instance = Problem(Case(200, 8, 8, stride=2), device)
     instance.check(instance.solve())

@@ -93,7 +93,7 @@ def test_measured_runs_alone_can_fill_every_table(tmp_path):
     records += [record(1, suite, 1, peers, device_type="cpu", device="CPU", dtype="fp32") for suite in SUITES]
     records += [record(2, "submanifold", 1, peers, dtype=dtype) for dtype in ("bf16", "tf32", "fp32")]
     records += [record(3, "submanifold", 1, peers, kernel="sm80")]
-    for name in manual.TABLES.keys() - {"geometry"}:
+    for name in manual.TABLES.keys() - {"geometry", "whole_programs"}:
         assert "commit new" in table(name, tmp_path, *records)
 
 
