@@ -49,6 +49,7 @@ void bind_runtime(nb::module_& module) {
   module.def("supports", supports_type, "device_type"_a, "operation"_a,
              "Whether this build runs the C++ function of this name on a `torch.device.type`. Starts no CUDA.");
   module.def("have_referents", have_referents, "containers"_a, "referents"_a,
+             nb::sig("def have_referents(containers: list[object], referents: list[object]) -> bool"),
              "Whether `gc.get_referents(*containers)` would give these very objects. It touches none of them.");
   module.def("print_plans", print_plans, "enabled"_a, "With True, each kernel choice is printed to stderr.");
 }

@@ -288,7 +288,7 @@ def supports(device_type: str, operation: str) -> bool:
     Whether this build runs the C++ function of this name on a `torch.device.type`. Starts no CUDA.
     """
 
-def have_referents(containers: list, referents: list) -> bool:
+def have_referents(containers: list[object], referents: list[object]) -> bool:
     """
     Whether `gc.get_referents(*containers)` would give these very objects. It touches none of them.
     """

@@ -18,7 +18,7 @@ from tapconv._ops.epilogue import NO_EPILOGUE
 from tapconv._ops.folded_conv import NormToFold, fold_norms, folded_conv
 from tapconv._ops.layer_norm import layer_norm
 from tapconv._ops.reached_sites import reached_levels
-from tapconv._ops.rows import linear, take_rows
+from tapconv._ops.rows import linear, repeat_rows, take_rows
 
 
 class _Block:
@@ -84,6 +84,7 @@ def fuse_blocks(graph: Graph) -> Iterator[Entry]:
     for node in list(graph.nodes):
         if node in seen:
             continue
+        values = max(map(nodes.values_in, [node, *node.all_input_nodes]))
         if calls(node, conv):
             block = _fuse_conv(node, folds, written)
         elif _is_batch_norm(node):
@@ -97,10 +98,13 @@ def fuse_blocks(graph: Graph) -> Iterator[Entry]:
         elif _takes_rows(node):
             block = _Block(node, "gather")
             block.finish(take_rows, *node.args)
+        elif _repeats_rows(node):
+            block = _Block(node, "gather")
+            block.finish(repeat_rows, *_repeat_arguments(node)[:2], node.kwargs.get("output_size"))
         else:
             continue
         seen.update(block.nodes)
-        yield Entry(nodes.module_of(node), tuple(block.parts), block.left)
+        yield Entry(nodes.module_of(node), tuple(block.parts), block.left, values)
     _fold_together(graph, folds)
 
 
@@ -236,6 +240,17 @@ def _takes_rows(node: Node) -> bool:
         return False
     rows = example(node.args[1])
     return isinstance(rows, torch.Tensor) and rows.ndim == 1 and rows.dtype in (torch.int32, torch.int64)
+
+
+def _repeats_rows(node: Node) -> bool:
+    if not calls(node, torch.repeat_interleave, "repeat_interleave") or len(node.args) < 2:
+        return False
+    input, repeats, axis = map(example, _repeat_arguments(node))
+    return axis == 0 and input.ndim == 2 and isinstance(repeats, torch.Tensor) and not input.requires_grad
+
+
+def _repeat_arguments(node: Node) -> list[Any]:
+    return arguments(node, "input", "repeats", dim=None)
 
 
 def _batch_norm_arguments(node: Node) -> list[Any]:

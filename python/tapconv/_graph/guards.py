@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import DictGuardManager, TensorGuards  # type: ignore[attr-defined]
+from torch._C._dynamo.guards import DictGuardManager, TensorGuards
 from torch.nn import Module
 
 from tapconv import _core
@@ -78,7 +78,7 @@ def add_short_cut(guards: Any, name: str, model: Module) -> None:
     def check(frame: dict[str, Any]) -> bool:
         nonlocal misses
         model = frame[name]
-        if isinstance(model, Module) and (snapshot := snapshots.get(model)) and snapshot.holds(model):
+        if isinstance(model, Module) and (known := snapshots.get(model)) and known.holds(model):
             misses = 0
             return True
         if not all_guards.check(frame):

@@ -1,5 +1,6 @@
 """Reading the nodes of Dynamo's graphs, which call PyTorch as the model did: in place too, and by many names."""
 
+import math
 import operator
 import re
 from collections.abc import Iterator
@@ -34,6 +35,14 @@ def is_matrix(node: Any) -> bool:
         and value.dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)
         and not is_true(value.shape[1] == 0)
     )
+
+
+def values_in(node: Node) -> int:
+    """How many its tensor had in the call that was traced, or 0 if that is unknown."""
+    value = example(node)
+    if not isinstance(value, Tensor) or isinstance(value, torch.nn.Parameter) or value.layout is not torch.strided:
+        return 0
+    return math.prod(size if isinstance(size, int) else size.node.hint or 0 for size in value.shape)
 
 
 def is_true(condition: Any) -> bool:

@@ -2,11 +2,15 @@
 
 from typing import NamedTuple
 
+# Code between graph breaks pays for its guards only if it saves passes over this many values.
+FEWEST_VALUES = 1 << 24
+
 
 class Entry(NamedTuple):
     module: str
     parts: tuple[str, ...]
-    left: str = ""  # Why the block ends where it does, if it might have gone on.
+    left: str  # Why the block ends where it does, if it might have gone on.
+    values: int  # In its largest operand or result, when it was traced.
 
     def __str__(self) -> str:
         words = " + ".join(self.parts) + (" alone" if len(self.parts) == 1 else "")
@@ -21,14 +25,21 @@ class Compilation:
         self.blocks: list[Entry] = []
         self.chains: list[int] = []  # The number of levels of sites that each wait for the GPU finds.
         self.reasons: list[str] = []  # Why the graph ends early, or why there is none.
-        self.has_graph = False
+        self.is_fused = False
 
     @property
     def gains(self) -> bool:
-        return bool(self.chains) or any(block.parts != ("linear",) for block in self.blocks)
+        """Whether it is worth a graph even as a small part of a model."""
+        fused = [block for block in self.blocks if block.parts not in (("linear",), ("convolution",))]
+        return bool(self.chains) or any(b.parts[0] == "convolution" or b.values >= FEWEST_VALUES for b in fused)
+
+    @property
+    def may_gain(self) -> bool:
+        """On larger tensors."""
+        return any(len(block.parts) > 1 or "norm" in block.parts[0] for block in self.blocks)
 
     def __str__(self) -> str:
-        lines = [f"{self.place}: {'compiled' if self.has_graph else 'left to run eagerly'}"]
-        lines += [f"sites: {count} level{'s' * (count > 1)} found together" for count in self.chains]
-        lines += [*map(str, self.blocks), *(f"left: {reason}" for reason in self.reasons)]
-        return "\n  ".join(lines)
+        chains = (f"sites: {count} level{'s' * (count > 1)} found together" for count in self.chains)
+        fused = [*chains, *map(str, self.blocks)] if self.is_fused else []
+        title = f"{self.place}: {'compiled' if self.is_fused else 'left to run eagerly'}"
+        return "\n  ".join([title, *fused, *(f"left: {reason}" for reason in self.reasons)])

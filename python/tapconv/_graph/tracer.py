@@ -59,18 +59,21 @@ class Tracer:
         self.compilations: list[Compilation] = []
         self._tracings: collections.Counter[CodeType] = collections.Counter()
         self._gainful: set[CodeType] = set()  # Functions in which something has been fused.
-        self._on_trial: set[CodeType] = set()  # The others that this call has traced.
+        self._on_trial: dict[CodeType, bool] = {}  # Others that this call has traced, and whether they may yet gain.
         context: Any = torch._dynamo.optimize(self._compile_graph)
         # By this name Dynamo finds the back end, under which it keeps a frame's graphs.
         self._torchdynamo_orig_backend, context.callback = context.callback, self
-        self._forward = context(_copied(forward))
+        self._plain = _copied(forward)
+        self._forward = context(self._plain)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         try:
             result = self._forward(*args, **kwargs)
             if self._on_trial:  # Only now is it known that no tracing has failed through bad input.
-                for code in self._on_trial - self._gainful:
+                for code in self._on_trial.keys() - self._gainful:
                     _leave(code, FrameAction.DEFAULT)
+                if not self._gainful:  # All Python is slower while Dynamo watches it.
+                    self._forward = self._plain
             return result
         finally:
             self._on_trial.clear()
@@ -85,21 +88,23 @@ class Tracer:
             return _leave(code, FrameAction.DEFAULT if calls_model else FrameAction.SKIP)
         if code is function and not _is_of_module(frame):
             return _leave(code, FrameAction.DEFAULT)
-        if code in self._on_trial and code not in self._gainful:
+        if code not in self._gainful and not self._on_trial.get(code, True):
             return ConvertFrameReturn(apply_to_code=False)
         with convert_frame.compile_lock:
             title = function.co_name if code is function else f"the rest of {function.co_name}"
             compilation = self._compilation = Compilation(f"{title} ({path.name}:{code.co_firstlineno})")
+            self._is_model = code is getattr(self._plain, "__code__", None)
+            self._has_gained = function in self._gainful
             result = self._trace(frame, state)
         name = function.co_varnames[0]
         if result.guarded_code is not None and isinstance(module := frame.f_locals.get(name), torch.nn.Module):
             add_short_cut(result.guarded_code.guard_manager, name, module)
-        if compilation.has_graph or compilation.reasons:
+        if compilation.is_fused or compilation.reasons:
             self.compilations.append(compilation)
-        if compilation.has_graph and compilation.gains:
+        if compilation.is_fused:
             self._gainful.add(function)
         elif not is_ours:  # The next container may hold other layers.
-            self._on_trial.add(function)
+            self._on_trial[function] = self._on_trial.get(function, False) or compilation.may_gain
         return result
 
     def _trace(self, frame: Any, state: tuple[Any, ...]) -> ConvertFrameReturn:
@@ -113,7 +118,7 @@ class Tracer:
             with _tracing_model():
                 return self._torchdynamo_orig_backend(frame, *state)  # type: ignore[no-any-return]
         except Exception as error:
-            self._compilation.has_graph = False
+            self._compilation.is_fused = False
             reasons.append(_summary(str(error)))
             if isinstance(error, torch._dynamo.exc.TorchRuntimeError):
                 # The input may be at fault. The eager call will say how, and the next one may be compiled.
@@ -123,12 +128,16 @@ class Tracer:
             reasons[:] = dict.fromkeys([*reasons, *map(_summary, counters["graph_break"] - breaks)])
 
     def _compile_graph(self, module: Any, _: Any) -> Callable[..., Any]:
-        optimize(module, self._compilation)
-        self._compilation.has_graph = True
-        if (end := module.compile_subgraph_reason).graph_break:
+        compilation, end = self._compilation, module.compile_subgraph_reason
+        if end.graph_break:
             is_branch = end.reason.startswith("generic_jump")
-            self._compilation.reasons.append("A branch depends on a tensor" if is_branch else _summary(end.reason))
-        return module.forward  # type: ignore[no-any-return]
+            compilation.reasons.append("A branch depends on a tensor" if is_branch else _summary(end.reason))
+        unchanged = torch.fx.GraphModule(module, module.graph)  # Its code is generated at once.
+        optimize(module, compilation)
+        compilation.is_fused = compilation.gains or self._has_gained or (self._is_model and not end.graph_break)
+        if compilation.may_gain and not compilation.is_fused:
+            compilation.reasons.append("Its tensors are too small to repay a graph")
+        return (module if compilation.is_fused else unchanged).forward
 
 
 def _copied(function: Any) -> Any:

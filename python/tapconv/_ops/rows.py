@@ -1,4 +1,4 @@
-"""What compiled models call in place of two of PyTorch's operations on many rows, in inference."""
+"""What compiled models call in place of a few of PyTorch's operations on many rows, in inference."""
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from tapconv._ops.reduce import gather
 
 # With fewer values than this a pass over them takes less time than the launches that would save it.
 FEWEST_VALUES = 1 << 23
+_FEWEST_ROWS = 1 << 17  # Of a few values each.
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, epilogue: Epilogue) -> Tensor:
@@ -31,3 +32,11 @@ def take_rows(features: Tensor, rows: Tensor) -> Tensor:
     # PyTorch still reads the indices, and so counts negative ones from the end and refuses those out of range.
     table = torch.arange(features.shape[0], dtype=torch.int32, device=features.device)[rows]
     return gather(features, table.unsqueeze(1))
+
+
+def repeat_rows(input: Tensor, repeats: Tensor, output_size: int | None) -> Tensor:
+    """`repeat_interleave` of rows, which has the same fault. Indexing both axes gives each value a thread."""
+    if input.shape[0] < _FEWEST_ROWS or input.shape[1] > 16 or repeats.shape != input.shape[:1]:
+        return torch.repeat_interleave(input, repeats, 0, output_size=output_size)
+    rows = torch.repeat_interleave(repeats, output_size=output_size)
+    return input[rows.unsqueeze(1), torch.arange(input.shape[1], device=input.device)]

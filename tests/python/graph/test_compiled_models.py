@@ -13,6 +13,7 @@ from torch.nn import functional as F
 import tapconv
 from networks import FlexGemm, Native, NativeBlock, Spconv, make_network, make_scan
 from tapconv import SparseTensor, nn
+from tapconv._graph import report
 from tapconv.compat.spconv import pytorch as spconv
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="older tracers cannot follow the sparse layers")
@@ -42,7 +43,8 @@ def tracings(network):
 
 
 @pytest.mark.parametrize("kind", [Native, Spconv, FlexGemm])
-def test_training_and_inference_give_the_eager_results(kind, device):
+def test_training_and_inference_give_the_eager_results(kind, device, monkeypatch):
+    monkeypatch.setattr(report, "FEWEST_VALUES", 0)
     eager, compiled = twins(make_network(kind, device))
     for turn in range(2):
         scan = make_scan(150 + turn, device, seed=turn)
@@ -260,7 +262,8 @@ def test_parameters_may_be_thawed_and_cast_between_calls():
     assert_close(outputs[0][1], outputs[1][1])
 
 
-def test_graph_breaks_keep_no_dead_tensors():
+def test_graph_breaks_keep_no_dead_tensors(monkeypatch):
+    monkeypatch.setattr(report, "FEWEST_VALUES", 0)
     results, alive = [], []
 
     @torch.compiler.disable
@@ -282,6 +285,7 @@ def test_graph_breaks_keep_no_dead_tensors():
     alive.clear()
     actual = compiled(x)
     assert max(alive) <= 1
+    assert tracings(compiled) == 4
     assert_close(actual, Network()(x))
 
 
@@ -302,3 +306,11 @@ def test_every_change_to_a_layer_is_seen():
                 change(network)
             assert not torch.allclose(before, eager(*scan))
             assert_close(compiled(*scan), eager(*scan))
+
+
+def test_small_tensors_between_graph_breaks_are_left_alone(device):
+    eager, compiled = twins(make_network(FlexGemm, device, torch.float32))
+    scan = make_scan(150, device, torch.float32)
+    for _ in range(2):
+        assert torch.equal(compiled(*scan), eager(*scan))
+    assert not tracings(compiled)

@@ -56,6 +56,9 @@ def test_float32_parameters_are_rounded_as_pytorch_rounds_them(outputs, inputs, 
 @pytest.mark.parametrize("fewest", [0, rows.FEWEST_VALUES], ids=["native", "pytorch"])
 def test_linear_layers_and_gathers(fewest, device, monkeypatch):
     monkeypatch.setattr(rows, "FEWEST_VALUES", fewest)
+    monkeypatch.setattr(rows, "_FEWEST_ROWS", fewest)
+    coords, repeats = torch.arange(12, device=device).view(3, 4), torch.tensor([2, 0, 1], device=device)
+    assert rows.repeat_rows(coords, repeats, 3).tolist() == [[0, 1, 2, 3], [0, 1, 2, 3], [8, 9, 10, 11]]
     shapes = (333, 40), (72, 40), (72,), (333, 72)
     operands = [torch.randint(-2, 3, shape).to(device, torch.float16) for shape in shapes]
     input, weight, bias, residual = (operand.double() for operand in operands)
