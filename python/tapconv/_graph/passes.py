@@ -6,7 +6,7 @@ import torch
 from torch.fx import GraphModule
 from torch.utils.checkpoint import checkpoint
 
-from tapconv._graph import blocks, structure
+from tapconv._graph import blocks, runs, structure
 from tapconv._graph.nodes import calls, replace
 from tapconv._graph.report import Compilation
 from tapconv._grid import Pairing
@@ -20,6 +20,7 @@ def optimize(module: GraphModule, report: Compilation) -> None:
     report.chains += structure.build_early(graph)
     structure.postpone_copies(graph)
     report.blocks += blocks.fuse_blocks(graph)
+    runs.join_blocks(graph)
     for node in graph.nodes:
         for index, argument in enumerate(node.args):
             if isinstance(argument, Pairing):  # FX cannot print a named tuple within another.

@@ -45,11 +45,10 @@ def _composed(input: Tensor, weight: Any, bias: Any, residual: Any, norm: BatchN
 
 
 def forward_to_save(
-    ctx: Any, input: Tensor, weight: Any, bias: Any, residual: Any, norm: BatchNorm, epilogue: Epilogue
+    input: Tensor, weight: Any, bias: Any, residual: Any, norm: BatchNorm, epilogue: Epilogue
 ) -> tuple[Tensor, tuple[Any, ...]]:
     """The output, and the tensors that `backward_from` needs."""
     output, statistics = _core.batch_norm(input, weight, bias, residual, norm, epilogue, True, False)
-    ctx.norm = norm.training, norm.eps, epilogue
     if residual is None or epilogue.activation == "none":
         return output, (input, weight, bias, None, None, statistics)
     if epilogue.activation == "relu":  # The next layer keeps the output anyway.
@@ -57,9 +56,9 @@ def forward_to_save(
     return output, (input, weight, bias, residual, None, statistics)
 
 
-def backward_from(ctx: Any, saved: Any, grad: Tensor, needs: Any) -> Any:
+def backward_from(saved: Any, norm: BatchNorm, epilogue: Epilogue, grad: Tensor, needs: Any) -> Any:
     """The gradients that it `needs`, among those of the input, the weight, the bias and the residual."""
-    training, eps, epilogue = ctx.norm
+    training, eps = norm.training, norm.eps
     input, weight, bias, residual, output, statistics = saved
     if not needs_formula(grad):
         return _core.batch_norm_grads(
@@ -83,13 +82,14 @@ def backward_from(ctx: Any, saved: Any, grad: Tensor, needs: Any) -> Any:
 class _BatchNorm(Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        output, saved = forward_to_save(ctx, *arguments)
+        output, saved = forward_to_save(*arguments)
+        ctx.norm, ctx.epilogue = arguments[-2:]
         ctx.save_for_backward(*saved)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return *backward_from(ctx, ctx.saved_tensors, grad, ctx.needs_input_grad[:4]), None, None
+        return *backward_from(ctx.saved_tensors, ctx.norm, ctx.epilogue, grad, ctx.needs_input_grad[:4]), None, None
 
 
 _apply = quick_apply(_BatchNorm)

@@ -38,9 +38,9 @@ def conv_block(
 class _ConvBlock(Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, bias: Any, *rest: Any) -> Tensor:
-        norm_weight, norm_bias, residual, ctx.layer, norm, epilogue = rest
+        norm_weight, norm_bias, residual, ctx.layer, ctx.norm, ctx.epilogue = rest
         sums = native_conv(input, weight, bias, None, ctx.layer, NO_EPILOGUE)
-        output, saved = forward_to_save(ctx, sums, norm_weight, norm_bias, residual, norm, epilogue)
+        output, saved = forward_to_save(sums, norm_weight, norm_bias, residual, ctx.norm, ctx.epilogue)
         ctx.save_for_backward(input, weight, bias, *saved)
         return output
 
@@ -49,19 +49,25 @@ class _ConvBlock(Function):
         input, weight, bias, *saved = ctx.saved_tensors
         ctx.maybe_clear_saved_tensors()
         needs, layer = ctx.needs_input_grad, ctx.layer
-        through = needs[0] or needs[1] or needs[2]
         if is_watched := needs_formula(grad):  # The saved sums have no history.
             with enable_grad():
                 saved[0] = conv(input, weight, bias, None, layer, NO_EPILOGUE)
-        grad, *norm_grads = backward_from(ctx, saved, grad, (through, *needs[3:6]))
+        grad, *norm_grads = backward_from(saved, ctx.norm, ctx.epilogue, grad, (any(needs[:3]), *needs[3:6]))
         del saved
-        if not through:
-            return None, None, None, *norm_grads, None, None, None
-        cancels = needs[2] and ctx.norm[0] and not is_watched  # The rows' own mean takes the bias away again.
-        specs = GradSpecs(weight.shape, weight.dtype, bias.dtype if needs[2] and not cancels else None)
-        operands = grad, input if needs[1] else None, weight if needs[0] else None, layer, specs
-        input_grad, weight_grad, bias_grad = (conv_grads if is_watched else native_conv_grads)(*operands)
-        return input_grad, weight_grad, zeros_like(bias) if cancels else bias_grad, *norm_grads, None, None, None
+        differentiate, centred = (conv_grads, False) if is_watched else (native_conv_grads, ctx.norm.training)
+        grads = through_conv(differentiate, grad, input, weight, bias, layer, needs, centred)
+        return *grads, *norm_grads, None, None, None
+
+
+def through_conv(
+    differentiate: Any, grad: Any, input: Tensor, weight: Tensor, bias: Any, layer: Layer, needs: Any, centred: bool
+) -> Any:
+    """The gradients that it `needs`, of the input, the weight and the bias. A `centred` gradient sums to zero."""
+    if grad is None:
+        return None, None, None
+    specs = GradSpecs(weight.shape, weight.dtype, bias.dtype if needs[2] and not centred else None)
+    grads = differentiate(grad, input if needs[1] else None, weight if needs[0] else None, layer, specs)
+    return (*grads[:2], zeros_like(bias)) if needs[2] and centred else grads
 
 
 _apply = quick_apply(_ConvBlock)
