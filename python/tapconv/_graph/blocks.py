@@ -84,7 +84,7 @@ def fuse_blocks(graph: Graph) -> Iterator[Entry]:
     for node in list(graph.nodes):
         if node in seen:
             continue
-        values = max(map(nodes.values_in, [node, *node.all_input_nodes]))
+        values = nodes.values_in(node)
         if calls(node, conv):
             block = _fuse_conv(node, folds, written)
         elif _is_batch_norm(node):

@@ -6,11 +6,18 @@ import functools
 from typing import Any, TypeVar
 
 import torch
+from torch.autograd import forward_ad
 from torch.nn import Module
 
 from tapconv._tracing import is_watched
 
 _Model = TypeVar("_Model", bound=Module)
+_MODES = {
+    (True, True): "Training",
+    (True, False): "Training mode without gradients",
+    (False, True): "Eval mode with gradients",
+    (False, False): "Inference",
+}
 
 
 def compile(model: _Model) -> _Model:
@@ -40,11 +47,14 @@ def explain(model: Module) -> str:
     """What the calls of a compiled model have fused so far, what they have left, and why."""
     if not isinstance(model, _Compiled):
         raise TypeError(f"model must be a result of tapconv.compile, not a plain {type(model).__name__}")
-    return "\n".join(map(str, model._tapconv_tracer.compilations)) or "Nothing has been compiled: call the model first."
+    lines: list[object] = []
+    for mode, tracer in model._tapconv_tracers.items():
+        lines += [f"# {mode}", *(tracer.compilations or ["Nothing to fuse was found."])]
+    return "\n".join(map(str, lines)) or "Nothing has been compiled: call the model first."
 
 
 class _Compiled:
-    _tapconv_tracer: Any
+    _tapconv_tracers: dict[str, Any]
     _tapconv_original: type[Module]
 
     def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
@@ -58,15 +68,23 @@ class _Compiled:
         return compile(copy.deepcopy(plain, memo))
 
 
+def _is_observed() -> bool:
+    """PyTorch's tracers, transforms and global hooks see the model as it is."""
+    return is_watched() or forward_ad._current_level >= 0 or bool(torch.nn.modules.module._has_any_global_hook())
+
+
 def _compiled_class(original: type[Module]) -> type[Any]:
     from tapconv._graph.tracer import Tracer  # Importing Dynamo takes seconds.
 
-    tracer = Tracer(original.forward)
+    tracers: dict[str, Tracer] = {}  # What cannot be traced in one mode says nothing of another.
 
     @functools.wraps(original.forward)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        # PyTorch's tracers and transforms see the model as it is.
-        return (original.forward if is_watched() else tracer.run)(*args, **kwargs)
+    def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_observed():
+            return original.forward(self, *args, **kwargs)
+        mode = _MODES[self.training, torch.is_grad_enabled()]
+        tracer = tracers.get(mode) or tracers.setdefault(mode, Tracer(original.forward))
+        return tracer.run(self, *args, **kwargs)
 
-    members = {"forward": forward, "_tapconv_tracer": tracer, "_tapconv_original": original}
+    members = {"forward": forward, "_tapconv_tracers": tracers, "_tapconv_original": original}
     return type(original)(original.__name__, (_Compiled, original), members | {"__module__": original.__module__})  # type: ignore[misc, no-any-return]

@@ -14,6 +14,8 @@ from torch.nn import functional as F
 from tapconv._ops.epilogue import Epilogue
 
 WRITES = "tapconv_writes"  # In a node's `meta`, if that is known: the tensors that it writes to.
+# Whether the tracer merely assumes that a sum's terms have one shape. It can put no guard on a number of created sites.
+ASSUMED = "tapconv_assumed"
 
 _RELUS = F.relu, torch.relu, torch.relu_, "relu", "relu_"
 _SUMS = operator.add, operator.iadd, torch.add, "add", "add_"
@@ -40,7 +42,7 @@ def is_matrix(node: Any) -> bool:
 def values_in(node: Node) -> int:
     """How many its tensor had in the call that was traced, or 0 if that is unknown."""
     value = example(node)
-    if not isinstance(value, Tensor) or isinstance(value, torch.nn.Parameter) or value.layout is not torch.strided:
+    if not isinstance(value, Tensor) or value.layout is not torch.strided:
         return 0
     return math.prod(size if isinstance(size, int) else size.node.hint or 0 for size in value.shape)
 
@@ -83,7 +85,7 @@ def activation_of(node: Node) -> Epilogue | None:
 
 def addend_of(node: Node, value: Node) -> Node | None:
     """What the node adds to `value`, if that is all that it does, and both have one shape and dtype."""
-    if not calls(node, *_SUMS) or len(node.args) != 2 or node.kwargs:
+    if not calls(node, *_SUMS) or len(node.args) != 2 or node.kwargs or node.meta.get(ASSUMED):
         return None
     first, second = node.args
     other = second if first is value else None if node.target in (operator.iadd, "add_") else first

@@ -3,13 +3,12 @@
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 from torch.utils.checkpoint import checkpoint
 
 from tapconv._graph import blocks, runs, structure
 from tapconv._graph.nodes import calls, replace
 from tapconv._graph.report import Compilation
-from tapconv._grid import Pairing
 
 
 def optimize(module: GraphModule, report: Compilation) -> None:
@@ -23,9 +22,9 @@ def optimize(module: GraphModule, report: Compilation) -> None:
     runs.join_blocks(graph)
     for node in graph.nodes:
         for index, argument in enumerate(node.args):
-            if isinstance(argument, Pairing):  # FX cannot print a named tuple within another.
-                with graph.inserting_before(node):
-                    node.update_arg(index, graph.call_function(Pairing, tuple(argument)))
+            if hasattr(argument, "_fields") and any(hasattr(field, "_fields") for field in argument):
+                with graph.inserting_before(node):  # FX cannot print a named tuple within another.
+                    node.update_arg(index, _constructed(graph, argument))
         if calls(node, torch.ops.higher_order.tag_activation_checkpoint):  # Run eagerly, it would recompute nothing.
             body = getattr(module, node.args[0].target)
             optimize(body, report)
@@ -34,6 +33,12 @@ def optimize(module: GraphModule, report: Compilation) -> None:
                 replace(node, _checkpoint, (options, *node.args))
     graph.lint()
     module.recompile()
+
+
+def _constructed(graph: Graph, value: Any) -> Any:
+    if not hasattr(value, "_fields"):
+        return value
+    return graph.call_function(type(value), tuple(_constructed(graph, field) for field in value))
 
 
 def _checkpoint(options: dict[str, Any], body: GraphModule, *arguments: Any) -> Any:

@@ -10,7 +10,7 @@ class Entry(NamedTuple):
     module: str
     parts: tuple[str, ...]
     left: str  # Why the block ends where it does, if it might have gone on.
-    values: int  # In its largest operand or result, when it was traced.
+    values: int  # In its result, when it was traced.
 
     def __str__(self) -> str:
         words = " + ".join(self.parts) + (" alone" if len(self.parts) == 1 else "")

@@ -20,12 +20,14 @@ from torch._dynamo import convert_frame
 from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import counters
+from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch.fx import Node
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.nn import functional as F
 
 from tapconv._graph.guards import add_short_cut
-from tapconv._graph.nodes import WRITES, example
+from tapconv._graph.nodes import ASSUMED, WRITES, are_alike, example
 from tapconv._graph.passes import optimize
 from tapconv._graph.report import Compilation
 from tapconv._graph.resume import resume, with_tail_calls
@@ -60,6 +62,7 @@ class Tracer:
         self._tracings: collections.Counter[CodeType] = collections.Counter()
         self._gainful: set[CodeType] = set()  # Functions in which something has been fused.
         self._on_trial: dict[CodeType, bool] = {}  # Others that this call has traced, and whether they may yet gain.
+        self._traced: list[CodeType] = []  # In this call.
         context: Any = torch._dynamo.optimize(self._compile_graph)
         # By this name Dynamo finds the back end, under which it keeps a frame's graphs.
         self._torchdynamo_orig_backend, context.callback = context.callback, self
@@ -69,7 +72,13 @@ class Tracer:
     def run(self, *args: Any, **kwargs: Any) -> Any:
         try:
             result = self._forward(*args, **kwargs)
-            if self._on_trial:  # Only now is it known that no tracing has failed through bad input.
+        except BaseException:
+            for code in self._traced:  # Bad input says nothing of what can be traced.
+                set_code_exec_strategy(code, FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT))
+                self._tracings[code] -= 1
+            raise
+        else:
+            if self._on_trial:
                 for code in self._on_trial.keys() - self._gainful:
                     _leave(code, FrameAction.DEFAULT)
                 if not self._gainful:  # All Python is slower while Dynamo watches it.
@@ -77,6 +86,7 @@ class Tracer:
             return result
         finally:
             self._on_trial.clear()
+            self._traced.clear()
 
     def __call__(self, frame: Any, *state: Any) -> ConvertFrameReturn:
         code = frame.f_code
@@ -110,6 +120,7 @@ class Tracer:
     def _trace(self, frame: Any, state: tuple[Any, ...]) -> ConvertFrameReturn:
         code, reasons = frame.f_code, self._compilation.reasons
         self._tracings[code] += 1
+        self._traced.append(code)
         if self._tracings[code] > _MOST_TRACINGS:
             reasons.append(f"it has been traced {_MOST_TRACINGS} times, and its further variants run eagerly")
             return ConvertFrameReturn(frame_exec_strategy=FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.DEFAULT))
@@ -171,9 +182,9 @@ def _leave(code: CodeType, callees: FrameAction) -> ConvertFrameReturn:
 
 
 def _summary(message: str) -> str:
-    lines = [line.strip() for line in message.splitlines()]
+    lines = [line.strip() for line in message.splitlines()] or [""]
     details = [line.removeprefix("Explanation: ") for line in lines if line.startswith("Explanation: ")]
-    return ": ".join([*lines[:1], *details[:1]])[:300]
+    return ": ".join([lines[0].removesuffix(":"), *(details or lines[1:] * lines[0].endswith(":"))[:1]])[:300]
 
 
 @contextlib.contextmanager
@@ -182,6 +193,7 @@ def _tracing_model() -> Iterator[None]:
         torch._dynamo.config.patch(_SETTINGS),
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]  # Equal sizes may differ next time.
         mock.patch.object(torch._dynamo.utils, "run_node", _run_node),
+        mock.patch.object(AutogradFunctionVariable, "call_apply", _apply_function),
         mock.patch.object(this_thread, "compiles_model", True),
         convert_frame.register_bytecode_hook(with_tail_calls),
         _quietly(),
@@ -203,12 +215,24 @@ def _quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
+def _apply_function(function: Any, *arguments: Any, apply: Any = AutogradFunctionVariable.call_apply) -> Any:
+    """A traced `autograd.Function` would lose its second derivative."""
+    if torch.is_grad_enabled():
+        torch._dynamo.exc.unimplemented(
+            gb_type="Custom autograd function", context="", explanation=function.fn_cls.__name__, hints=[]
+        )
+    return apply(function, *arguments)
+
+
 def _run_node(
     tracer: Any, node: Node, args: Any, kwargs: Any, module: Any, run: Any = torch._dynamo.utils.run_node
 ) -> Any:
     """Runs a node on fake tensors, and notes which of them it writes to."""
     tensors = [source for source in node.all_input_nodes if isinstance(example(source), Tensor)]
     versions = [example(source)._version for source in tensors]
+    node.meta[ASSUMED] = (
+        len(tensors) == 2 and not are_alike(*tensors) and has_free_unbacked_symbols([*map(example, tensors)])
+    )
     if node.target is F.batch_norm and args and args[0].ndim > 1:
         # PyTorch asks whether there are fewer than two rows, which is unknown for the sites that a layer creates.
         two_rows = run(tracer, node, (args[0].new_empty(2, *args[0].shape[1:]), *args[1:]), kwargs, module)

@@ -38,6 +38,10 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9)
 
 
+def names_in(node):
+    return "" if node is None else node.name() + "".join(names_in(source) for source, _ in node.next_functions)
+
+
 def tracings(network):
     return tapconv.explain(network).count(": compiled")
 
@@ -166,6 +170,10 @@ class Traps(torch.nn.Module):
             normalized = self.norm(y)
         return normalized.relu() + self.conv(x).features
 
+    def broadcast_sum_of_one_site(self, x, y):
+        sample = SparseTensor(x.features, x.coords * 0, x.spatial_shape, 1)
+        return y + tapconv.functional.sparse_conv(sample, self.conv.weight, stride=2, padding=1).features
+
     def changed_statistics(self, x, y):
         self.norm.running_mean.data.add_(1)
         return self.norm(y).relu()
@@ -214,7 +222,8 @@ def test_bad_input_gets_the_eager_error_and_the_next_call_works(kind, device):
             compiled(*bad, grid, batch_size)
         assert str(actual.value) == str(expected.value)
         assert_close(compiled(*scan), eager(*scan))
-    assert tracings(compiled)
+    output = compiled(*scan)
+    assert "ConvBlock" in names_in(output.grad_fn)
 
 
 def test_the_twin_is_the_model_but_for_its_forward():
@@ -247,6 +256,9 @@ def test_hooks_fire_whenever_they_were_added():
     hook.remove()
     compiled(*scan)
     assert len(seen) == 1
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+        compiled(*scan)
+    assert compiled.block.bn1 in seen[1:]
 
 
 def test_parameters_may_be_thawed_and_cast_between_calls():
@@ -314,3 +326,33 @@ def test_small_tensors_between_graph_breaks_are_left_alone(device):
     for _ in range(2):
         assert torch.equal(compiled(*scan), eager(*scan))
     assert not tracings(compiled)
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
+def test_other_operations_and_second_derivatives(device):
+    class Network(NativeBlock):
+        def forward(self, features, *sites):
+            ops = tapconv.functional
+            y = super().forward(SparseTensor(features.repeat(1, 2), *sites))
+            finer = ops.upsample(ops.max_pool(ops.prune(y, y.features[:, 0] > 0), 2), 2, y)
+            return Square.apply(ops.global_avg_pool(finer + y) + ops.global_max_pool(y))
+
+    results = []
+    for network in twins(make_network(Network, device)):
+        features, *sites = make_scan(150, device)
+        [grad] = torch.autograd.grad(
+            network(features.requires_grad_(), *sites).sqrt().mean(), features, create_graph=True
+        )
+        results.append([grad, *torch.autograd.grad(grad.square().mean(), list(network.parameters()))])
+    assert_close(*results)
+    assert tracings(network)
