@@ -7,8 +7,8 @@ find_package(nanobind CONFIG REQUIRED)
 # NOMINSIZE: small layers are bound by the time spent here.
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
   context.cpp module.cpp pytorch.cpp tensor.cpp
-  conv.cpp curves.cpp dense.cpp dense_conv.cpp lookup.cpp norm.cpp reduce.cpp runtime.cpp sites.cpp
-  tiled_matmul.cpp voxelize.cpp)
+  conv.cpp curves.cpp dense.cpp dense_conv.cpp lookup.cpp network.cpp norm.cpp reduce.cpp runtime.cpp
+  sites.cpp tiled_matmul.cpp voxelize.cpp)
 target_precompile_headers(_core PRIVATE module.h)
 target_link_libraries(_core PRIVATE tapconv::tapconv ${CMAKE_DL_LIBS})
 target_compile_definitions(_core PRIVATE TAPCONV_VERSION="${PROJECT_VERSION}")

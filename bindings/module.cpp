@@ -19,5 +19,6 @@ NB_MODULE(_core, module) {
   bind_dense(module);
   bind_curves(module);
   bind_voxelize(module);
+  bind_network(module);
   bind_runtime(module);
 }

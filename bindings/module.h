@@ -35,6 +35,7 @@ void bind_lookup(nb::module_& module);
 void bind_dense(nb::module_& module);
 void bind_curves(nb::module_& module);
 void bind_voxelize(nb::module_& module);
+void bind_network(nb::module_& module);
 void bind_runtime(nb::module_& module);
 
 }  // namespace tapconv::python

@@ -9,6 +9,7 @@
 #include "tapconv/epilogue.h"
 #include "tapconv/kernel_options.h"
 #include "tapconv/lookup.h"
+#include "tapconv/network.h"
 #include "tapconv/norm.h"
 #include "tapconv/reduce.h"
 #include "tapconv/runtime.h"

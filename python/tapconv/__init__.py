@@ -8,12 +8,15 @@ from tapconv._core import __version__
 from tapconv._graph import migration as _migration  # noqa: F401 (It registers the operators of stored programs.)
 from tapconv._graph.compile import compile, explain
 from tapconv._graph.fuse import fuse
+from tapconv._network.export import export
+from tapconv._network.load import Network, load
 from tapconv._settings import set_attn_backend, set_debug
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor
 from tapconv.functional._voxelize import voxelize
 
 __all__ = [
+    "Network",
     "Sites",
     "SparseTensor",
     "__version__",
@@ -21,8 +24,10 @@ __all__ = [
     "compile",
     "conv_backend",
     "explain",
+    "export",
     "functional",
     "fuse",
+    "load",
     "nn",
     "read_points",
     "set_attn_backend",

@@ -166,6 +166,7 @@ def _forward_of(layer: Module | None) -> _Forward:
 
 def _can_fold(conv: Any, norm: Any) -> bool:
     activated = getattr(conv, "_epilogue", NO_EPILOGUE) != NO_EPILOGUE  # In a model that was fused before.
+    activated = activated or getattr(conv, "_is_activated", False)  # An adapter's layer may have its own activation.
     rank = len(conv.kernel_size) if isinstance(conv, DenseConv) else 1
     suits = isinstance(norm, (torch.nn.SyncBatchNorm, _NORMS_BY_RANK[rank])) and norm.num_features == conv.out_channels
     return suits and norm.running_var is not None and not activated

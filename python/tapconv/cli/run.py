@@ -58,7 +58,7 @@ def run(
 
     x = _load(scan, voxel_size, columns, device)
     x = x.with_features(_standardize(x.features).to(precision.dtype))
-    _say("Device", f"{device} ({measure.device_name(device)}), {dtype}")
+    say("Device", f"{device} ({measure.device_name(device)}), {dtype}")
 
     network = UNet(x.features.shape[1], WIDTHS).to(device, precision.dtype)
     # Handing each backward call to autograd's thread would cost more than these layers do on a GPU.
@@ -69,7 +69,7 @@ def run(
         _time_step(network, x)
         bottom = len(calls) // 2  # One layer of each kind meets there, and the reference is quickest.
         error = max(_check_layer(call, precision.tolerance) for call in calls[bottom - 1 : bottom + 2])
-    _say("Check", f"passed: the outputs and gradients of one layer of each kind are within {error:.1e} of float64")
+    say("Check", f"passed: the outputs and gradients of one layer of each kind are within {error:.1e} of float64")
 
 
 def _load(scan: Path | None, voxel_size: float | None, columns: int | None, device: torch.device) -> SparseTensor:
@@ -79,7 +79,7 @@ def _load(scan: Path | None, voxel_size: float | None, columns: int | None, devi
         raise ValueError(f"{scan}: no point has a finite position")
     if not plausible(points[:, :3].numpy()):
         raise ValueError(f"{scan}: the positions are beyond 1e12 or within 1e-12 of each other: the file is damaged")
-    _say(
+    say(
         "Scan",
         f"{scan or 'a generated LiDAR sweep'}: {len(points):,} points of {points.shape[1]} values"
         + (f", {invalid:,} without a position" if invalid else ""),
@@ -89,7 +89,7 @@ def _load(scan: Path | None, voxel_size: float | None, columns: int | None, devi
     voxel_size = voxel_size or choose_voxel_size(points)
     x, _ = tapconv.voxelize(points, voxel_size, dtype=points.dtype)
     sites, grid = len(x.coords), " x ".join(map(str, x.spatial_shape))
-    _say("Voxels", f"size {voxel_size:g}, grid {grid}: {sites:,} sites with {count_pairs(x) / sites:.1f} of 27 taps")
+    say("Voxels", f"size {voxel_size:g}, grid {grid}: {sites:,} sites with {count_pairs(x) / sites:.1f} of 27 taps")
     return x
 
 
@@ -145,7 +145,7 @@ def _time_step(network: UNet, x: SparseTensor) -> None:
         return torch.autograd.grad(network(fresh).features, parameters, output_grad)
 
     ms = measure.wall_ms(step, x.features.device, BATCHES)
-    _say("Step", f"{ms:.2f} ms for the sites and maps, then forward and backward through the whole U-Net")
+    say("Step", f"{ms:.2f} ms for the sites and maps, then forward and backward through the whole U-Net")
 
 
 def _check_layer(call: _Call, tolerance: float) -> float:
@@ -165,5 +165,5 @@ def _check_layer(call: _Call, tolerance: float) -> float:
     return max(errors.values())
 
 
-def _say(label: str, text: str) -> None:
+def say(label: str, text: str) -> None:
     print(f"{label:<8}{text}", flush=True)

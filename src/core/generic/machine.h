@@ -6,6 +6,7 @@
 //     T* scratch<T>(count)                  uninitialised memory that lasts as long as the machine
 //     Array array(dtype, shape)             uninitialised memory for a result
 //     void clear(view)                      writes zeros
+//     void upload(from, view)               copies from the host's memory, and waits for that
 //     void each(count, step)                calls step(index) for each index below count, in any order
 //     Sorted sort(count, largest, key_of)   orders the indices below count by key_of(index), from 0 to largest
 //     int accumulate(values, count)         makes each value the sum up to it, and returns the last; count is positive
@@ -14,6 +15,7 @@
 #pragma once
 
 #include "core/backend.h"
+#include "core/generic/arrays.h"
 #include "core/generic/curves.h"
 #include "core/generic/dense.h"
 #include "core/generic/lookup.h"
@@ -33,6 +35,7 @@ void add_generic_jobs(Backend& backend) {
   add_jobs<Runner>(backend, LookupJobs{});
   add_jobs<Runner>(backend, DenseJobs{});
   add_jobs<Runner>(backend, CurveJobs{});
+  add_jobs<Runner>(backend, ArrayJobs{});
 }
 
 }  // namespace tapconv::detail

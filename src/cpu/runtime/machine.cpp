@@ -66,6 +66,8 @@ class Machine {
                    [&](Range bytes) { std::memset(view.as<char>() + bytes.begin, 0, bytes.size()); });
   }
 
+  static void upload(const void* from, const View& to) { std::memcpy(to.data, from, to.bytes()); }
+
   template <class Step>
   void each(std::int64_t count, const Step& step) const {
     for_each_piece(context_, count, kStepsPerTask, [&](Range steps) {

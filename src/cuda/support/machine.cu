@@ -85,6 +85,11 @@ class Machine {
 
   void clear(const View& view) const { queue_.fill(view.data, 0, view.bytes()); }
 
+  void upload(const void* from, const View& to) const {
+    check(cudaMemcpyAsync(to.data, from, to.bytes(), cudaMemcpyHostToDevice, queue_.stream()));
+    queue_.wait();
+  }
+
   template <class Step>
   void each(std::int64_t count, const Step& step) const {
     queue_.launch(run_steps<Step>, count, count, step);

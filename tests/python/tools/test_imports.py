@@ -11,6 +11,7 @@ ROOT = Path(tapconv.__file__).parent
 LAYERS = [
     {"cli"},
     {"_testing", "__init__"},
+    {"_network"},
     {"compat", "scans"},
     {"_graph"},
     {"nn"},

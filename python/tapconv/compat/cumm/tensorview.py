@@ -1,9 +1,18 @@
-"""The array type that spconv's voxelisers take and return."""
+"""The array type that spconv's voxelisers take and return, and the names of its fused activations."""
 
+import enum
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+
+
+class gemm:
+    class Activation(enum.Enum):
+        None_ = 0
+        ReLU = 1
+        Sigmoid = 2
+        LeakyReLU = 3
 
 
 class Tensor:

@@ -13,6 +13,7 @@ from tapconv._tracing import traced_only_in_models
 from tapconv._unfinished import Unfinished, refuse_part
 from tapconv.compat._checkpoints import refuse_native_weight
 from tapconv.compat._indexed import inverse_conv, strided_conv, submanifold_conv
+from tapconv.compat.cumm.tensorview import gemm
 from tapconv.compat.spconv import constants
 from tapconv.compat.spconv.core import ConvAlgo
 from tapconv.compat.spconv.pytorch._windowed import PerAxis, Windowed
@@ -42,9 +43,15 @@ _SAVED_LAYOUTS = {"KRSC": "spconv", "RSKC": "spconv2.1_native", "RSCK": "spconv1
 
 
 class SparseConvolution(Windowed):
-    """`weight` is `[out_channels, *kernel_size, in_channels]`. Options that tune spconv's kernels have no effect."""
+    """`weight` is `[out_channels, *kernel_size, in_channels]`. Options that tune spconv's kernels have no effect.
+
+    `act_type` is an activation that comes last, after any `add_input`. `act_alpha` is the slope of a leaky ReLU.
+    """
 
     bias: torch.nn.Parameter | None
+    # Layers that were pickled without an activation get these.
+    act_type = gemm.Activation.None_
+    act_alpha = act_beta = 0.0
     _marks: tuple[str, ...] = ()  # `fuse` sets them. See `Unfinished`.
 
     def __init__(
@@ -66,6 +73,9 @@ class SparseConvolution(Windowed):
         algo: ConvAlgo | None = None,
         fp32_accum: bool | None = None,
         record_voxel_count: bool = False,
+        act_type: gemm.Activation = gemm.Activation.None_,
+        act_alpha: float = 0,
+        act_beta: float = 0,
         *,
         large_kernel_fast_algo: bool = False,
         name: str | None = None,
@@ -82,6 +92,7 @@ class SparseConvolution(Windowed):
         self.transposed = transposed
         self.inverse = inverse
         self.fp32_accum = fp32_accum
+        self.act_type, self.act_alpha, self.act_beta = act_type, act_alpha, act_beta
         self.conv1x1 = math.prod(self.kernel_size) == 1 and (subm or math.prod(self.stride) == 1)
         if groups != 1:
             raise AssertionError(f"groups must be 1 in spconv's layers, not {groups}: those of tapconv.nn take any")
@@ -135,7 +146,22 @@ class SparseConvolution(Windowed):
             if self._marks:  # The sum would have come before the batch norm that was folded.
                 refuse_part()
             output = output + add_input
+        if self._is_activated:
+            output = output.replace_feature(self._activate(output._features))
         return Unfinished(output, self._marks) if self._marks else output  # type: ignore[return-value]
+
+    @property
+    def _is_activated(self) -> bool:
+        return self.act_type is not gemm.Activation.None_
+
+    def _activate(self, features: Tensor) -> Tensor:
+        if self.act_type is gemm.Activation.ReLU:
+            return features.relu()
+        if self.act_type is gemm.Activation.Sigmoid:
+            return features.sigmoid()
+        if self.act_type is gemm.Activation.LeakyReLU:
+            return torch.nn.functional.leaky_relu(features, self.act_alpha)
+        raise ValueError(f"act_type must be a cumm.tensorview.gemm.Activation, not {self.act_type!r}")
 
     def _create_sites(self, input: SparseConvTensor, features: Tensor) -> SparseConvTensor:
         self._require_new_key(input)

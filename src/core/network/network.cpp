@@ -1,0 +1,104 @@
+// The public face of a program, which validates each frame's arguments.
+
+#include "tapconv/network.h"
+
+#include <stdexcept>
+
+#include "core/check.h"
+#include "core/generic/arrays.h"
+#include "core/network/memory_plan.h"
+#include "core/network/program.h"
+
+namespace tapconv {
+namespace {
+
+using detail::require;
+using detail::network::Program;
+
+void check_workspace(const Program& program, const View& workspace) {
+  require(workspace.device == program.device, "the workspace is on ", workspace.device, ", but the network is on ",
+          program.device);
+  detail::check_memory({"the workspace", workspace});
+  require(workspace.bytes() >= program.workspace_bytes, "the workspace has ", workspace.bytes(),
+          " bytes, but the network needs ", program.workspace_bytes);
+  const std::uintptr_t alignment = program.device == Device::cpu() ? 64 : detail::network::kAlignment;
+  require(reinterpret_cast<std::uintptr_t>(workspace.data) % alignment == 0, "the workspace must be aligned to ",
+          alignment, " bytes");
+}
+
+void check_inputs(const Program& program, const std::vector<View>& inputs, const View& workspace) {
+  require(inputs.size() == program.input_infos.size(), "the network takes ",
+          program.input_infos.size() == 1 ? "points" : "features and coords", ", but was given ", inputs.size(),
+          inputs.size() == 1 ? " input" : " inputs");
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    const View& view = inputs[index];
+    const NodeInfo& info = program.input_infos[index];
+    const char* name = info.name.c_str();
+    require(view.device == program.device, name, " is on ", view.device, ", but the network is on ", program.device);
+    require(view.dtype == info.dtype, name, " must be ", info.dtype, ", not ", view.dtype);
+    require(view.shape.rank() == 2 && view.shape[1] == info.shape[1], name, " must have shape [rows, ", info.shape[1],
+            "], not ", view.shape);
+    detail::check_table({name, view}, "columns");
+    require(view.shape[0] == inputs.front().shape[0], "there are ", inputs.front().shape[0], " rows of features, but ",
+            view.shape[0], " of coords");
+    detail::check_apart({"the workspace", workspace}, {name, view});
+  }
+}
+
+}  // namespace
+
+std::string to_string(const Overflow& overflow) {
+  return "the frame has " + std::to_string(overflow.rows) + " sites on level " + std::to_string(overflow.level) + " (" +
+         overflow.name + "), whose capacity is " + std::to_string(overflow.capacity) +
+         ": export the network with a larger max_sites";
+}
+
+std::vector<View> FrameResult::outputs() const {
+  if (overflow_) throw std::overflow_error(to_string(*overflow_));
+  return outputs_;
+}
+
+Network Network::load(const Context& context, const std::filesystem::path& path, Device device,
+                      const LoadOptions& options) {
+  try {
+    return from_bytes(context, detail::network::read_file(path, options.max_bytes), device, options);
+  } catch (const std::invalid_argument& error) {
+    detail::refuse(path.string(), ": ", error.what());
+  }
+}
+
+Network Network::from_bytes(const Context& context, std::span<const std::byte> file, Device device,
+                            const LoadOptions& options) {
+  const auto body = detail::network::checked_body(file, options.max_bytes);
+  return Network(std::make_shared<Program>(detail::network::load_program(context, body, device, options.max_bytes)));
+}
+
+Device Network::device() const { return program_->device; }
+std::span<const NodeInfo> Network::inputs() const { return program_->input_infos; }
+std::span<const NodeInfo> Network::nodes() const { return program_->node_infos; }
+std::span<const NodeInfo> Network::outputs() const { return program_->output_infos; }
+const std::string& Network::output_structure() const { return program_->output_structure; }
+std::size_t Network::weight_bytes() const { return program_->weight_bytes; }
+std::size_t Network::workspace_bytes() const { return program_->workspace_bytes; }
+
+Array Network::make_workspace(const Context& context) const {
+  const auto words = static_cast<std::int64_t>(workspace_bytes() / size_of(DType::kInt32));
+  return detail::run(context, device(), detail::Allocate{DType::kInt32, {words}});
+}
+
+FrameResult Network::run(const Context& context, const View& workspace, const std::vector<View>& inputs,
+                         const RunOptions& options) const {
+  check_workspace(*program_, workspace);
+  check_inputs(*program_, inputs, workspace);
+  detail::network::Frame frame(*program_, context, workspace, inputs, options);
+  for (int id = 0; id < std::ssize(program_->nodes); ++id) {
+    if (std::optional<Overflow> overflow = frame.step()) return FrameResult(std::move(*overflow));
+    if (options.after_node) options.after_node(id, frame.view(id).shape);
+  }
+  std::vector<View> outputs;
+  outputs.reserve(program_->outputs.size());
+  for (const int output : program_->outputs) outputs.push_back(frame.view(output));
+  return FrameResult(std::move(outputs));
+}
+
+}  // namespace tapconv
