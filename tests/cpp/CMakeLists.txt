@@ -14,3 +14,18 @@ target_compile_options(tapconv_tests PRIVATE -O0)
 target_precompile_headers(tapconv_tests PRIVATE support.h <algorithm>)
 target_link_libraries(tapconv_tests PRIVATE tapconv_test_support GTest::gtest_main)
 gtest_discover_tests(tapconv_tests DISCOVERY_MODE PRE_TEST)
+
+if(TAPCONV_CUDA)  # The tests of networks then also run on any GPU.
+  find_package(CUDAToolkit REQUIRED)
+  target_compile_definitions(tapconv_tests PRIVATE TAPCONV_TEST_CUDA)
+  target_link_libraries(tapconv_tests PRIVATE CUDA::cudart_static)
+endif()
+
+# A program of its own, because it replaces `operator new` to count memory.
+add_executable(tapconv_fuzz_network fuzz_network.cpp)
+target_link_libraries(tapconv_fuzz_network PRIVATE tapconv)
+add_test(NAME NetworkFile.Fuzz COMMAND tapconv_fuzz_network 3)
+
+foreach(target tapconv_tests tapconv_fuzz_network)
+  target_compile_definitions(${target} PRIVATE TAPCONV_TEST_DATA="${PROJECT_SOURCE_DIR}/tests/data")
+endforeach()

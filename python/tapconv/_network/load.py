@@ -1,6 +1,5 @@
 """`load`: the C++ engine, from Python."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,7 @@ class Network:
     def __init__(self, engine: _core.Network, device: torch.device) -> None:
         self._engine, self._device = engine, device
         self._inputs, self._outputs = engine.inputs, engine.outputs
-        self._structure = json.loads(engine.output_structure)
+        self._structure = outputs.parse(engine.output_structure, self._outputs)
 
     @property
     def device(self) -> torch.device:
@@ -79,5 +78,5 @@ def load(path: str | os.PathLike[str], device: torch.device | str = "cpu", *, ma
         engine = _core.Network.load(os.fsencode(path), like, limit)
     try:
         return Network(engine, like.device)
-    except (ValueError, RecursionError):
-        raise ValueError(f"{path}: the structure of its outputs is not valid JSON") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None

@@ -1,9 +1,11 @@
 """A model's result as a list of named arrays and the structure that holds them, and back."""
 
 import importlib
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from tapconv import _core
@@ -37,6 +39,16 @@ def flatten(value: Any, name: str, arrays: list[tuple[str, Tensor]]) -> Any:
         f"cannot export the result {name!r}, a {type(value).__name__}: a network returns tensors, sparse tensors and "
         "numbers, in tuples, lists and dicts"
     )
+
+
+def parse(text: str, infos: Sequence[_core.NodeInfo]) -> Any:
+    """A file's structure, once it has been tried on outputs without rows."""
+    try:
+        structure = json.loads(text)
+        unflatten(structure, [torch.empty(0, info.shape[1], dtype=info.dtype, device="cpu") for info in infos], infos)
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        raise ValueError("the structure of its outputs is invalid") from None
+    return structure
 
 
 def unflatten(structure: Any, arrays: Sequence[Tensor], infos: Sequence[_core.NodeInfo]) -> Any:
