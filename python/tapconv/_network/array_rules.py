@@ -39,6 +39,13 @@ def _(net: Builder, call: Call, input: Any, *_: Any, **__: Any) -> Array:
     return cast(net, call.name, input, call.result.dtype)
 
 
+@rule(F.dropout)
+def _(net: Builder, call: Call, input: Any, p: float, training: bool, inplace: bool) -> Array:
+    if training and p:
+        raise Unsupported("it is random")
+    return array(input)
+
+
 def _for_each_channel(x: Array, operand: Any) -> Tensor:
     values = constant(operand)
     shape = [1] * (len(x.shape) - values.ndim) + list(values.shape)

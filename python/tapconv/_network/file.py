@@ -45,6 +45,7 @@ class Node:
     kind: str
     name: str
     fields: dict[str, Any]  # In the file's order. A tuple is a shape, and a list has no length of its own.
+    place: object  # For messages: where the model made it.
 
     def sources(self) -> Iterator["Node"]:
         return (value for value in _flattened(list(self.fields.values())) if isinstance(value, Node))

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from tapconv._arguments import per_axis
 from tapconv._backends.pytorch.sums import sum_dtype
 from tapconv._network.file import ACTIVATIONS, REDUCTIONS, Constant, Maybe
+from tapconv._network.record import group_norm
 from tapconv._network.site_rules import Parents, sites_of
 from tapconv._network.tails import NO_TAIL, Affine, affine_of_norm, cast, with_tail
 from tapconv._network.values import Array, Builder, Call, Columns, Unsupported, array, constant, result_of, rule
@@ -95,6 +96,15 @@ def _(net: Builder, call: Call, input: Any, weight: Any, bias: Any, eps: float, 
     tail = NO_TAIL | {"activation": ACTIVATIONS.index(epilogue.activation), "slope": float(epilogue.slope)}
     node = net.add("layer_norm", call.name, input=x.node, affine=affine, eps=float(eps), to=dtype, **tail)
     return result_of(call, node, x.has_rows)
+
+
+@rule(group_norm)
+def _(net: Builder, call: Call, coords: Any, features: Any, groups: int, weight: Any, bias: Any, eps: float) -> Array:
+    x = cast(net, call.name, features, sum_dtype(array(features).dtype))
+    node = net.add("group_norm", call.name, sites=sites_of(coords).node, input=x.node, groups=groups, eps=float(eps))
+    affine = Affine(constant(1 if weight is None else weight), constant(0 if bias is None else bias))
+    y = with_tail(net, call.name, x._replace(node=node), None if weight is None and bias is None else affine)
+    return cast(net, call.name, y, call.result.dtype)
 
 
 @rule(F.linear)

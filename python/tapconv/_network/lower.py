@@ -14,7 +14,7 @@ from tapconv._graph import blocks, structure
 from tapconv._graph.nodes import activation_of, example
 from tapconv._network import array_rules, layer_rules, outputs, site_rules  # noqa: F401 (They register their rules.)
 from tapconv._network.file import Capacity, Node, Program
-from tapconv._network.record import PLACE, VALUES, Place, record, written_through_a_view
+from tapconv._network.record import PLACE, VALUES, Place, group_norm, record, written_through_a_view
 from tapconv._network.values import RULES, Array, Builder, Call, Columns, Sites, Unsupported
 from tapconv._ops.operation import Operation
 from tapconv._ops.voxelize import voxelize
@@ -44,6 +44,7 @@ def lower(model: Callable[..., Any], inputs: Sequence[Tensor]) -> Lowered:
     *calls, end = graph.nodes
     for node in calls:
         if node not in values:
+            net.place = node.meta.get(PLACE, Place())
             values[node] = node.meta[VALUES] if node.op == "placeholder" else _value_of(net, node, values)
 
     named = [(name, _output_node(name, node, values[node])) for (name, _), node in zip(arrays, end.args[0], strict=True)]
@@ -82,7 +83,7 @@ def _placed(refusal: Unsupported, node: fx.Node) -> ValueError:
     if node.target is written_through_a_view:
         return ValueError(f"cannot export a write to a part or a view of a tensor, {node.meta[PLACE]}")
     name = node.args[1] if node.target is getattr else getattr(node.target, "__name__", node.target)
-    name = {"__getitem__": "indexing", "__setitem__": "an assignment to part of a tensor"}.get(str(name), name)
+    name = {"__getitem__": "indexing", "own_sites": "a sparse tensor"}.get(str(name), name)
     return ValueError(f"cannot export {name}, {node.meta.get(PLACE, Place())}" + "".join(f": {a}" for a in refusal.args))
 
 
@@ -99,7 +100,8 @@ def _apply_rule(net: Builder, node: fx.Node, args: Any, kwargs: Any) -> Any:
         if isinstance(member := args[0][args[1]], Unsupported):
             raise member
         return member
-    if any(isinstance(operand, Columns) for operand in operands) and not isinstance(node.target, Operation):
+    takes_sites = isinstance(node.target, Operation) or node.target is group_norm
+    if any(isinstance(operand, Columns) for operand in operands) and not takes_sites:
         try:
             return site_rules.move_columns(call, *args, **kwargs)
         except Unsupported:

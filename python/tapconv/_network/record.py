@@ -9,6 +9,7 @@ import contextlib
 import inspect
 import linecache
 import operator
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import FrameType
@@ -19,6 +20,7 @@ from torch import Tensor
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx import Graph, Node
 from torch.nn import Module
+from torch.nn.modules.module import register_module_forward_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -27,6 +29,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tapconv._graph.nodes import WRITES
 from tapconv._sites import _in_least_box
 from tapconv.functional._voxelize import voxelize
+from tapconv.nn import GroupNorm
 
 PLACE = "tapconv_place"  # In a node's `meta`.
 VALUES = "tapconv_values"  # There too, for a constant and for the coordinates of new sites.
@@ -64,16 +67,32 @@ def written_through_a_view() -> None:
     """The target of a node for a tensor whose memory has been written to by way of another tensor."""
 
 
+def group_norm(coords: Tensor, features: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> None:
+    """The target of a node for a whole `nn.GroupNorm`."""
+
+
 def require_eval(model: Module) -> None:
     if training := [name or type(model).__name__ for name, layer in model.named_modules() if layer.training]:
         raise ValueError(f"{training[0]} is in training mode: call eval() on the model before exporting it")
 
 
 class _Watcher(TorchDispatchMode):
-    """Under any dispatch mode, tapconv's operations call their operators, which the recorder can see."""
+    """Under any dispatch mode, tapconv's operations call their operators, which the recorder can see.
+
+    This one notes the storages that are written to. Version counters would miss writes in inference mode.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.written: list[torch.UntypedStorage] = []
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return function(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        for index, parameter in enumerate(function._schema.arguments):
+            if parameter.alias_info is not None and parameter.alias_info.is_write:
+                given = args[index] if index < len(args) else kwargs.get(parameter.name)
+                self.written += _storages(given)
+        return function(*args, **kwargs)
 
 
 class Recorder(TorchFunctionMode):
@@ -81,6 +100,7 @@ class Recorder(TorchFunctionMode):
         super().__init__()
         self.graph = Graph()
         self.reads: list[Place] = []  # Where the model took numbers from coordinates.
+        self._watcher, self._thread = _Watcher(), threading.get_ident()
         self._fake_mode = FakeTensorMode()
         self._nodes: Any = WeakIdKeyDictionary()  # Of each tensor that depends on the inputs.
         self._writers: Any = WeakIdKeyDictionary()  # The last node that wrote to each storage.
@@ -94,7 +114,7 @@ class Recorder(TorchFunctionMode):
         """Frames from the `caller` outwards are not the model's."""
         self._caller = caller
         try:
-            with _Watcher(), self:
+            with register_module_forward_hook(self._after_module, with_kwargs=True), self._watcher, self:
                 yield
         finally:
             self._caller = None
@@ -122,16 +142,29 @@ class Recorder(TorchFunctionMode):
             self._note_read(name, tensors)
             return function(*args, **kwargs)
 
-        versions = [_version(tensor) for tensor in tensors]
+        self._watcher.written = []
         result = function(*args, **kwargs)
-        written = [tensor for tensor, version in zip(tensors, versions, strict=True) if _version(tensor) != version]
-        is_unchanged = any(result is tensor and not tensor.is_inference() for tensor in tensors)
-        if written or (not is_unchanged and any(isinstance(leaf, Tensor) for leaf in tree_leaves(result))):
+        written = self._watcher.written
+        if name == "__set__" and function.__self__.__name__ == "data":
+            written = _storages(args[0])
+        is_new = not any(result is tensor for tensor in tensors)
+        if written or (is_new and any(isinstance(leaf, Tensor) for leaf in tree_leaves(result))):
             self._add_call(function, args, kwargs, result, written)
         return result
 
-    def _add_call(self, function: Any, args: Any, kwargs: Any, result: Any, written: list[Tensor]) -> None:
+    def _after_module(self, module: Module, args: Any, kwargs: Any, result: Any) -> None:
+        """Makes one node of a group norm. Its own calls are many, and are left without a reader."""
+        if threading.get_ident() == self._thread and type(module).forward is GroupNorm.forward:
+            [x] = *args, *kwargs.values()
+            operands = x.sites._coords, x.features, module.num_groups, module.weight, module.bias, module.eps
+            with torch._C.DisableTorchFunction():
+                self._add_call(group_norm, operands, {}, result.features, [], module)
+
+    def _add_call(
+        self, function: Any, args: Any, kwargs: Any, result: Any, written: list[Any], module: Module | None = None
+    ) -> None:
         place = self._place()
+        place = place._replace(module=self._names.get(module, place.module)) if module else place
         args, kwargs = tree_map_only(Tensor, lambda tensor: self.node_of(tensor, place), (tuple(args), kwargs))
         name = getattr(function, "__name__", "call")
         if name == "__get__":
@@ -144,8 +177,8 @@ class Recorder(TorchFunctionMode):
         node.meta |= {PLACE: place, WRITES: [], _OF_FEATURES: of_features}
         if function is torch.ops.tapconv.own_sites.default:
             node.meta[VALUES] = result.to("cpu", copy=True)
-        for tensor in written:
-            self._writers[tensor.untyped_storage()] = self._bound(tensor, node)
+        for storage in written:
+            self._writers[storage] = node
         if isinstance(result, Tensor):
             self._bound(result, node)
         elif isinstance(result, (tuple, list)):
@@ -226,8 +259,9 @@ def record(
     return recorder
 
 
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
+def _storages(values: Any) -> list[torch.UntypedStorage]:
+    tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+    return [tensor.untyped_storage() for tensor in tensors if torch._C._has_storage(tensor)]
 
 
 def _is_library(frame: FrameType) -> bool:

@@ -43,7 +43,7 @@ def _first_difference(program: Program, other: Program) -> str | None:
     indices = {node: index for nodes in (program.nodes, other.nodes) for index, node in enumerate(nodes)}
     for node, twin in itertools.zip_longest(program.nodes, other.nodes):
         if node is None or twin is None or encode_node(node, indices) != encode_node(twin, indices):
-            return f"the {(node or twin).kind} of {(node or twin).name} differs"
+            return f"the {(node or twin).kind} node {(node or twin).place} differs"
     outputs = [([indices[node] for _, node in each.outputs], each.structure) for each in (program, other)]
     return None if outputs[0] == outputs[1] else "the result has other members"
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tapconv._network.file import Node
+from tapconv._network.record import Place
 
 
 class Unsupported(Exception):
@@ -72,10 +73,11 @@ class Builder:
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
+        self.place = Place()  # Of the call that is being turned into nodes.
         self._shared: dict[Any, Any] = {}
 
     def add(self, kind: str, name: str, **fields: Any) -> Node:
-        self.nodes.append(node := Node(kind, name or kind, fields))
+        self.nodes.append(node := Node(kind, name or kind, fields, self.place))
         return node
 
     def find(self, *key: Any) -> Any:

@@ -18,6 +18,7 @@
 #include "core/generic/arrays.h"
 #include "core/generic/curves.h"
 #include "core/generic/dense.h"
+#include "core/generic/group_norm.h"
 #include "core/generic/lookup.h"
 #include "core/generic/reduce.h"
 
@@ -36,6 +37,7 @@ void add_generic_jobs(Backend& backend) {
   add_jobs<Runner>(backend, DenseJobs{});
   add_jobs<Runner>(backend, CurveJobs{});
   add_jobs<Runner>(backend, ArrayJobs{});
+  add_jobs<Runner>(backend, GroupNormJobs{});
 }
 
 }  // namespace tapconv::detail

@@ -1,4 +1,4 @@
-// The nodes of layers: convolutions, products, pooling and layer norm.
+// The nodes of layers: convolutions, products, pooling and norms.
 
 #include <algorithm>
 #include <array>
@@ -6,6 +6,7 @@
 
 #include "core/check.h"
 #include "core/generic/arrays.h"
+#include "core/generic/group_norm.h"
 #include "core/network/copies.h"
 #include "core/network/node_reader.h"
 #include "tapconv/conv.h"
@@ -28,6 +29,12 @@ Reduction read_reduction(NodeReader& in) {
 /// Scratch space with an index for each row of `like`.
 Array row_indices(const Frame& frame, const View& like) {
   return run(frame.context, frame.device, Allocate{DType::kInt32, {like.shape[0], 1}});
+}
+
+Array sample_indices(const Frame& frame, NodeId sites) {
+  Array samples = row_indices(frame, frame.view(sites));
+  copy_channels(frame.context, frame.view(sites), 0, samples.view, 0, 1);
+  return samples;
 }
 
 Node read_conv(NodeReader& in) {
@@ -111,8 +118,7 @@ Node read_global_pool(NodeReader& in) {
   const Source input = in.features(sites.level);
   const Reduction reduction = read_reduction(in);
   return {array_value(input.dtype, {sites.batch_size, input.shape[1]}), [=](Frame& frame) {
-            const Array samples = row_indices(frame, frame.view(sites.id));
-            copy_channels(frame.context, frame.view(sites.id), 0, samples.view, 0, 1);
+            const Array samples = sample_indices(frame, sites.id);
             reduce(frame.context, RowTable{samples.view, {}, /*scatters=*/true}, reduction, frame.view(input.id),
                    frame.result());
           }};
@@ -144,6 +150,35 @@ Node read_layer_norm(NodeReader& in) {
           }};
 }
 
+/// The result first holds the squared deviations, which keeps a large mean from cancelling the variance's digits.
+Node read_group_norm(NodeReader& in) {
+  const Source sites = in.sites();
+  const Source input = in.features(sites.level);
+  const int groups = read_groups(in);
+  const double eps = in.real();
+  require(input.dtype == DType::kFloat32 || input.dtype == DType::kFloat64, "it takes no ", input.dtype);
+  require(input.shape[1] % groups == 0, input.shape[1], " channels do not divide into ", groups, " groups");
+  require(eps >= 0, "eps must not be negative, but is ", eps);
+  const Shape per_sample = array_value(input.dtype, {sites.batch_size, input.shape[1]}).shape;
+  const auto normalize = [=](Frame& frame) {
+    const Array samples = sample_indices(frame, sites.id);
+    const auto group_means = [&](const View& values) {
+      Array means = run(frame.context, frame.device, Allocate{input.dtype, per_sample});
+      reduce(frame.context, RowTable{samples.view, {}, /*scatters=*/true}, Reduction::kMean, values, means.view);
+      run(frame.context, frame.device, AverageGroups{means.view, groups});
+      return means;
+    };
+    const Array means = group_means(frame.view(input.id));
+    Deviations deviations{frame.view(input.id), samples.view, means.view, {}, eps, frame.result()};
+    run(frame.context, frame.device, deviations);
+    const Array variances = group_means(frame.result());
+    deviations.variances = variances.view;
+    run(frame.context, frame.device, deviations);
+  };
+  const std::int64_t statistics_bytes = 2 * std::min(per_sample.volume(), kMaxCells >> 8) * size_of(input.dtype);
+  return {array_value(input.dtype, input.shape, input.level), normalize, Storage::kPlanned, statistics_bytes};
+}
+
 Node read_to_dense(NodeReader& in) {
   const Source sites = in.sites();
   const Source input = in.features(sites.level);
@@ -165,6 +200,7 @@ std::span<const NodeKind> layer_kinds() {
       {"global_pool", read_global_pool},
       {"upsample", read_upsample},
       {"layer_norm", read_layer_norm},
+      {"group_norm", read_group_norm},
       {"to_dense", read_to_dense},
   });
   return kKinds;

@@ -50,7 +50,7 @@ struct Node {
   Value value;
   std::function<void(Frame&)> run;
   Storage storage = Storage::kPlanned;
-  /// For the limit on memory: the most bytes that the sites or the map may come to, before an overflow is noticed.
+  /// For the limit on memory: the most bytes that it takes from the allocator for sites, a map or statistics.
   std::int64_t external_bytes = 0;
 
   // The program fills these in.

@@ -2,6 +2,7 @@
 
 import inspect
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -145,6 +146,9 @@ CALLS = {
     "doubled": (lambda x, conv: (y := conv(x).features) + y, nn.SubmanifoldConv3d(4, 4, 3)),
     "in place": (in_place, nn.SubmanifoldConv3d(4, 4, 3)),
     "norm after a sum": (lambda x, conv, norm: norm(conv(x) + x), nn.SubmanifoldConv3d(4, 4, 3), nn.BatchNorm(4)),
+    "group norm": (lambda x, norm: norm(x).features.relu(), nn.GroupNorm(2, 4)),
+    "plain group norm": (lambda x, norm: norm(x=x.with_features(x.features + 100)), nn.GroupNorm(1, 4, affine=False)),
+    "in inference mode": (torch.inference_mode()(in_place), nn.SubmanifoldConv3d(4, 4, 3)),
     "two activations": (lambda x, linear: F.silu(F.leaky_relu(linear(x.features), 0.5)), torch.nn.Linear(4, 37)),
     "linear residual": (lambda x, linear: F.gelu(linear(x.features) + x.features), torch.nn.Linear(4, 4)),
     "dropout": (lambda x, dropout: dropout(x.features), torch.nn.Dropout()),
@@ -237,6 +241,16 @@ def test_a_refusal_names_the_operation_the_module_and_the_line(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 
+def assert_refused(deploy, model, example, message):
+    """The lines of this file that a refusal quotes must not count towards the match."""
+    with pytest.raises(ValueError, match=r"cannot export|returned no") as refusal:
+        deploy(model, example)
+    text = str(refusal.value)
+    for line in Path(__file__).read_text().splitlines():
+        text = text.replace(f"({line.strip()})", "")
+    assert re.search(message, text)
+
+
 def assign(x):
     x.features[:, 0] = 1
     return x.features
@@ -245,6 +259,12 @@ def assign(x):
 def write_to_view(x):
     x.features[:, :2].relu_()
     return x.features
+
+
+def add_to_a_half(x):
+    first, second = x.features.chunk(2, dim=1)
+    first += second
+    return second
 
 
 def scatter(x):
@@ -266,12 +286,14 @@ REFUSALS = {
     "indexing.*range of channels": lambda x: x.features[:10],
     "view.*keep the shape": lambda x: x.features.view(-1, 2, 2),
     "clamp.*ReLU": lambda x: x.features.clamp(0, 6),
-    "long.*cannot be torch.int64": lambda x: x.features.long(),
-    "an assignment": assign,
+    "to.*cannot be torch.int64": lambda x: x.features.to(torch.int64),
+    "a write to a part": assign,
+    "a write to": torch.inference_mode()(lambda x: assign(x.with_features(x.features * 2))),
+    "a write": add_to_a_half,
     "a write to a part or a view": write_to_view,
     "a write to a part or a view of a tensor": scatter,
     "bool, which reads the values of features": lambda x: x if x.features.sum() > 0 else x,
-    "depends on the scan.*pointwise": lambda x: x.features / len(x),
+    "depends on the scan.*pointwise node at .*test_export.py": lambda x: x.features / len(x),
     "depends on the scan.*differs": lambda x: x.features + torch.randn(4),
     "depends on the scan.*other members": lambda x: (x, len(x)),
     "clamp.*coordinates": lambda x: moved(x, lambda coords: coords.clamp(max=1000)),
@@ -281,7 +303,6 @@ REFUSALS = {
     "open grid: give the SparseTensor a spatial_shape": lambda x: tapconv.SparseTensor(x.features, x.coords),
     "batch_norm.*own statistics": lambda x: F.batch_norm(x.features, None, None, training=True),
     "dropout": lambda x: F.dropout(x.features, 0.5, training=True),
-    "unflatten": lambda x: nn.GroupNorm(2, 4).eval()(x),
     "the result 'f', a function": lambda x: {"f": assign},
     "neither features nor coordinates": lambda x: (x, torch.ones(3)),
     "returned no tensor": lambda x: None,
@@ -290,8 +311,7 @@ REFUSALS = {
 
 @pytest.mark.parametrize("message", REFUSALS)
 def test_what_a_network_cannot_do_is_refused(deploy, message):
-    with pytest.raises(ValueError, match=message):
-        deploy(Wrapped(REFUSALS[message]).eval(), make_frame(50))
+    assert_refused(deploy, Wrapped(REFUSALS[message]).eval(), make_frame(50), message)
 
 
 def test_an_unused_call_does_no_harm(deploy):
@@ -309,8 +329,7 @@ def test_an_unused_call_does_no_harm(deploy):
     ],
 )
 def test_other_uses_of_points_are_refused(deploy, model, message):
-    with pytest.raises(ValueError, match=message):
-        deploy(model, make_points(100))
+    assert_refused(deploy, model, make_points(100), message)
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, lambda model: lambda *frame: model(*frame)])

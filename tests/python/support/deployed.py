@@ -23,6 +23,7 @@ class Segmenter(torch.nn.Module):
         self.down = nn.Sequential(nn.SparseConv3d(4, 6, 2, 2, bias=False), nn.BatchNorm(6), torch.nn.SiLU())
         self.block = nn.Residual(nn.Sequential(nn.SubmanifoldConv3d(6, 6, 3, groups=6), nn.BatchNorm(6)))
         self.up = nn.SparseConvTranspose3d(6, 3, 2, 2)
+        self.norm = nn.GroupNorm(2, 6)
         self.head = nn.Sequential(nn.LayerNorm(11), torch.nn.GELU(), torch.nn.Linear(11, 5))
         self.grow = nn.SparseConv3d(4, 4, (1, 1, 3), padding=(0, 0, 1))
         self.classify = torch.nn.Linear(6, 2)
@@ -31,7 +32,7 @@ class Segmenter(torch.nn.Module):
         x = self.stem(tapconv.SparseTensor(features, coords, GRID, batch_size=2))
         coarse = self.block(self.down(x))
         pooled = tapconv.functional.upsample(tapconv.functional.max_pool(x, 2), 2, sites=x)
-        y = self.head(tapconv.functional.cat([x, self.up(coarse, sites=x), pooled]))
+        y = self.head(tapconv.functional.cat([x, self.up(self.norm(coarse), sites=x), pooled]))
         return {
             "logits": y.features[:, 1:4],
             "grown": self.grow(x) + x,
@@ -73,7 +74,7 @@ def make_model(kind, dtype=torch.float32):
     torch.manual_seed(0)
     model = kind()
     for layer in model.modules():
-        if isinstance(layer, (torch.nn.modules.batchnorm._BatchNorm, torch.nn.LayerNorm)):
+        if isinstance(layer, (torch.nn.modules.batchnorm._BatchNorm, torch.nn.LayerNorm, torch.nn.GroupNorm)):
             for name, values in layer.state_dict().items():
                 if values.ndim:
                     values.uniform_(0.5, 1.5) if name in ("weight", "running_var") else values.normal_(0, 0.2)

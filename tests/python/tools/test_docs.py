@@ -49,7 +49,7 @@ def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path):
 
 @pages_with("cpp")
 def test_a_pages_cpp_is_quoted_from_the_example(page):
-    """`scripts/test-install cmake` builds and runs that."""
-    example = {line.strip() for line in (ROOT / "examples/cpp/layers.cpp").read_text().splitlines()}
+    """`scripts/test-install cmake` builds and runs those."""
+    example = {line.strip() for file in ROOT.glob("examples/cpp/*.cpp") for line in file.read_text().splitlines()}
     quoted = {line.strip() for block in blocks(page, "cpp") for line in block.splitlines()}
     assert not quoted - example
