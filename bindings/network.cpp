@@ -20,10 +20,8 @@ std::vector<NodeInfo> infos(const Network& network) {
 
 using AfterNode = std::function<void(std::size_t, Extents)>;
 
-std::vector<Tensor> run_frame(const Network& network,
-                                                                        const std::vector<Tensor>& inputs,
-                                                                        bool allow_tf32,
-                                                                        const std::optional<AfterNode>& after_node) {
+std::vector<Tensor> run_frame(const Network& network, const std::vector<Tensor>& inputs, bool allow_tf32,
+                              const std::optional<AfterNode>& after_node) {
   std::vector<View> views;
   views.reserve(inputs.size());
   for (const Tensor& input : inputs) views.push_back(to_view(input, "an input"));

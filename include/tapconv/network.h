@@ -1,4 +1,5 @@
-// A trained network from a file that `tapconv.export` or `tapconv convert` wrote. docs/network-format.md has the format.
+// A trained network from a file that `tapconv.export` or `tapconv convert` wrote. docs/network-format.md has the
+// format.
 #pragma once
 
 #include <cstddef>

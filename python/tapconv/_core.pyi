@@ -3,7 +3,7 @@ The C++ library, function for function: see include/tapconv/. Tensors must be co
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -266,6 +266,50 @@ def voxelize(
     points: torch.Tensor, voxel_size: Sequence[float], bounds: tuple[Sequence[float], Sequence[float]] | None
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, list[int]]:
     """Returns the coordinates, the features, each point's row and the grid."""
+
+class NodeInfo:
+    @property
+    def name(self) -> str: ...
+    @property
+    def kind(self) -> str: ...
+    @property
+    def dtype(self) -> torch.dtype: ...
+    @property
+    def shape(self) -> list[int]: ...
+    @property
+    def level(self) -> int: ...
+    @property
+    def grid(self) -> list[int]: ...
+    @property
+    def batch_size(self) -> int: ...
+
+class Network:
+    @staticmethod
+    def from_bytes(file: bytes, like: torch.Tensor, max_bytes: int | None) -> Network:
+        """On the device of `like`."""
+
+    @staticmethod
+    def load(path: bytes, like: torch.Tensor, max_bytes: int | None) -> Network:
+        """On the device of `like`."""
+
+    @property
+    def inputs(self) -> list[NodeInfo]: ...
+    @property
+    def nodes(self) -> list[NodeInfo]: ...
+    @property
+    def outputs(self) -> list[NodeInfo]: ...
+    @property
+    def output_structure(self) -> str: ...
+    @property
+    def weight_bytes(self) -> int: ...
+    @property
+    def workspace_bytes(self) -> int: ...
+    def run(
+        self, inputs: Sequence[torch.Tensor], allow_tf32: bool, after_node: Callable[[int, Sequence[int]], None] | None
+    ) -> list[torch.Tensor]:
+        """
+        Returns the outputs, which share a new workspace. An overflow raises `OverflowError`.
+        """
 
 def cuda_architectures() -> list[str]: ...
 def kernel_names(gpu: int) -> list[str]:

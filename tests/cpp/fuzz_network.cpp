@@ -48,11 +48,15 @@ void* operator new(std::size_t bytes, const std::nothrow_t& /*tag*/) noexcept tr
 } catch (const std::bad_alloc&) {
   return nullptr;
 }
-void* operator new(std::size_t bytes, std::align_val_t alignment) { return counted(bytes, static_cast<std::size_t>(alignment)); }
+void* operator new(std::size_t bytes, std::align_val_t alignment) {
+  return counted(bytes, static_cast<std::size_t>(alignment));
+}
 void operator delete(void* memory) noexcept { uncounted(memory); }
 void operator delete(void* memory, std::size_t /*bytes*/) noexcept { uncounted(memory); }
 void operator delete(void* memory, std::align_val_t /*alignment*/) noexcept { uncounted(memory); }
-void operator delete(void* memory, std::size_t /*bytes*/, std::align_val_t /*alignment*/) noexcept { uncounted(memory); }
+void operator delete(void* memory, std::size_t /*bytes*/, std::align_val_t /*alignment*/) noexcept {
+  uncounted(memory);
+}
 
 namespace tapconv::test {
 namespace {
@@ -99,7 +103,8 @@ class Mutator {
     } else if (way < 23) {
       *at = offset(std::uint64_t{1} << below(below(2) == 0 ? 32 : 64));
     } else if (way < 25) {
-      constexpr std::array kReals{0.0, -1.0, 1e-300, 1e-6, 1e6, 1e300, HUGE_VAL, std::numeric_limits<double>::quiet_NaN()};
+      constexpr std::array kReals{0.0, -1.0,  1e-300,   1e-6,
+                                  1e6, 1e300, HUGE_VAL, std::numeric_limits<double>::quiet_NaN()};
       *at = std::bit_cast<std::int64_t>(kReals[below(kReals.size())]);
     } else if (way < 27) {
       words[below(words.size())] ^= static_cast<std::int64_t>(std::uint64_t{1} << below(64));
@@ -119,7 +124,8 @@ class Mutator {
   /// Nearly always a small integer, and so neither a weight nor letters.
   std::size_t field_in(const Words& words) {
     std::size_t place = below(words.size());
-    for (int tries = 0; tries < 4 && (words[place] < 0 || words[place] > kMaxBytes); ++tries) place = below(words.size());
+    for (int tries = 0; tries < 4 && (words[place] < 0 || words[place] > kMaxBytes); ++tries)
+      place = below(words.size());
     return place;
   }
 
@@ -130,17 +136,20 @@ class Mutator {
 void run_frame(const Network& network, Mutator& mutator) {
   const NodeInfo& first = network.inputs().front();
   const NodeInfo& last = network.inputs().back();
-  const auto rows = static_cast<std::int64_t>(mutator.below(std::min<std::int64_t>(24, kMaxBytes / 8 / first.shape[1]) + 1));
+  const auto rows =
+      static_cast<std::int64_t>(mutator.below(std::min<std::int64_t>(24, kMaxBytes / 8 / first.shape[1]) + 1));
   std::vector<double> values(rows * first.shape[1]);
   std::vector<View> inputs{{values.data(), first.dtype, Device::cpu(), {rows, first.shape[1]}}};
   if (first.dtype == DType::kFloat32) {
-    std::generate_n(inputs[0].as<float>(), values.size(), [&] { return static_cast<float>(mutator.below(600)) / 100 - 3; });
+    std::generate_n(inputs[0].as<float>(), values.size(),
+                    [&] { return static_cast<float>(mutator.below(600)) / 100 - 3; });
   }
   std::vector<std::int32_t> coords;
   if (&last != &first) {
     for (std::int64_t row = 0; row < rows; ++row) {
       coords.push_back(static_cast<std::int32_t>(mutator.below(last.batch_size)));
-      for (const std::int64_t extent : last.grid) coords.push_back(static_cast<std::int32_t>(mutator.below(extent + (extent == 0))));
+      for (const std::int64_t extent : last.grid)
+        coords.push_back(static_cast<std::int32_t>(mutator.below(extent + (extent == 0))));
     }
     inputs.push_back({coords.data(), DType::kInt32, Device::cpu(), {rows, last.shape[1]}});
   }
@@ -167,7 +176,8 @@ int fuzz(double seconds, std::uint64_t seed) {
       mutator.change(words, pool[mutator.below(pool.size())]);
     }
     const auto body = std::as_bytes(std::span(words));
-    const File file = sealed(body.first(body.size() - (mutator.below(64) == 0 && !body.empty() ? mutator.below(8) : 0)));
+    const File file =
+        sealed(body.first(body.size() - (mutator.below(64) == 0 && !body.empty() ? mutator.below(8) : 0)));
     try {
       std::optional<Network> network;
       const auto load = [&] { network = Network::from_bytes({}, file, Device::cpu(), {kMaxBytes}); };
@@ -181,7 +191,8 @@ int fuzz(double seconds, std::uint64_t seed) {
       run_peak = std::max<long long>(run_peak, within(kMostToRun, run));
     } catch (const std::exception& error) {
       most_bytes = std::numeric_limits<std::int64_t>::max();
-      std::ofstream("failure.tap", std::ios::binary).write(reinterpret_cast<const char*>(file.data()), std::ssize(file));
+      std::ofstream("failure.tap", std::ios::binary)
+          .write(reinterpret_cast<const char*>(file.data()), std::ssize(file));
       std::printf("File %lld, now in failure.tap, ended with %s\n", files, error.what());
       return 1;
     }

@@ -34,7 +34,9 @@ inline File sealed(std::span<const std::byte> body) {
 }
 
 /// One of the files in tests/data.
-inline std::filesystem::path stored_path(std::string_view name) { return std::filesystem::path(TAPCONV_TEST_DATA) / name; }
+inline std::filesystem::path stored_path(std::string_view name) {
+  return std::filesystem::path(TAPCONV_TEST_DATA) / name;
+}
 
 inline File stored_file(std::string_view name) {
   File file(std::filesystem::file_size(stored_path(name)));

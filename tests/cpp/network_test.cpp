@@ -55,10 +55,12 @@ class Backbone {
     const Wiring same(grid(), all(3), all(1), fine);
     const auto rows = static_cast<std::size_t>(input.cloud.rows());
     Values block = reference(same, kIn, kIn, 1, {input.features, same_, Values(kIn), Values(rows * kIn)}).output;
-    for (std::size_t i = 0; i < block.size(); ++i) block[i] = round_to(dtype, std::max(block[i] + input.features[i], 0.0));
+    for (std::size_t i = 0; i < block.size(); ++i)
+      block[i] = round_to(dtype, std::max(block[i] + input.features[i], 0.0));
 
     std::set<std::array<std::int32_t, 4>> parents;
-    for (std::size_t i = 0; i < fine.size(); i += 4) parents.insert({fine[i], fine[i + 1] / 2, fine[i + 2] / 2, fine[i + 3] / 2});
+    for (std::size_t i = 0; i < fine.size(); i += 4)
+      parents.insert({fine[i], fine[i + 1] / 2, fine[i + 2] / 2, fine[i + 3] / 2});
     Cloud coarse{{3, 4, 5}, {}};
     for (const auto& site : parents) coarse.coords.insert(coarse.coords.end(), site.begin(), site.end());
     const Wiring down(input.cloud, coarse, {all(2), all(2), all(0), all(1)});
@@ -128,8 +130,9 @@ TEST_P(NetworkOn, FramesOfEverySizeMatchTheReference) {
 TEST_P(NetworkOn, AnOverflowNamesItsLevelAndCountAndTheNextFrameIsRight) {
   const Backbone backbone;
   const Runner runner{load(backbone)};
-  EXPECT_EQ(to_string(runner.run(make_input(301, 0)).overflow().value()),
-            "the frame has 301 sites on level 0 (input), whose capacity is 300: export the network with a larger max_sites");
+  EXPECT_EQ(
+      to_string(runner.run(make_input(301, 0)).overflow().value()),
+      "the frame has 301 sites on level 0 (input), whose capacity is 300: export the network with a larger max_sites");
 
   const Input scattered = make_input(300, 0);
   const FrameResult result = runner.run(scattered);
@@ -225,7 +228,8 @@ TEST_P(NetworkOn, StoredFilesRun) {
     const Values expected = first_output(Device::cpu());
     EXPECT_TRUE(std::ranges::all_of(expected, [](double value) { return std::isfinite(value) && value != 0; }));
     // The detector's map is rounded to float16.
-    EXPECT_TRUE(all_close(first_output(GetParam()), expected, [&](std::size_t i) { return 1e-5 + std::abs(expected[i]) / 1024; }));
+    EXPECT_TRUE(all_close(first_output(GetParam()), expected,
+                          [&](std::size_t i) { return 1e-5 + std::abs(expected[i]) / 1024; }));
   }
 }
 
@@ -262,7 +266,8 @@ TEST(MemoryPlan, ArraysThatAreNeededTogetherLieApart) {
     EXPECT_EQ(offsets[i] % 256, 0);
     EXPECT_LE(offsets[i] + arrays[i].bytes, bytes);
     for (std::size_t j = i + 1; j < arrays.size() && arrays[j].first <= arrays[i].last; ++j) {
-      EXPECT_TRUE(offsets[i] + arrays[i].bytes <= offsets[j] || offsets[j] + arrays[j].bytes <= offsets[i]) << i << " " << j;
+      EXPECT_TRUE(offsets[i] + arrays[i].bytes <= offsets[j] || offsets[j] + arrays[j].bytes <= offsets[i])
+          << i << " " << j;
     }
   }
 }
@@ -282,7 +287,8 @@ TEST(NetworkFile, EveryTruncationAndEveryChangedByteIsRefused) {
   }
   EXPECT_TRUE(is_refused({}, "empty"));
   EXPECT_THROW(Network::load({}, stored_path("absent.tap")), std::system_error);
-  EXPECT_TRUE(refuses([] { Network::load({}, stored_path("networks-v1.pt")); }, "networks-v1.pt: this is not a tapconv"));
+  EXPECT_TRUE(
+      refuses([] { Network::load({}, stored_path("networks-v1.pt")); }, "networks-v1.pt: this is not a tapconv"));
 }
 
 TEST(NetworkFile, ANodeThatDoesNotFitItsSourcesIsRefusedByName) {
@@ -292,14 +298,16 @@ TEST(NetworkFile, ANodeThatDoesNotFitItsSourcesIsRefusedByName) {
     return body.add("submanifold_map", "", 0, all(1), all(1), 0).add(fields...).add(1, "", 3, "").file();
   };
   const Tensor wide(DType::kFloat32, {2, 1, 1, 1, kIn + 1});
-  EXPECT_TRUE(is_refused(with("conv", "stem", 2, 1, wide.view(), 0, 1, 0, 0, 0.0), "node 3 (conv \"stem\") is invalid: input has 3"));
+  EXPECT_TRUE(is_refused(with("conv", "stem", 2, 1, wide.view(), 0, 1, 0, 0, 0.0),
+                         "node 3 (conv \"stem\") is invalid: input has 3"));
   EXPECT_TRUE(is_refused(with("conv", "", 0, 1), "it needs a map, but node 0 is sites"));
   EXPECT_TRUE(is_refused(with("cast", "", 3, 0), "an earlier node must be between 0 and 2, not 3"));
   EXPECT_TRUE(is_refused(with("slice", "", 1, 2, 2), "channels must be between 1 and 1, not 2"));
   EXPECT_TRUE(is_refused(with("reshape", "", 1, Shape{kIn, 100}), "has a level's rows"));
   EXPECT_TRUE(is_refused(with("regrid", "", 0, Shape{0, 0, 1}, grid(), 1), "is not an order of the axes"));
   EXPECT_TRUE(is_refused(with("regrid", "", 0, Shape{2, 1, 0}, grid(), 1), "does not hold [10, 8, 6]"));
-  EXPECT_TRUE(is_refused(with("linear", "", 1, DType::kFloat32, Shape{1 << 20, 1 << 20}), "does not fit the rest of the file"));
+  EXPECT_TRUE(
+      is_refused(with("linear", "", 1, DType::kFloat32, Shape{1 << 20, 1 << 20}), "does not fit the rest of the file"));
   EXPECT_TRUE(is_refused(with("submanifold_map", "", 0, all(1), all(1), 0), "is a map"));
   EXPECT_TRUE(is_refused(with("attention", ""), "no such kind of node"));
 }

@@ -71,7 +71,9 @@ class _Node(torch.nn.Module):
         if self.operator not in _OPERATORS or node.domain not in ("", "ai.onnx"):
             raise ValueError(f"{self.label} is not of libspconv's dialect, which has {', '.join(_OPERATORS)}")
         values = {attribute.name: get_attribute_value(attribute) for attribute in node.attribute}
-        self._attributes = {name: v.decode(errors="replace") if isinstance(v, bytes) else v for name, v in values.items()}
+        self._attributes = {
+            name: v.decode(errors="replace") if isinstance(v, bytes) else v for name, v in values.items()
+        }
         if "int8" in (self.get("precision", ""), self.get("output_precision", "")):
             raise ValueError(f"{self.label} asks for int8, which tapconv does not have: export the model in fp16")
         is_conv = self.operator == "SparseConvolution"
@@ -88,7 +90,11 @@ class _Node(torch.nn.Module):
         if value is None:
             raise ValueError(f"{self.label} lacks the attribute {name}")
         is_list = default is None or isinstance(default, list)
-        if not (isinstance(value, list) and all(isinstance(n, int) for n in value) if is_list else type(value) is type(default)):
+        if not (
+            isinstance(value, list) and all(isinstance(n, int) for n in value)
+            if is_list
+            else type(value) is type(default)
+        ):
             raise ValueError(f"{self.label} has the attribute {name} of the wrong type: {value!r}")
         return value
 
@@ -126,10 +132,12 @@ class _Node(torch.nn.Module):
             return functional.submanifold_conv(x, weight, bias, self.get("dilation"))
         if self.get("inverse", 0):
             if rulebook not in calls:
-                raise ValueError(f"it is an inverse layer, but no strided layer before it has the rulebook {rulebook!r}")
-            sites, geometry, was_transposed = calls[rulebook]
+                raise ValueError(
+                    f"it is an inverse layer, but no strided layer before it has the rulebook {rulebook!r}"
+                )
+            sites, (stride, padding, dilation), was_transposed = calls[rulebook]
             inverse = functional.sparse_conv if was_transposed else functional.sparse_conv_transpose
-            return inverse(x, weight, bias, *geometry, sites=sites)
+            return inverse(x, weight, bias, stride, padding, dilation, sites=sites)
         geometry, transposed = [self.get(name) for name in ("stride", "padding", "dilation")], self.get("transposed", 0)
         if transposed and (any(self.get("output_padding", [0])) or max(geometry[2]) > 1):
             raise ValueError("a transposed layer can have no output_padding and no dilation")
@@ -164,7 +172,9 @@ class _Graph(torch.nn.Module):
         weights = {tensor.name: tensor for tensor in graph.initializer}
         for index, node in enumerate(graph.node):
             name = re.sub(r"\W", "_", node.name) or node.op_type
-            self.add_module(f"{name}_{index}" if hasattr(self, name) else name, _Node(node, weights, dtype, leaky_slope))
+            self.add_module(
+                f"{name}_{index}" if hasattr(self, name) else name, _Node(node, weights, dtype, leaky_slope)
+            )
         self._inputs = [value.name for value in graph.input if value.name not in weights]
         self._outputs = [value.name for value in graph.output]
         self._dtype, self._voxels = dtype, voxels

@@ -73,8 +73,12 @@ def _check_example(example: Sequence[Tensor]) -> None:
     for name, tensor in zip(names, example, strict=True):
         require_tensor(tensor, name)
         if tensor.dtype not in ((torch.int32, torch.int64) if name == "coords" else _FLOATING):
-            raise TypeError(f"{name} must be {'int32 or int64' if name == 'coords' else 'floating'}, not {tensor.dtype}")
+            raise TypeError(
+                f"{name} must be {'int32 or int64' if name == 'coords' else 'floating'}, not {tensor.dtype}"
+            )
         if tensor.ndim != 2 or not tensor.numel() or len(tensor) != len(example[0]):
-            raise ValueError(f"the example's {name} must be a matrix with a row for each site, not {list(tensor.shape)}")
+            raise ValueError(
+                f"the example's {name} must be a matrix with a row for each site, not {list(tensor.shape)}"
+            )
         if tensor.is_meta:
             raise ValueError(f"the example's {name} are on the meta device, but export needs their values")

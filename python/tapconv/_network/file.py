@@ -1,4 +1,4 @@
-"""A network's nodes, and the bytes of its file. docs/network-format.md has the format, and src/core/network reads it."""
+"""A network's nodes, and the bytes of its file. docs/network-format.md has the format."""
 
 import dataclasses
 import os

@@ -220,7 +220,9 @@ def _(
     dilation: Any = 1,
 ) -> Array:
     _require_batched(input, weight)
-    stride, padding, extra, dilation = (_per_axis(v, weight.ndim - 2) for v in (stride, padding, output_padding, dilation))
+    stride, padding, extra, dilation = (
+        _per_axis(v, weight.ndim - 2) for v in (stride, padding, output_padding, dilation)
+    )
     if any(cells >= step for cells, step in zip(extra, stride, strict=True)):
         raise Unsupported("its output_padding must be less than its stride")
     operands = _operands(net, call, input, weight, None)

@@ -1,4 +1,4 @@
-"""From one call of a model to a network's nodes: it is recorded, goes through the passes, and then through the rules."""
+"""From one call of a model to a network's nodes: the recording, the passes, and then the rules."""
 
 import inspect
 import json
@@ -47,7 +47,9 @@ def lower(model: Callable[..., Any], inputs: Sequence[Tensor]) -> Lowered:
             net.place = node.meta.get(PLACE, Place())
             values[node] = node.meta[VALUES] if node.op == "placeholder" else _value_of(net, node, values)
 
-    named = [(name, _output_node(name, node, values[node])) for (name, _), node in zip(arrays, end.args[0], strict=True)]
+    named = [
+        (name, _output_node(name, node, values[node])) for (name, _), node in zip(arrays, end.args[0], strict=True)
+    ]
     if not named:
         raise ValueError("the model returned no tensor")
     if not net.nodes or net.nodes[0].fields.get("batch_size") == 0:
@@ -84,7 +86,9 @@ def _placed(refusal: Unsupported, node: fx.Node) -> ValueError:
         return ValueError(f"cannot export a write to a part or a view of a tensor, {node.meta[PLACE]}")
     name = node.args[1] if node.target is getattr else getattr(node.target, "__name__", node.target)
     name = {"__getitem__": "indexing", "own_sites": "a sparse tensor"}.get(str(name), name)
-    return ValueError(f"cannot export {name}, {node.meta.get(PLACE, Place())}" + "".join(f": {a}" for a in refusal.args))
+    return ValueError(
+        f"cannot export {name}, {node.meta.get(PLACE, Place())}" + "".join(f": {a}" for a in refusal.args)
+    )
 
 
 def _apply_rule(net: Builder, node: fx.Node, args: Any, kwargs: Any) -> Any:

@@ -83,7 +83,7 @@ class _Watcher(TorchDispatchMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.written: list[torch.UntypedStorage] = []
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -155,7 +155,7 @@ class Recorder(TorchFunctionMode):
     def _after_module(self, module: Module, args: Any, kwargs: Any, result: Any) -> None:
         """Makes one node of a group norm. Its own calls are many, and are left without a reader."""
         if threading.get_ident() == self._thread and type(module).forward is GroupNorm.forward:
-            [x] = *args, *kwargs.values()
+            x = args[0] if args else kwargs["x"]
             operands = x.sites._coords, x.features, module.num_groups, module.weight, module.bias, module.eps
             with torch._C.DisableTorchFunction():
                 self._add_call(group_norm, operands, {}, result.features, [], module)
@@ -246,9 +246,7 @@ class Recorder(TorchFunctionMode):
         return self._writers.get(tensor.untyped_storage()) if has_storage else None
 
 
-def record(
-    model: Callable[..., Any], inputs: Sequence[Tensor], flatten: Callable[[Any], Sequence[Tensor]]
-) -> Recorder:
+def record(model: Callable[..., Any], inputs: Sequence[Tensor], flatten: Callable[[Any], Sequence[Tensor]]) -> Recorder:
     """Calls the model on copies of the inputs. The graph's output is what `flatten` makes of the result."""
     with torch.inference_mode(False), torch.no_grad():
         inputs = [tensor.detach().clone() for tensor in inputs]

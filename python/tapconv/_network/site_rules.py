@@ -88,7 +88,7 @@ def _join_columns(call: Call, parts: Sequence[Any], dim: int = 0) -> Any:
     known = [part for part in parts if isinstance(part, Columns)]
     if not known or dim not in (1, -1) or call.result.ndim != 2 or len({part.sites for part in known}) > 1:
         raise Unsupported
-    # Models work out the sample's index in many ways. One such column is let through, and `own_sites` checks its values.
+    # Models work out the sample's index in many ways, so `own_sites` checks that column by its values.
     unknown = torch.full([1] * known[0].sources.ndim, UNKNOWN)
     sources = call.target([part.sources if isinstance(part, Columns) else unknown for part in parts], dim)
     doubts = [part.doubt if isinstance(part, Columns) else part for part in parts]

@@ -36,7 +36,9 @@ def cast(net: Builder, name: str, value: Any, dtype: torch.dtype) -> Array:
         return x
     if not dtype.is_floating_point or dtype.itemsize < 2:
         raise Unsupported(f"features cannot be {dtype}")
-    return x._replace(node=net.share((x.node, dtype), lambda: net.add("cast", name, input=x.node, to=dtype)), dtype=dtype)
+    return x._replace(
+        node=net.share((x.node, dtype), lambda: net.add("cast", name, input=x.node, to=dtype)), dtype=dtype
+    )
 
 
 def with_tail(
@@ -48,7 +50,7 @@ def with_tail(
     epilogue: Epilogue = NO_EPILOGUE,
     merges: bool = True,
 ) -> Array:
-    """`activation(x * factor + addend + residual)`. If it `merges`, nothing else reads `x`, whose node may do it all."""
+    """`activation(x * factor + addend + residual)`. If it `merges`, `x` has no other reader, and its node may do it."""
     if affine is None and residual is None and epilogue == NO_EPILOGUE:
         return x
     kind, fields = x.node.kind, dict(x.node.fields)

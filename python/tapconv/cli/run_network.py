@@ -33,24 +33,37 @@ def run(path: Path, scan: Path | None, voxel_size: float | None, device: str | N
     if voxel_size and len(engine.inputs) == 1:
         raise ValueError(f"{path} voxelises its points itself, so --voxel-size does not apply")
     say("Network", f"{path}: {len(engine.nodes)} nodes; capacities {', '.join(f'{n:,}' for n in network.max_sites)}")
-    say("Memory", f"{engine.weight_bytes / 2**20:,.1f} MiB of weights, {engine.workspace_bytes / 2**20:,.1f} MiB of workspace")
+    say(
+        "Memory",
+        f"{engine.weight_bytes / 2**20:,.1f} MiB of weights, {engine.workspace_bytes / 2**20:,.1f} MiB of workspace",
+    )
     say("Device", f"{network.device} ({measure.device_name(network.device)})")
 
     points = generate_sweep() if scan is None else read_points(scan, columns=columns)
     say("Scan", f"{scan or 'a generated LiDAR sweep'}: {len(points):,} points of {points.shape[1]} values")
-    inputs = (points,) if len(engine.inputs) == 1 else _voxels(points, engine.inputs[1], voxel_size)
-    inputs = tuple(tensor.to(network.device) for tensor in (_fitted(inputs[0], engine.inputs[0]), *inputs[1:]))
+    given = (points,) if len(engine.inputs) == 1 else _voxels(points, engine.inputs[1], voxel_size)
+    inputs = tuple(tensor.to(network.device) for tensor in (_fitted(given[0], engine.inputs[0]), *given[1:]))
 
     outputs = network._run(inputs)
     shapes, times = _time_nodes(network, inputs)
     rows = [
-        [node.name, node.kind, _dtype(node), _shape(shape), f"{node.shape[0]:,}" if node.level >= 0 else "", f"{ms:.3f}"]
+        [
+            node.name,
+            node.kind,
+            _dtype(node),
+            _shape(shape),
+            f"{node.shape[0]:,}" if node.level >= 0 else "",
+            f"{ms:.3f}",
+        ]
         for node, shape, ms in zip(engine.nodes, shapes, times, strict=True)
     ]
     print(f"\n{format_table(['node', 'kind', 'dtype', 'shape', 'capacity', 'ms'], rows, labels=3)}\n")
     for info, output in zip(engine.outputs, outputs, strict=True):
         faults = int((~output.isfinite()).sum())
-        say("Output", f"{info.name}: {_dtype(info)} {_shape(list(output.shape))}" + f", {faults:,} not finite" * (faults > 0))
+        say(
+            "Output",
+            f"{info.name}: {_dtype(info)} {_shape(list(output.shape))}" + f", {faults:,} not finite" * (faults > 0),
+        )
     ms = measure.wall_ms(lambda: network._run(inputs), network.device, FRAMES)
     say("Frame", f"{ms:.2f} ms for the whole network, sites and maps included")
 
@@ -71,14 +84,20 @@ def _voxels(points: Tensor, coords: _core.NodeInfo, voxel_size: float | None) ->
     beyond = (positions.amax(0) + 1 - extents).clamp(min=0)
     positions = positions - (positions.median(0).values - extents // 2).clamp(min=0).minimum(beyond)
     inside = ((positions >= 0) & (positions < extents)).all(dim=1)
-    say("Voxels", f"size {voxel_size:g}, as {order}: {int(inside.sum()):,} of {len(x):,} lie in the grid {_shape(grid)}")
+    say(
+        "Voxels", f"size {voxel_size:g}, as {order}: {int(inside.sum()):,} of {len(x):,} lie in the grid {_shape(grid)}"
+    )
     return x.features[inside], torch.nn.functional.pad(positions[inside], (1, 0))
 
 
 def _fitted(values: Tensor, info: _core.NodeInfo) -> Tensor:
     columns, given = info.shape[1], values.shape[1]
     if columns != given:
-        say("Input", f"the network takes {columns} values, so " + ("zeros are added" if columns > given else "the rest are left out"))
+        say(
+            "Input",
+            f"the network takes {columns} values, so "
+            + ("zeros are added" if columns > given else "the rest are left out"),
+        )
     return torch.nn.functional.pad(values, (0, columns - given)).to(info.dtype)
 
 

@@ -1,4 +1,5 @@
-// The passes over whole arrays that join a network's layers. Only core/network uses them, and it checks their arguments.
+// The passes over whole arrays that join a network's layers. Only core/network uses them, and it checks their
+// arguments.
 #pragma once
 
 #include <algorithm>

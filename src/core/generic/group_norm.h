@@ -47,7 +47,8 @@ template <class Machine>
 void execute(Machine& machine, const AverageGroups& job) {
   const std::int64_t count = job.values.shape[0] * job.groups;
   const std::int64_t width = job.values.shape[1] / job.groups;
-  if (job.values.dtype == DType::kFloat64) return machine.each(count, AverageGroup<double>{job.values.as<double>(), width});
+  if (job.values.dtype == DType::kFloat64)
+    return machine.each(count, AverageGroup<double>{job.values.as<double>(), width});
   machine.each(count, AverageGroup<float>{job.values.as<float>(), width});
 }
 

@@ -27,8 +27,8 @@ Node read_pointwise(NodeReader& in) {
   if (affine) {
     const DType sums = input.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
     check_channel_limit("its input", input.shape[1]);
-    require(affine->dtype == sums && affine->shape == Shape{input.shape[1], 2}, "its factors and addends must be ", sums,
-            " [", input.shape[1], ", 2], not ", affine->dtype, " ", affine->shape);
+    require(affine->dtype == sums && affine->shape == Shape{input.shape[1], 2}, "its factors and addends must be ",
+            sums, " [", input.shape[1], ", 2], not ", affine->dtype, " ", affine->shape);
   }
   const StoredEpilogue stored = in.epilogue(input);
   const bool sigmoid = in.flag();
@@ -98,8 +98,9 @@ Node read_reshape(NodeReader& in) {
 Node read_permute(NodeReader& in) {
   const Source input = read_dense(in);
   const Shape axes = in.shape();
-  return {array_value(input.dtype, permuted(input.shape, axes)),
-          [axes, input = input.id](Frame& frame) { copy_permuted(frame.context, frame.view(input), axes, frame.result()); }};
+  return {array_value(input.dtype, permuted(input.shape, axes)), [axes, input = input.id](Frame& frame) {
+            copy_permuted(frame.context, frame.view(input), axes, frame.result());
+          }};
 }
 
 }  // namespace

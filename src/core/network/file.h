@@ -1,4 +1,5 @@
-// The bytes of a network file: its header, its checksum, and the fields that follow. docs/network-format.md has them all.
+// The bytes of a network file: its header, its checksum, and the fields that follow. docs/network-format.md has them
+// all.
 #pragma once
 
 #include <cstddef>

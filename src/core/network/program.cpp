@@ -51,8 +51,8 @@ void append(Program& program, Node node, NodeInfo info) {
   if (node.starts_level) value.level = program.levels++;
   node.last_reader = static_cast<NodeId>(program.nodes.size());
   for (const NodeId source : node.sources) program.nodes[source].last_reader = node.last_reader;
-  program.node_infos.push_back(
-      {std::move(info.name), std::move(info.kind), value.dtype, value.shape, value.level, value.grid, value.batch_size});
+  program.node_infos.push_back({std::move(info.name), std::move(info.kind), value.dtype, value.shape, value.level,
+                                value.grid, value.batch_size});
   program.nodes.push_back(std::move(node));
 }
 
@@ -82,9 +82,8 @@ void read_outputs(NodeReader& in, Program& program) {
   for (std::size_t index = 0; index < names.size(); ++index) {
     NodeId& output = program.outputs[index];
     if (program.nodes[output].storage == Storage::kExternal) {
-      Node copy{program.nodes[output].value, [from = output](Frame& frame) {
-                  copy_rows(frame.context, frame.view(from), frame.result(), 0);
-                }};
+      Node copy{program.nodes[output].value,
+                [from = output](Frame& frame) { copy_rows(frame.context, frame.view(from), frame.result(), 0); }};
       copy.sources = {std::exchange(output, in.id())};
       NodeInfo info;
       info.name = names[index];
@@ -127,7 +126,8 @@ void plan_workspace(Program& program, std::int64_t max_bytes) {
 void run_on_meta(const Program& program) {
   std::vector<View> inputs;
   inputs.reserve(program.input_infos.size());
-  for (const NodeInfo& input : program.input_infos) inputs.push_back({nullptr, input.dtype, Device::meta(), input.shape});
+  for (const NodeInfo& input : program.input_infos)
+    inputs.push_back({nullptr, input.dtype, Device::meta(), input.shape});
   const Context context;
   const RunOptions options;
   Frame frame(program, context, {nullptr, DType::kInt32, Device::meta(), {}}, inputs, options);
@@ -140,7 +140,8 @@ void upload_weights(const Context& context, Program& program, std::span<const No
   if (constants.empty() || program.device == Device::meta()) return;
   std::vector<std::byte> packed(program.weight_bytes);
   for (const auto& [bytes, offset] : constants) std::ranges::copy(bytes, packed.data() + offset);
-  program.weights = run(context, program.device, Allocate{DType::kInt32, {std::ssize(packed) / size_of(DType::kInt32)}});
+  program.weights =
+      run(context, program.device, Allocate{DType::kInt32, {std::ssize(packed) / size_of(DType::kInt32)}});
   run(context, program.device, Upload{packed.data(), program.weights.view});
 }
 

@@ -82,7 +82,8 @@ Node read_regrid(NodeReader& in) {
   require_within(permuted(sites.grid, axes), grid);
   const auto run = [axes, sites = sites.id](Frame& frame) {
     for (int column = 0; column <= axes.rank(); ++column) {
-      copy_channels(frame.context, frame.view(sites), column == 0 ? 0 : 1 + axes[column - 1], frame.result(), column, 1);
+      copy_channels(frame.context, frame.view(sites), column == 0 ? 0 : 1 + axes[column - 1], frame.result(), column,
+                    1);
     }
   };
   return {sites_value(grid, batch_size, sites.shape[0], sites.level), run};
@@ -107,7 +108,8 @@ Node read_union(NodeReader& in) {
   const int axes = first.grid.rank();
   const auto filled = [&](std::int64_t extent) { return Shape(std::vector(axes, extent)); };
   const Geometry same{filled(1), filled(1), filled(0), filled(1)};
-  const Value value = sites_value(first.grid, std::max(first.batch_size, second.batch_size), read_capacity(in), kNewLevel);
+  const Value value =
+      sites_value(first.grid, std::max(first.batch_size, second.batch_size), read_capacity(in), kNewLevel);
   const auto run = [=](Frame& frame) {
     const std::int64_t rows = frame.view(first.id).shape[0] + frame.view(second.id).shape[0];
     const Array both = detail::run(frame.context, frame.device, Allocate{DType::kInt32, {rows, 1 + axes}});

@@ -48,7 +48,12 @@ def test_a_residual_block_matches_the_reference(deploy, device):
         y = second(norm(first(x))) + x
         return down(y.with_features(y.features.relu()))
 
-    layers = nn.SubmanifoldConv3d(4, 6, 3), nn.BatchNorm(6), nn.SubmanifoldConv3d(6, 4, 3), nn.SparseConv3d(4, 5, 3, 2, 1)
+    layers = (
+        nn.SubmanifoldConv3d(4, 6, 3),
+        nn.BatchNorm(6),
+        nn.SubmanifoldConv3d(6, 4, 3),
+        nn.SparseConv3d(4, 5, 3, 2, 1),
+    )
     model = make_model(lambda: Wrapped(block, *layers), torch.float64)
     net = deploy(model, make_frame(300, dtype=torch.float64), device)
     assert kinds(net).count("conv") == 3
@@ -135,7 +140,10 @@ CALLS = {
     "pools": (lambda x: [pool(x, 3, 2, 1) for pool in (functional.avg_pool, functional.sum_pool)],),
     "global pools": (lambda x: (functional.global_max_pool(x), functional.global_sum_pool(x)),),
     "generated sites": (lambda x, up: [up(x), functional.upsample(x, 2)], nn.SparseConvTranspose3d(4, 3, 2, 2)),
-    "dilation and groups": (lambda x, conv: conv(x), nn.SparseConv3d(4, 6, (3, 1, 2), (1, 2, 2), 1, dilation=2, groups=2)),
+    "dilation and groups": (
+        lambda x, conv: conv(x),
+        nn.SparseConv3d(4, 6, (3, 1, 2), (1, 2, 2), 1, dilation=2, groups=2),
+    ),
     "three unaligned": (
         lambda x, a, b: functional.cat([a(x), b(x), x]),
         nn.SparseConv3d(4, 2, (3, 1, 1), padding=(1, 0, 0)),
@@ -292,7 +300,7 @@ REFUSALS = {
     "a write": add_to_a_half,
     "a write to a part or a view": write_to_view,
     "a write to a part or a view of a tensor": scatter,
-    "bool, which reads the values of features": lambda x: x if x.features.sum() > 0 else x,
+    "bool, which reads the values of features": lambda x: x if x.features.sum() > 0 else x + x,
     "depends on the scan.*pointwise node at .*test_export.py": lambda x: x.features / len(x),
     "depends on the scan.*differs": lambda x: x.features + torch.randn(4),
     "depends on the scan.*other members": lambda x: (x, len(x)),
@@ -394,7 +402,9 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypat
 
 
 def test_export_works_in_inference_mode_and_leaves_its_example(deploy):
-    model = make_model(lambda: Wrapped(lambda x, conv: conv(x.with_features(x.features.relu_())), nn.SparseConv3d(4, 2, 2)))
+    model = make_model(
+        lambda: Wrapped(lambda x, conv: conv(x.with_features(x.features.relu_())), nn.SparseConv3d(4, 2, 2))
+    )
     with torch.inference_mode():
         example = make_frame(50)
         net = deploy(model, example)

@@ -115,7 +115,12 @@ def assert_same(actual, expected, tolerance):
         for pair in zip(actual, expected, strict=True):
             assert_same(*pair, tolerance)
     elif isinstance(expected, (tapconv.SparseTensor, IndexedTensor)):
-        names = "features", "indices" if isinstance(expected, IndexedTensor) else "coords", "spatial_shape", "batch_size"
+        names = (
+            "features",
+            "indices" if isinstance(expected, IndexedTensor) else "coords",
+            "spatial_shape",
+            "batch_size",
+        )
         assert_same(*([getattr(x, name) for name in names] for x in (actual, expected)), tolerance)
     elif not isinstance(expected, torch.Tensor):
         assert actual == expected
