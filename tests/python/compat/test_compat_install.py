@@ -46,8 +46,8 @@ def test_install_replaces_only_what_it_is_asked_to(tmp_path):
             assert callable(flex_gemm.ops.spconv.sparse_conv3d)
             with pytest.raises(ImportError, match="does not offer spconv.pytorch.quantization"):
                 import spconv.pytorch.quantization
-            with pytest.raises(AttributeError, match="does not offer cumm.tensorview.gemm"):
-                cumm.tensorview.gemm
+            with pytest.raises(AttributeError, match="does not offer cumm.tensorview.zeros"):
+                cumm.tensorview.zeros
             with pytest.raises(ImportError):
                 from spconv.utils import VoxelGeneratorV2
         """,

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+import tapconv
 from compat_support import (
     BATCH,
     assert_equal,
@@ -22,6 +23,7 @@ from compat_support import (
     to_dense,
     with_integers,
 )
+from tapconv.compat.cumm.tensorview import gemm
 from tapconv.compat.spconv import pytorch as spconv
 from tapconv.compat.spconv.pytorch.identity import Identity
 
@@ -284,3 +286,26 @@ def test_tensors_pickle_and_free_their_maps():
         assert sites() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("name", "activate"),
+    [("ReLU", torch.relu), ("Sigmoid", torch.sigmoid), ("LeakyReLU", lambda y: y.where(y > 0, y / 4))],
+)
+def test_a_fused_activation_comes_after_any_added_input(device, name, activate):
+    x = make_tensor(device)
+    layer = with_integers(spconv.SubMConv3d(3, 3, 3), device).eval()
+    layer.act_type, layer.act_alpha = gemm.Activation[name], 0.25
+    sums = read(dense_conv(dense_of(x), layer.weight, layer.bias, padding="same"), x.indices)
+    torch.testing.assert_close(layer(x).features.double().cpu(), activate(sums).cpu())
+    torch.testing.assert_close(layer(x, x).features.double().cpu(), activate(sums.cpu() + x.features.cpu()))
+
+    norm = torch.nn.BatchNorm1d(3).to(x.features)
+    norm.running_mean += 2
+    model = spconv.SparseSequential(layer, norm).eval()
+    torch.testing.assert_close(tapconv.fuse(model)(x).features, model(x).features)  # The norm cannot be folded.
+
+
+def test_output_sizes_take_fewer_axes_than_the_geometry_has():
+    assert spconv.ops.get_conv_output_size([9, 5], [3] * 3, [2] * 3, [1] * 3, [1] * 3) == [5, 3]
+    assert spconv.ops.get_deconv_output_size([5, 3], [3] * 3, [2] * 3, [1] * 3, [1] * 3, [0] * 3) == [9, 5]
