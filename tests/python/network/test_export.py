@@ -410,3 +410,13 @@ def test_export_works_in_inference_mode_and_leaves_its_example(deploy):
         net = deploy(model, example)
     assert torch.equal(example[0], make_frame(50)[0])
     assert_same(net(*make_frame(80, 1)), in_float64(model, make_frame(80, 1)), TOLERANCES[torch.float32])
+
+
+def test_a_16_bit_linear_layer_keeps_the_epilogue_that_the_passes_give_it(deploy, device):
+    def block(x, linear):
+        return (linear(x.features) + x.features).relu()
+
+    model = make_model(lambda: Wrapped(block, torch.nn.Linear(4, 4)), torch.float16)
+    net, frame = deploy(model, make_frame(50, dtype=torch.float16), device), make_frame(90, 1, torch.float16, device)
+    assert kinds(net) == ["coords", "features", "linear"]
+    assert_same(net(*frame), in_float64(model, frame), TOLERANCES[torch.float16])
