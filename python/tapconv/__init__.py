@@ -13,6 +13,7 @@ from tapconv._network.load import Network, load
 from tapconv._settings import set_attn_backend, set_debug
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor
+from tapconv.functional._batch import collate
 from tapconv.functional._voxelize import voxelize
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Sites",
     "SparseTensor",
     "__version__",
+    "collate",
     "compat",
     "compile",
     "conv_backend",

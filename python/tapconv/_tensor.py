@@ -12,6 +12,7 @@ from tapconv._arguments import require_size, require_tensor
 from tapconv._holder import FeatureHolder
 from tapconv._ops.dense import from_dense, to_dense
 from tapconv._ops.nonzero_sites import nonzero_sites
+from tapconv._ops.sites import own_sites
 from tapconv._sites import Sites
 from tapconv._unfinished import Unfinished, refuse_part
 
@@ -173,6 +174,19 @@ class SparseTensor(FeatureHolder):
         """The features and the coordinates in pinned memory. `DataLoader` calls this."""
         return SparseTensor._on(self._sites._pinned(), self._features.pin_memory())
 
+    def unbind(self) -> tuple["SparseTensor", ...]:
+        """Each sample as a tensor of its own, on the same grid and with its rows in their order. Waits for the GPU."""
+        sites = self._sites
+        if not sites.batch_size:
+            return ()
+        order, counts = rows_by_sample(sites._sample_indices(), sites.batch_size)
+        coords = sites._grid_coords[order]
+        coords[:, 0] = 0
+        return tuple(
+            SparseTensor._on(Sites._on(sites._grid, own_sites(part, sites.spatial_shape, 1, False), 1), features)
+            for part, features in zip(coords.split(counts), self._features[order].split(counts), strict=True)
+        )
+
     def dense(self) -> Tensor:
         """`[batch_size, C, *spatial_shape]`, with zeros at absent sites. Of duplicate sites, the lowest row shows."""
         features = self._features
@@ -201,6 +215,12 @@ def sites_of(sites: Sites | SparseTensor) -> Sites:
     if not isinstance(sites, Sites):
         raise TypeError(f"sites must be a tapconv.Sites or a tapconv.SparseTensor, not {type(sites).__name__}")
     return sites
+
+
+def rows_by_sample(samples: Tensor, batch_size: int) -> tuple[Tensor, list[int]]:
+    """The rows in the order of their sample indices, and how many each sample has. Waits for the GPU."""
+    counts: list[int] = torch.bincount(samples, minlength=batch_size).tolist()
+    return samples.argsort(stable=True), counts
 
 
 def _widened(values: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Sparse convolutions."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -13,9 +14,10 @@ from tapconv._ops.epilogue import NO_EPILOGUE, Epilogue, activate
 from tapconv._ops.maps import submanifold_map
 from tapconv._ops.operation import is_recorded
 from tapconv._sites import Sites
-from tapconv._tensor import SparseTensor, require_sparse, sites_of
+from tapconv._tensor import SparseTensor, require_sparse
 from tapconv._tracing import is_tracing, is_watched, may_need_gradient, memoized
 from tapconv.functional._resample import add
+from tapconv.functional._targets import Target, map_onto, same_padding
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -36,7 +38,8 @@ def submanifold_conv(
 
     Args:
         x: Features `[N, C_in]` in float16, bfloat16, float32 or float64.
-        weight: `[C_out, *kernel, C_in / groups]`, with an odd extent for each of the grid's axes.
+        weight: `[C_out, *kernel, C_in / groups]`, with an extent for each of the grid's axes. If any is even, there is
+            no centre tap, and every tap finds the lowest row.
         bias: `[C_out]`.
         dilation: The distance between taps, for all axes or for each.
         groups: Into how many independent parts both widths are divided. `C_in == C_out == groups` is depthwise.
@@ -57,7 +60,7 @@ def sparse_conv(
     padding: int | Sequence[int] = 0,
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
-    sites: Sites | SparseTensor | None = None,
+    sites: Target = None,
     algorithm: str = "auto",
 ) -> SparseTensor:
     """Convolves `x` as `torch.nn.functional.conv3d` would, at every site that an input reaches or at given sites.
@@ -70,7 +73,7 @@ def sparse_conv(
         padding: The empty cells added at both ends, for all axes or for each.
         sites: The output sites, or a tensor on them, in the grid that the dense layer would give unless either grid
             is open. Without them the layer creates its sites, which waits for the GPU once for each input `Sites` and
-            geometry.
+            geometry. `"floor"` creates only each input's `position // stride`, whatever the kernel, on an open grid.
 
     Returns:
         Features `[M, C_out]` on `sites`, or else on the created sites in lexicographic order.
@@ -108,7 +111,7 @@ def convolve(
     padding: int | Sequence[int],
     dilation: int | Sequence[int],
     groups: int,
-    sites: Sites | SparseTensor | None,
+    sites: Target,
     algorithm: str,
     transposed: bool | None,
     residual: SparseTensor | None = None,
@@ -133,13 +136,14 @@ def convolve(
         dimensions, features.shape[1], weight.shape, stride, padding, dilation, groups, algorithm, transposed
     )
     plain = not is_watched() and type(features) is Tensor  # Asked once here, and not by each operation.
-    if transposed is None:
+    if transposed is None and math.prod(geometry.kernel) % 2:
         target, request = source, (source._coords, source._grid.shape, geometry.kernel, geometry.dilation, channelwise)
         map = submanifold_map.run(request) if plain else submanifold_map(*request)
     else:
         reversible = features.requires_grad and torch.is_grad_enabled() if plain else may_need_gradient(features)
-        target = source._reached(geometry) if sites is None else sites_of(sites)
-        map = source._map_onto(target, geometry, reversible, channelwise)
+        if transposed is None:  # A submanifold map is its own adjoint, which an even kernel's is not.
+            geometry, sites = same_padding(geometry), "floor"
+        target, map = map_onto(source, sites, geometry, reversible, channelwise)
 
     if residual is not None and not _fits(residual, target, features, weight):
         output = conv(features, weight, bias, None, Layer(map, groups, algorithm), NO_EPILOGUE)

@@ -9,6 +9,7 @@ from tapconv._grid import Geometry
 from tapconv._ops.reduce import Links, reduce
 from tapconv._tensor import SparseTensor, require_sparse
 from tapconv._tracing import may_need_gradient, memoized
+from tapconv.functional._targets import Target, map_onto
 
 
 def max_pool(
@@ -16,16 +17,17 @@ def max_pool(
     kernel_size: int | Sequence[int],
     stride: int | Sequence[int] | None = None,
     padding: int | Sequence[int] = 0,
+    sites: Target = None,
 ) -> SparseTensor:
     """The largest value of each channel among the sites in each window that has any, in lexicographic order.
 
     Absent sites take no part, so the result may be negative. NaN is larger than every number. The gradient goes to one
     row: the first tap among equals. Where a site repeats, only its lowest row is seen.
 
-    The windows and the grid are those of `sparse_conv`, and `stride` defaults to `kernel_size`. Creating the sites
-    waits for the GPU once for each input `Sites` and geometry.
+    The windows, the grid and `sites` are those of `sparse_conv`, and `stride` defaults to `kernel_size`. An output
+    whose window is empty gets zeros. Creating the sites waits for the GPU once for each input `Sites` and geometry.
     """
-    return _pool(x, "max", kernel_size, stride, padding)
+    return _pool(x, "max", kernel_size, stride, padding, sites)
 
 
 def avg_pool(
@@ -33,9 +35,10 @@ def avg_pool(
     kernel_size: int | Sequence[int],
     stride: int | Sequence[int] | None = None,
     padding: int | Sequence[int] = 0,
+    sites: Target = None,
 ) -> SparseTensor:
     """As `max_pool`, but the mean over the sites that are present."""
-    return _pool(x, "mean", kernel_size, stride, padding)
+    return _pool(x, "mean", kernel_size, stride, padding, sites)
 
 
 def sum_pool(
@@ -43,9 +46,10 @@ def sum_pool(
     kernel_size: int | Sequence[int],
     stride: int | Sequence[int] | None = None,
     padding: int | Sequence[int] = 0,
+    sites: Target = None,
 ) -> SparseTensor:
     """As `max_pool`, but the sum."""
-    return _pool(x, "sum", kernel_size, stride, padding)
+    return _pool(x, "sum", kernel_size, stride, padding, sites)
 
 
 def global_max_pool(x: SparseTensor) -> Tensor:
@@ -69,13 +73,16 @@ def _pool(
     kernel_size: int | Sequence[int],
     stride: int | Sequence[int] | None,
     padding: int | Sequence[int],
+    sites: Target,
 ) -> SparseTensor:
     require_sparse(x)
-    features, source = x._features, x._sites
-    geometry = _windows(len(source._grid.shape), kernel_size, stride, padding)
-    sites = source._reached(geometry)
-    map = source._map_onto(sites, geometry, may_need_gradient(features), True)
-    return SparseTensor._on(sites, reduce(features, Links(None, None, False, map), reduction, map.output_rows))
+    return pool(x, reduction, _windows(len(x._sites._grid.shape), kernel_size, stride, padding), sites)
+
+
+def pool(x: SparseTensor, reduction: str, geometry: Geometry, sites: Target) -> SparseTensor:
+    """In any windows, which may be dilated or transposed."""
+    target, map = map_onto(x._sites, sites, geometry, may_need_gradient(x._features), True)
+    return SparseTensor._on(target, reduce(x._features, Links(None, None, False, map), reduction, map.output_rows))
 
 
 @memoized

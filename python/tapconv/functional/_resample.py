@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from tapconv import _grid
-from tapconv._arguments import per_axis, require_size, require_tensor
+from tapconv._arguments import per_axis, require_tensor
 from tapconv._grid import Geometry
 from tapconv._ops.find_corners import find_corners
-from tapconv._ops.find_rows import find_rows
 from tapconv._ops.operation import is_recorded
 from tapconv._ops.prune_sites import prune_sites
 from tapconv._ops.reduce import gather
 from tapconv._ops.sites import own_sites
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor, require_sparse, sites_of
+from tapconv.functional._lookup import corners_around, find_cells, flat_points, from_origin
 
 
 def upsample(
@@ -71,91 +71,63 @@ def cat(tensors: Sequence[SparseTensor]) -> SparseTensor:
     return SparseTensor._on(sites, torch.cat(features, dim=1))
 
 
-def sample(x: SparseTensor, points: Tensor, mode: str = "linear") -> Tensor:
+def sample(x: SparseTensor, points: Tensor, mode: str = "linear", normalize: bool = True) -> Tensor:
     """The features at points between the sites, with gradients for the features and the points.
 
     Args:
         x: Cell `i` covers `[i, i + 1)`, and its features lie at `i + 0.5`.
         points: Floating `[..., 1 + D]`: the sample's index, then the position in cells.
-        mode: `linear` interpolates between the 2^D centres around a point, with the weights of those that are present
-            scaled to add up to one. `nearest` reads the cell that holds the point.
+        mode: `linear` interpolates between the 2^D centres around a point. `nearest` reads the cell that holds it.
+        normalize: Whether the weights of the centres that are present are scaled to add up to one. Otherwise absent
+            sites count as zeros.
 
     Returns:
         `[..., C]`, which is zero where there is nothing to read or the point is not finite.
     """
     require_sparse(x)
-    require_tensor(points, "points")
     if mode not in ("linear", "nearest"):
         raise ValueError(f"mode must be linear or nearest, not {mode!r}")
-    if not points.is_floating_point():
-        raise TypeError(f"points must be floating, not {points.dtype}")
-    columns = 1 + len(x.spatial_shape)
-    if points.shape[-1:] != (columns,):
-        raise ValueError(
-            f"points must be [..., {columns}], the sample's index and then a position, not {list(points.shape)}"
-        )
-    require_size("points", rows=points.numel() // columns)
-    flat = points.reshape(-1, columns).to(torch.promote_types(points.dtype, torch.float32))
+    flat = flat_points(points, x.sites)
     if mode == "nearest":
-        values = _read_cells(x, _from_origin(flat.detach(), x.sites._grid, floor=True))
+        values = _read_cells(x, from_origin(flat.detach(), x.sites._grid, floor=True))
         if is_recorded([flat]):  # An empty sum joins the points to the graph, with a gradient of zero.
             values = values + flat[:, :0].sum(1, keepdim=True).to(values.dtype)
     else:
-        sites, flat = x.sites, _from_origin(flat, x.sites._grid)
-        corners = find_corners(
-            sites._grid_coords, sites.spatial_shape, sites._batch_size, flat.detach(), x.features.dtype
-        )
-        values = gather(x.features, *corners)
-        if is_recorded([flat]):
-            values = values + _motion(x, flat, values.detach()).to(values.dtype)
+        values = (_sample_rescaled if normalize else _sample_unscaled)(x, from_origin(flat, x.sites._grid))
     return values.view(*points.shape[:-1], values.shape[1])
 
 
-def _from_origin(points: Tensor, grid: _grid.Grid, floor: bool = False) -> Tensor:
-    """Points that count from the grid's first cell, in float64 if that could round. `floor` keeps only their cells."""
-    if all(grid.anchored):
-        return points
-    samples, *positions = _widest(points.floor() if floor else points).unbind(1)
-    return torch.stack([samples, *(axis - first for axis, first in zip(positions, grid.origin, strict=True))], dim=1)
+def _sample_unscaled(x: SparseTensor, points: Tensor) -> Tensor:
+    """Linear sampling in which absent sites are zeros."""
+    table, weights = corners_around(x.sites, points)
+    weights = weights.to(torch.promote_types(x.dtype, torch.float32))
+    # A corner without weight is left out, or its NaN would reach a point that lies exactly on another centre.
+    values = gather(x.features, table.where(weights > 0, -1), weights.detach())
+    return values + _motion(x, table, weights, 0).to(values.dtype) if is_recorded([points]) else values
 
 
-def _widest(points: Tensor) -> Tensor:
-    return points if points.is_mps else points.double()
-
-
-def _motion(x: SparseTensor, points: Tensor, values: Tensor) -> Tensor:
-    """Zeros, with the derivatives that linear sampling has through its weights, to any order. `values` is its result.
-
-    It finds the corners anew, because one without weight still has a slope. On a centre that is the slope above it.
-    """
-    points, dimensions = _widest(points), points.shape[1] - 1
-    centred = points[:, None, 1:].where(points[:, None, 1:].isfinite(), -2) - 0.5  # Nothing lies around -2.
-    below = centred.detach().floor()
-    axes, corners = torch.arange(dimensions, device=points.device), torch.arange(2**dimensions, device=points.device)
-    is_upper = (corners[:, None] >> axes) % 2 == 1
-    cells = torch.cat([points.detach()[:, None, :1].expand(-1, 2**dimensions, 1), below + is_upper], dim=2)
-    table = _find_cells(x, cells.flatten(0, 1))
-
-    weights = (table >= 0).view(-1, 2**dimensions).to(points.dtype)
-    for factor in torch.where(is_upper, centred - below, below + 1 - centred).unbind(2):
-        weights = weights * factor
+def _sample_rescaled(x: SparseTensor, points: Tensor) -> Tensor:
+    sites = x.sites
+    corners = find_corners(sites._grid_coords, sites.spatial_shape, sites._batch_size, points.detach(), x.dtype)
+    values = gather(x.features, *corners)
+    if not is_recorded([points]):
+        return values
+    table, weights = corners_around(sites, points)
     totals = weights.sum(1, keepdim=True)
     weights = (weights / totals.where(totals > 0, 1)).where(totals > 0, 0)
-
     # The weights add up to one, so subtracting `values` changes no derivative, but spares them a cancellation.
-    dtype = torch.promote_types(values.dtype, torch.float32)
-    slopes: Tensor = gather(x.features, table).unflatten(0, (-1, 2**dimensions)).to(dtype) - values[:, None]
+    return values + _motion(x, table, weights, values.detach()[:, None]).to(values.dtype)
+
+
+def _motion(x: SparseTensor, table: Tensor, weights: Tensor, baseline: Tensor | int) -> Tensor:
+    """Zeros, with the derivatives that linear sampling has through its weights, to any order."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    slopes: Tensor = gather(x.features, table.view(-1, 1)).unflatten(0, (-1, table.shape[1])).to(dtype) - baseline
     return ((weights - weights.detach()).to(dtype)[:, :, None] * slopes.where(slopes.isfinite(), 0)).sum(1)
 
 
-def _find_cells(x: SparseTensor, points: Tensor, scale: Sequence[int] | None = None) -> Tensor:
-    """The `points` count from the first cell of the grid of `x`."""
-    sites, scale = x.sites, scale or (1,) * len(x.spatial_shape)
-    return find_rows(sites._grid_coords, sites.spatial_shape, sites._batch_size, points, scale)
-
-
 def _read_cells(x: SparseTensor, points: Tensor, scale: Sequence[int] | None = None) -> Tensor:
-    return gather(x.features, _find_cells(x, points, scale))
+    return gather(x.features, find_cells(x.sites, points, scale))
 
 
 def _read_sites(x: SparseTensor, sites: Sites, scale: Sequence[int] | None = None) -> Tensor:
@@ -182,7 +154,7 @@ def _align(tensors: Sequence[SparseTensor]) -> tuple[Sites, list[Tensor]]:
     first = tensors[0]
     if all(x.sites._is(first.sites) for x in tensors):
         return first.sites, [x.features for x in tensors]
-    grid = _common_grid([x.sites._grid for x in tensors])
+    grid = common_grid([x.sites._grid for x in tensors])
     known = [x.sites._batch_size for x in tensors if x.sites._batch_size is not None]
     batch_size = max(known) if len(known) == len(tensors) else None
     coords = torch.cat([x.sites._shifted_coords(_grid.shift_onto(x.sites._grid, grid)) for x in tensors])
@@ -192,7 +164,7 @@ def _align(tensors: Sequence[SparseTensor]) -> tuple[Sites, list[Tensor]]:
     return union, [_read_sites(x, union) for x in tensors]
 
 
-def _common_grid(grids: Sequence[_grid.Grid]) -> _grid.Grid:
+def common_grid(grids: Sequence[_grid.Grid]) -> _grid.Grid:
     is_open = any(grid.is_open for grid in grids)
     for grid in grids:
         if len(grid.shape) != len(grids[0].shape) or (not is_open and grid.shape != grids[0].shape):

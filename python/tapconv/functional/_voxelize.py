@@ -1,7 +1,8 @@
 """From a point cloud to a sparse tensor."""
 
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, overload
 
 import numpy as np
 import numpy.typing as npt
@@ -14,36 +15,96 @@ from tapconv._ops import voxelize as binning
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor
 from tapconv._tracing import is_tracing, untraced
+from tapconv.functional._batch import collate
+from tapconv.functional._points import reduce_points, require_reduction
+
+Cloud = Tensor | npt.NDArray[Any]
+Bounds = Sequence[Sequence[float]] | Sequence[float]
 
 _DTYPES = torch.float16, torch.bfloat16, torch.float32, torch.float64
 
 
+@overload
+def voxelize(
+    points: Cloud | Sequence[Cloud],
+    voxel_size: float | Sequence[float],
+    bounds: Bounds | None = ...,
+    *,
+    dtype: torch.dtype = ...,
+    reduce: str | Sequence[str] = ...,
+    return_origin: Literal[False] = ...,
+) -> tuple[SparseTensor, Tensor]: ...
+
+
+@overload
+def voxelize(
+    points: Cloud | Sequence[Cloud],
+    voxel_size: float | Sequence[float],
+    bounds: Bounds | None = ...,
+    *,
+    dtype: torch.dtype = ...,
+    reduce: str | Sequence[str] = ...,
+    return_origin: Literal[True],
+) -> tuple[SparseTensor, Tensor, Tensor]: ...
+
+
 @untraced
 def voxelize(
-    points: Tensor | npt.NDArray[Any],
+    points: Cloud | Sequence[Cloud],
     voxel_size: float | Sequence[float],
-    bounds: Sequence[Sequence[float]] | Sequence[float] | None = None,
+    bounds: Bounds | None = None,
     *,
     dtype: torch.dtype = torch.float32,
-) -> tuple[SparseTensor, Tensor]:
+    reduce: str | Sequence[str] = "mean",
+    return_origin: bool = False,
+) -> tuple[SparseTensor, Tensor] | tuple[SparseTensor, Tensor, Tensor]:
     """Bins points into voxels, with the same bits on every run and device. Waits for the GPU.
 
     Args:
-        points: `[N, 3 + attributes]`, x y z first, floating or integer. They are binned without being rounded.
+        points: `[N, 3 + attributes]`, x y z first, floating or integer. They are binned without being rounded. A list
+            of such clouds is a batch, in which each is binned as it would be alone.
         voxel_size: A voxel's edge, for all axes or for each.
         bounds: The grid's lower and upper corner, as `((x, y, z), (x, y, z))` or as six numbers. The upper is excluded.
             By default the grid starts at the least finite position and is open: it has no far edge.
         dtype: That of the features.
+        reduce: How a voxel's finite values are combined, for all columns or for each: by one of the reductions of
+            `functional.pool_points`. `mode` suits labels.
+        return_origin: Whether to return the lower corner of voxel zero too.
 
     Returns:
-        One sample, its sites in lexicographic order, whose features are differentiable: the mean of each voxel's finite
-        values in each column, or zero. Then each point's row as int32 `[N]`, which is -1 if its position is not finite
-        or out of bounds.
+        A sample for each cloud, its sites in lexicographic order, whose features are differentiable, and zero where a
+        voxel has no finite value. Then each point's row as int32 `[N]`, for the clouds end to end, which is -1 if its
+        position is not finite or out of bounds. Then any origin, as float64 `[3]`, or `[clouds, 3]` for a list.
     """
-    if not isinstance(points, Tensor):
-        array = np.ma.asarray(points)
-        floating = array.astype(array.dtype.char if array.dtype.char in "efFD" else float)
-        points = torch.from_numpy(np.ma.filled(floating, np.nan))
+    is_batch = isinstance(points, (list, tuple)) and len(points) > 0 and getattr(points[0], "ndim", None) == 2
+    clouds = [_as_tensor(cloud) for cloud in (points if is_batch else [points])]
+    samples, rows = zip(*(_voxelize_cloud(cloud, voxel_size, bounds, dtype, reduce) for cloud in clouds), strict=True)
+    results = samples[0], rows[0]
+    if is_batch:
+        starts = itertools.accumulate((x.shape[0] for x in samples), initial=0)
+        moved = [part.where(part < 0, part + start) for part, start in zip(rows, starts, strict=False)]
+        results = collate(samples), torch.cat(moved)
+    if not return_origin:
+        return results
+    origins = torch.stack([_origin(cloud, bounds) for cloud in clouds])
+    return *results, origins if is_batch else origins[0]
+
+
+def _as_tensor(points: Any) -> Tensor:
+    if isinstance(points, Tensor):
+        return points
+    array = np.ma.asarray(points)
+    floating = array.astype(array.dtype.char if array.dtype.char in "efFD" else float)
+    return torch.from_numpy(np.ma.filled(floating, np.nan))
+
+
+def _voxelize_cloud(
+    points: Tensor,
+    voxel_size: float | Sequence[float],
+    bounds: Bounds | None,
+    dtype: torch.dtype,
+    reduce: str | Sequence[str],
+) -> tuple[SparseTensor, Tensor]:
     if points.is_complex():
         raise TypeError(f"points must be real, not {points.dtype}")
     if dtype not in _DTYPES:
@@ -80,7 +141,32 @@ def voxelize(
         grid = _grid.from_zero(binning.grid_within(sizes, corners))
     else:
         grid = _grid.from_zero((coords[:, 1:].amax(0) + 1).tolist() if len(coords) else (1, 1, 1), is_open=True)
-    return SparseTensor._on(Sites._on(grid, coords, 1), means.to(dtype)), point_rows
+    features = means if reduce == "mean" else _reduced(values, point_rows, means, reduce)
+    return SparseTensor._on(Sites._on(grid, coords, 1), features.to(dtype)), point_rows
+
+
+def _reduced(values: Tensor, rows: Tensor, means: Tensor, reduce: str | Sequence[str]) -> Tensor:
+    """Column by column, because each has its own points whose values are finite."""
+    names: list[Any] = list(reduce) if isinstance(reduce, (list, tuple)) else [reduce] * values.shape[1]
+    if len(names) != values.shape[1]:
+        raise ValueError(f"reduce has {len(names)} entries, but the points have {values.shape[1]} columns")
+    columns = []
+    for name, column, mean in zip(names, values.to(means.dtype).split(1, dim=1), means.split(1, dim=1), strict=True):
+        require_reduction(name)
+        if name == "mean":
+            columns.append(mean)
+        else:
+            columns.append(reduce_points(column, rows.where(column[:, 0].isfinite(), -1), means.shape[0], name))
+    return torch.cat(columns, dim=1)
+
+
+def _origin(points: Tensor, bounds: Bounds | None) -> Tensor:
+    """On the host for MPS, which has no float64."""
+    positions = (points.cpu() if points.is_mps else points).detach()[:, :3].double()
+    if bounds is not None:
+        return positions.new_tensor(_corners(bounds)[:3])
+    positions = positions[positions.isfinite().all(1)]
+    return positions.amin(0) if len(positions) else positions.new_zeros(3)
 
 
 def _corners(bounds: npt.ArrayLike) -> list[float]:

@@ -17,6 +17,7 @@ from tapconv.nn._conv import (
 )
 from tapconv.nn._dense import Conv1d, Conv2d, Conv3d
 from tapconv.nn._norm import BatchNorm, GroupNorm, LayerNorm, SyncBatchNorm
+from tapconv.nn._offsets import OffsetConv
 from tapconv.nn._pool import AvgPool, GlobalAvgPool, GlobalMaxPool, GlobalSumPool, MaxPool, SumPool
 from tapconv.nn._resample import Add, Cat, FromDense, Prune, Sample, ToDense, Upsample
 
@@ -35,6 +36,7 @@ __all__ = [
     "GroupNorm",
     "LayerNorm",
     "MaxPool",
+    "OffsetConv",
     "Prune",
     "Residual",
     "Sample",

@@ -3,20 +3,20 @@
 import math
 from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 
 from tapconv._arguments import per_axis
 from tapconv._layouts import LAYOUTS, is_flat, look_alikes, stored, weight_shape, weights_in
 from tapconv._ops.epilogue import NO_EPILOGUE, Epilogue
-from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor
 from tapconv._unfinished import Unfinished
 from tapconv.functional._conv import convolve
+from tapconv.functional._targets import Target, require_floor
 from tapconv.nn._containers import SparseModule
 
-_DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "algorithm": "auto"}
+_DEFAULTS = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1, "algorithm": "auto", "sites": None}
 
 
 class _Conv(SparseModule):
@@ -46,7 +46,7 @@ class _Conv(SparseModule):
         super().__init__()
         self.in_channels = in_channels
         self.out_channels = out_channels
-        self.kernel_size = self._checked_kernel(per_axis(kernel_size, self._dimensions, "kernel_size"))
+        self.kernel_size = per_axis(kernel_size, self._dimensions, "kernel_size")
         self.dilation = per_axis(dilation, self._dimensions, "dilation")
         self.groups = groups
         self.algorithm = algorithm
@@ -59,10 +59,6 @@ class _Conv(SparseModule):
         self.weight = torch.nn.Parameter(weight)
         self.register_parameter("bias", torch.nn.Parameter(weight.new_empty(out_channels)) if bias else None)
         self.reset_parameters()
-
-    @staticmethod
-    def _checked_kernel(kernel: tuple[int, ...]) -> tuple[int, ...]:
-        return kernel
 
     def reset_parameters(self) -> None:
         """Draws from the distribution of `torch.nn.Conv3d`: uniform within 1 / sqrt(fan-in)."""
@@ -139,12 +135,6 @@ class _Conv(SparseModule):
 
 
 class _SubmanifoldConv(_Conv):
-    @staticmethod
-    def _checked_kernel(kernel: tuple[int, ...]) -> tuple[int, ...]:
-        if any(extent % 2 == 0 for extent in kernel):
-            raise ValueError(f"kernel_size must be odd, not {kernel}")
-        return kernel
-
     def forward(self, x: SparseTensor, *, _residual: SparseTensor | None = None) -> SparseTensor:
         weight, bias = self._operands()
         y = convolve(
@@ -155,6 +145,7 @@ class _SubmanifoldConv(_Conv):
 
 class _SparseConv(_Conv):
     _transposed: ClassVar[bool] = False
+    sites: Literal["floor"] | None = None  # A layer that was pickled may have none.
 
     def __init__(
         self,
@@ -164,6 +155,7 @@ class _SparseConv(_Conv):
         stride: int | Sequence[int] = 1,
         padding: int | Sequence[int] = 0,
         *,
+        sites: Literal["floor"] | None = None,
         device: torch.device | str | None = None,  # `torch.nn.utils.skip_init` looks for it by name.
         **options: Any,
     ) -> None:
@@ -171,11 +163,13 @@ class _SparseConv(_Conv):
         super().__init__(in_channels, out_channels, kernel_size, device=device, **options)
         self.stride = per_axis(stride, self._dimensions, "stride")
         self.padding = per_axis(padding, self._dimensions, "padding", allow_zero=True)
+        if sites is not None:
+            require_floor(sites, self._transposed)
+        self.sites = sites
 
-    def forward(
-        self, x: SparseTensor, sites: Sites | SparseTensor | None = None, *, _residual: SparseTensor | None = None
-    ) -> SparseTensor:
-        """The output lies on `sites` if they are given, and else on every site that `x` reaches."""
+    def forward(self, x: SparseTensor, sites: Target = None, *, _residual: SparseTensor | None = None) -> SparseTensor:
+        """The output lies on `sites` if they are given, then on the layer's own, and else on all that `x` reaches."""
+        sites = self.sites if sites is None else sites
         options = self.stride, self.padding, self.dilation, self.groups, sites, self.algorithm, self._transposed
         weight, bias = self._operands()
         y = convolve(x, weight, bias, *options, _residual, self._epilogue)

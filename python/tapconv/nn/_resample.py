@@ -48,15 +48,18 @@ class Cat(SparseModule):
 class Sample(SparseModule):
     """See `functional.sample`."""
 
-    def __init__(self, mode: str = "linear") -> None:
+    normalize = True  # A layer that was pickled may have none.
+
+    def __init__(self, mode: str = "linear", normalize: bool = True) -> None:
         super().__init__()
         self.mode = mode
+        self.normalize = normalize
 
     def forward(self, x: SparseTensor, points: Tensor) -> Tensor:
-        return functional.sample(x, points, self.mode)
+        return functional.sample(x, points, self.mode, self.normalize)
 
     def extra_repr(self) -> str:
-        return f"mode={self.mode!r}"
+        return f"mode={self.mode!r}" + ("" if self.normalize else ", normalize=False")
 
 
 class ToDense(SparseModule):

@@ -65,7 +65,7 @@ def test_repr():
     ("change", "error", "message"),
     [
         ({"in_channels": 0}, ValueError, "must be positive"),
-        ({"kernel_size": 2}, ValueError, "kernel_size must be odd"),
+        ({"kernel_size": 0}, ValueError, "kernel_size must be positive"),
         ({"kernel_size": (3, 3)}, ValueError, "kernel_size must be one integer or 3"),
         ({"dilation": -1}, ValueError, "dilation must be positive"),
         ({"groups": 4}, ValueError, "groups must be positive and divide 4 and 6"),

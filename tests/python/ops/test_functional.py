@@ -127,7 +127,7 @@ def test_weights_are_not_cached(device):
         (lambda x, w: {"x": x.features}, TypeError, "x must be a tapconv.SparseTensor"),
         (lambda x, w: {"weight": w.tolist()}, TypeError, "weight must be a tensor"),
         (lambda x, w: {"weight": w[:, 0]}, ValueError, "3-dimensional kernel"),
-        (lambda x, w: {"weight": w[:, :2]}, ValueError, "odd"),
+        (lambda x, w: {"weight": w[:, :0]}, ValueError, "positive"),
         (lambda x, w: {"weight": w[..., :3]}, ValueError, "4 channels"),
         (lambda x, w: {"weight": w[:0]}, ValueError, "channels"),
         (lambda x, w: {"weight": w.double()}, ValueError, "weight is torch.float64"),

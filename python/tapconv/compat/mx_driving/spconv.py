@@ -127,6 +127,8 @@ class SparseConvolution(SparseModule):
         if self.inverse:
             return inverse_conv(input_, features, weight, bias, self.indice_key)
         if self.subm:
+            if any(size % 2 == 0 for size in self.kernel_size):
+                raise ValueError(f"a submanifold layer's kernel_size must be odd, not {self.kernel_size}")
             return submanifold_conv(input_, features, weight, bias, adjacent, self.indice_key)
         box = None
         if self.dilation != adjacent:
