@@ -74,7 +74,8 @@ def _load(name: str) -> Any:
     except (ImportError, OSError, AttributeError) as error:
         warnings.warn(f"tapconv uses PyTorch's attention, because {name} cannot be loaded: {error}", stacklevel=2)
         return None
-    return library
+    # Where a library is absent, its adapter may stand in for it, and that would call this function again.
+    return None if getattr(library, "__name__", "").startswith("tapconv.") else library
 
 
 def _attend_by_pytorch(

@@ -15,5 +15,5 @@ def execute(command: Sequence[str], is_module: bool, names: Sequence[str]) -> No
         raise ValueError("exec needs a script, or a module after -m")
     startup = str(Path(compat.__file__).with_name("_startup"))
     path = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path, "TAPCONV_COMPAT": ",".join(names or compat.NAMES)}
+    environment = os.environ | {"PYTHONPATH": path, "TAPCONV_COMPAT": ",".join(names)}
     os.execve(sys.executable, [sys.executable, *(["-m"] if is_module else []), *command], environment)

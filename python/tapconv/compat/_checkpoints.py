@@ -16,6 +16,8 @@ from tapconv._layouts import (
     weight_shape,
     weights_in,
 )
+from tapconv._tap_order import LISTED_LAYOUTS
+from tapconv.compat import _listed_checkpoints as listed
 
 
 def convert_checkpoint(
@@ -27,17 +29,26 @@ def convert_checkpoint(
         state_dict: It is not changed. All other entries are shared with the result.
         model: The network, built from any library's layers. Only the names and the geometry of those are read, because
             a weight's shape does not tell whether its layer is sparse or strided.
-        source: `tapconv`, `flex_gemm`, `spconv`, `spconv2.1_native`, `spconv1` or `mx_driving`.
+        source: `tapconv`, `flex_gemm`, `spconv`, `spconv2.1_native`, `spconv1`, `mx_driving`, `minkowski`,
+            `torchsparse1` or `torchsparse2`. The last three have keys of their own, which are renamed.
         target: One of the same.
     """
     for layout in source, target:
-        if layout not in LAYOUTS:
-            raise ValueError(f"the layout must be one of {', '.join(LAYOUTS)}, not {layout!r}")
+        if layout not in (layouts := [*LAYOUTS, *LISTED_LAYOUTS]):
+            raise ValueError(f"the layout must be one of {', '.join(layouts)}, not {layout!r}")
     # A copy of a dictionary keeps the attribute in which PyTorch records each module's version.
     result = copy.copy(state_dict) if isinstance(state_dict, dict) else dict(state_dict)
-    for name, layer in model.named_modules(remove_duplicate=False):
-        if _is_sparse_conv(layer):
-            result.update(_converted(state_dict, f"{name}." if name else "", layer, source, target))
+    before, after = ("tapconv" if layout in LISTED_LAYOUTS else layout for layout in (source, target))
+    for prefix, module in listed.prefixed_layers(model):
+        if (layer := module if _is_sparse_conv(module) else listed.geometry_of(module)) is None:
+            continue
+        if source in LISTED_LAYOUTS:
+            listed.read_kernel(result, prefix, layer, source)
+        result.update(_converted(result, prefix, layer, before, after))
+        if target in LISTED_LAYOUTS:
+            listed.write_kernel(result, prefix, layer, target)
+    if source != target and "minkowski" in (source, target):
+        (listed.unwrap_keys if source == "minkowski" else listed.wrap_keys)(result, model)
     return result
 
 

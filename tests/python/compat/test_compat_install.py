@@ -90,8 +90,10 @@ def test_exec_takes_a_module_and_a_choice(monkeypatch, capsys):
 
 def test_install_refuses_what_it_cannot_do(monkeypatch):
     finders = list(sys.meta_path)
-    with pytest.raises(ValueError, match="no adapter for 'torchsparse'"):
-        compat.install("spconv", "torchsparse")
+    with pytest.raises(ValueError, match="no adapter for 'fvdb'"):
+        compat.install("spconv", "fvdb")
+    with pytest.raises(ValueError, match="only one of torchsparse1 and torchsparse2"):
+        compat.install("torchsparse1", "torchsparse2")
     monkeypatch.setitem(sys.modules, "cumm", types.ModuleType("cumm"))
     with pytest.raises(RuntimeError, match="cumm has already been imported"):
         compat.install("spconv")

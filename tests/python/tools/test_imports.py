@@ -16,7 +16,7 @@ LAYERS = [
     {"_graph"},
     {"nn"},
     {"functional"},
-    {"_tensor", "_sites", "_holder", "_unfinished", "_layouts"},
+    {"_tensor", "_sites", "_holder", "_unfinished", "_layouts", "_tap_order"},
     {"_ops"},
     {"_backends"},
     {"_arguments", "_grid", "_settings", "_tracing"},

@@ -21,8 +21,8 @@ def _run(spec: importlib.machinery.ModuleSpec | None) -> ModuleType | None:
 
 _here = Path(__file__).resolve().parent
 _aliases = _run(importlib.util.spec_from_file_location("_tapconv_aliases", _here.parent / "_aliases.py"))
-if _aliases is not None and (_names := os.environ.get("TAPCONV_COMPAT")):
-    _aliases.install(*_names.split(","))
+if _aliases is not None and (_names := os.environ.get("TAPCONV_COMPAT")) is not None:
+    _aliases.install(*filter(None, _names.split(",")))
 
 # Python runs only the first `sitecustomize` on its path, so this runs the one that it hides.
 _rest = [entry for entry in sys.path if Path(entry).resolve() != _here]

@@ -1,4 +1,4 @@
-"""The adapter for xformers's `tiled_matmul`. The two packages around it are used only where xformers is absent."""
+"""The adapter for xformers. All but its `tiled_matmul` is used only where xformers is absent."""
 
 from tapconv.compat.xformers import ops
 

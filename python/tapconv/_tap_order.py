@@ -1,0 +1,35 @@
+"""The kernels of MinkowskiEngine and torchsparse, which list their taps along one axis: `[taps, C_in, C_out]`."""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+LISTED_LAYOUTS = "minkowski", "torchsparse1", "torchsparse2"
+
+
+def kernel_shape(
+    kernel_size: Sequence[int], stride: Sequence[int], inputs: int, outputs: int, layout: str
+) -> list[int]:
+    """A single tap has no axis at stride 1, and in torchsparse 1.4 at any stride."""
+    taps = math.prod(kernel_size)
+    is_matrix = taps == 1 and (max(stride) == 1 or layout == "torchsparse1")
+    return [inputs, outputs] if is_matrix else [taps, inputs, outputs]
+
+
+def as_weight(kernel: Tensor, kernel_size: Sequence[int], layout: str) -> Tensor:
+    """A view as `[C_out, *kernel_size, C_in]`."""
+    axes = _axes(kernel_size, layout)
+    boxed = kernel.reshape(*[kernel_size[axis] for axis in axes], *kernel.shape[-2:])
+    return boxed.permute(-1, *axes, -2)
+
+
+def as_kernel(weight: Tensor, layout: str) -> Tensor:
+    """The inverse of `as_weight`, always with an axis for the taps."""
+    return weight.permute(*[1 + axis for axis in _axes(weight.shape[1:-1], layout)], -1, 0).flatten(0, -3)
+
+
+def _axes(kernel_size: Sequence[int], layout: str) -> range:
+    """From the slowest to the fastest. The first runs fastest, except in torchsparse's kernels with even counts."""
+    axes = range(len(kernel_size))
+    return axes[::-1] if layout == "minkowski" or math.prod(kernel_size) % 2 else axes

@@ -1,0 +1,3 @@
+from tapconv.compat.MinkowskiEngine.modules import resnet_block
+
+__all__ = ["resnet_block"]

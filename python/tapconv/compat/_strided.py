@@ -1,0 +1,43 @@
+"""What MinkowskiEngine and torchsparse share: coordinates that carry a stride, and `[taps, C_in, C_out]` kernels."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tapconv._grid import Geometry
+from tapconv._ops.sites import shifted
+from tapconv._sites import Sites
+
+
+def in_cells(coords: Tensor, stride: Sequence[int]) -> Tensor:
+    """`(sample, *position)` in the finest units, as cells of a grid with this stride. Waits unless that is 1."""
+    if max(stride) == 1:
+        return coords
+    steps = coords.new_tensor([1, *stride])
+    if (coords % steps).any():
+        raise ValueError(f"the coordinates of a tensor with stride {tuple(stride)} must be multiples of that stride")
+    return coords // steps
+
+
+def in_finest_units(sites: Sites, stride: Sequence[int]) -> Tensor:
+    """The inverse of `in_cells`, as a tensor that the caller may change."""
+    coords = shifted(sites._grid_coords, sites.origin)
+    for axis, step in enumerate(stride):
+        if step != 1:
+            coords[:, 1 + axis].mul_(step)
+    return coords
+
+
+def mirrored(geometry: Geometry) -> Geometry:
+    """It reaches each input plus an offset, where these libraries create sites, though a tap reads the other way."""
+    kernel, stride, padding, dilation, _ = geometry
+    far = tuple((size - 1) * step - near for size, step, near in zip(kernel, dilation, padding, strict=True))
+    return Geometry(kernel, stride, far, dilation)
+
+
+def multiply_pointwise(features: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
+    """A layer with one tap at stride 1 needs no sites. Its `kernel` is `[C_in, C_out]`."""
+    if features.shape[-1] != kernel.shape[0]:
+        raise ValueError(f"the features have {features.shape[-1]} channels, but the layer takes {kernel.shape[0]}")
+    return features @ kernel if bias is None else torch.addmm(bias, features, kernel)

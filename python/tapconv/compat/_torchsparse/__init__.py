@@ -1,0 +1,1 @@
+"""What the adapters for torchsparse 1.4 and 2.x share."""

@@ -1,0 +1,3 @@
+from tapconv.compat._torchsparse.tensor import make_ntuple
+
+__all__ = ["make_ntuple"]

@@ -1,0 +1,12 @@
+"""From voxels to points."""
+
+from torch import Tensor
+
+from tapconv.compat._torchsparse.points import spdevoxelize, trilinear_weights
+
+__all__ = ["calc_ti_weights", "spdevoxelize"]
+
+
+def calc_ti_weights(coords: Tensor, idx_query: Tensor, scale: float = 1) -> Tensor:
+    """`idx_query` and the result are `[N, 8]`."""
+    return trilinear_weights(coords, idx_query, scale)

@@ -1,0 +1,3 @@
+from tapconv.compat._torchsparse.data import sparse_quantize
+
+__all__ = ["sparse_quantize"]
