@@ -83,10 +83,10 @@ def _check_geometry(prefix: str, layer: Any, layout: str) -> None:
             f"{name} has the padding {ours}, but that kernel has {theirs} in {layout}: use a SparseConv with that "
             'padding and sites="floor"'
         )
-    if layout == "minkowski" and isinstance(layer, _SparseConv) and not layer._transposed and layer.sites is None:
-        if layer.kernel_size != layer.stride or any(theirs) or max(layer.dilation) > 1:
-            message = f'{name} creates other sites than MinkowskiEngine does, unless it is given sites="floor"'
-            warnings.warn(message, stacklevel=5)
+    reaches = isinstance(layer, _SparseConv) and not layer._transposed and layer.sites is None
+    if reaches and layout == "minkowski" and (layer.kernel_size != layer.stride or any(ours) or max(layer.dilation) > 1):
+        message = f'{name} creates other sites than MinkowskiEngine does, unless it is given sites="floor"'
+        warnings.warn(message, stacklevel=5)
 
 
 def unwrap_keys(state: dict[str, Any], model: Module) -> None:
