@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 _PREFIX = "tapconv.compat."
 # By library, the modules that are replaced, each with everything below it.
@@ -26,6 +27,14 @@ _REPLACED = {
     "xformers": ("xformers.ops.tiled_matmul",),
 }
 NAMES = tuple(_REPLACED)
+# By adapter, what `importlib.metadata` reports. flash-attn has none: programs take that as proof of its kernels.
+_RELEASES = {
+    "MinkowskiEngine": "0.5.4",
+    "cumm": "0.7.11",
+    "spconv": "2.3.8",
+    "torchsparse1": "1.4.0",
+    "torchsparse2": "2.1.0",
+}
 _VERSIONS = "torchsparse1", "torchsparse2"
 _VERSION_VARIABLE = "TAPCONV_TORCHSPARSE"
 
@@ -94,6 +103,12 @@ class _Finder:
                 raise ModuleNotFoundError(f"tapconv's adapter for {package} does not offer {name}", name=name)
         return ModuleSpec(name, self)  # type: ignore[arg-type]  # `importlib.abc.Loader` is slow to import.
 
+    def find_distributions(self, context: Any = None) -> list[Any]:
+        """For `importlib.metadata`. It answers only by name, so that no list of installed packages has an adapter."""
+        wanted = (getattr(context, "name", None) or "").lower()
+        releases = {root: _RELEASES.get(_adapter_of(root)) for root in self.roots if root.lower() == wanted}
+        return [_distribution(root, release) for root, release in releases.items() if release and self is _FIRST]
+
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
@@ -112,6 +127,13 @@ class _Finder:
                 alias = placeholder.__name__ + name.removeprefix(adapter)
                 sys.modules[alias] = module
                 _explain_missing_attributes(module, alias)
+
+
+def _distribution(name: str, release: str) -> Any:
+    metadata = importlib.import_module("importlib.metadata")  # It is slow to import, and the caller has done that.
+    files = {"METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {release}\n"}
+    members = {"read_text": staticmethod(files.get), "locate_file": staticmethod(Path(__file__).parent.joinpath)}
+    return type("AdapterDistribution", (metadata.Distribution,), members)()
 
 
 def _explain_missing_attributes(module: ModuleType, alias: str) -> None:

@@ -16,7 +16,7 @@ from tapconv._ops.indices import NO_VERSION, are_unchanged, follow_indices, indi
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor
 from tapconv._tracing import traced_only_in_models
-from tapconv.compat._tables import blank_at, blank_of, neighbor_rows, pair_lists, tap_offsets
+from tapconv.compat._tables import blank_at, blank_of, inverted, neighbor_rows, pair_lists, tap_offsets
 
 _Self = TypeVar("_Self", bound="IndexedTensor")
 
@@ -82,14 +82,36 @@ class IndiceData(NamedTuple):
     @property
     def indice_pairs(self) -> Tensor:
         """int32 `[2, taps, input rows]`: each tap's input rows and their output rows, then -1. Built on each read."""
+        pairs = pair_lists(self._table(), len(self.input.blank.sites))
+        return pairs.flip(0) if self.transposed else pairs
+
+    @property
+    def indice_pair_num(self) -> Tensor:
+        """int32 `[taps]`. As in spconv, a submanifold layer counts only the taps before the centre."""
+        counts = (self._table() >= 0).sum(dim=0, dtype=torch.int32)
+        if self.is_subm:
+            counts[len(counts) // 2 :] = 0
+        return counts
+
+    @property
+    def pair_fwd(self) -> Tensor:
+        """int32 `[taps, output rows]`: the input row that each tap reads, or -1."""
+        return (inverted(self._table(), len(self.reached.sites)) if self.transposed else self._table()).T.contiguous()
+
+    @property
+    def pair_bwd(self) -> Tensor:
+        """int32 `[taps, input rows]`: the output row that each tap writes, or -1."""
+        return (self._table() if self.transposed else inverted(self._table(), len(self.indices))).T.contiguous()
+
+    def _table(self) -> Tensor:
+        """Each output's input rows, or in a transposed layer each input's output rows."""
         source = self.input.blank
         origins, searched = (source, self.reached) if self.transposed else (self.reached, source)
         scaled = origins.sites._grid_coords * origins.sites._grid_coords.new_tensor([1, *self.stride])
         table = neighbor_rows(searched, scaled, tap_offsets(self.ksize, self.dilation, self.padding))
         if self.is_subm:
             table[:, table.shape[1] // 2] = torch.arange(len(table), device=table.device)
-        pairs = pair_lists(table, len(source.sites))
-        return pairs.flip(0) if self.transposed else pairs
+        return table
 
     def require_fit(self, x: "IndexedTensor", key: Hashable, **geometry: list[int]) -> None:
         """Raises unless `x` can be this layer's output. As in spconv, the coordinates are not compared."""

@@ -72,6 +72,13 @@ def pair_lists(table: Tensor, length: int) -> Tensor:
     return torch.stack([named, order.int().masked_fill(named < 0, -1)])
 
 
+def inverted(table: Tensor, rows: int) -> Tensor:
+    """`[rows, V]`: for each row and tap, the lowest row of `table` that names it at that tap, or -1."""
+    owners = torch.arange(len(table), dtype=torch.int32, device=table.device)[:, None].expand_as(table)
+    result = table.new_full((rows + 1, table.shape[1]), -1)  # The first row takes the entries that name none.
+    return result.scatter_reduce_(0, table.long() + 1, owners, "amin", include_self=False)[1:]
+
+
 class Pairs:
     """A convolution over any list of distinct (output row, tap) pairs.
 

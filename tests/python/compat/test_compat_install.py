@@ -98,3 +98,25 @@ def test_install_refuses_what_it_cannot_do(monkeypatch):
     with pytest.raises(RuntimeError, match="cumm has already been imported"):
         compat.install("spconv")
     assert sys.meta_path == finders
+
+
+def test_versions_and_stand_ins(tmp_path):
+    files = {
+        "site/flash_attn/__init__.py": "genuine = True",
+        "main.py": """
+            import importlib, importlib.metadata as metadata, pytest, tapconv
+            tapconv.compat.install()
+            with pytest.raises(ImportError, match="set TAPCONV_TORCHSPARSE to 1 or 2"):
+                import torchsparse
+            tapconv.compat.install("torchsparse1")
+            with pytest.raises(ValueError, match="only one of"):
+                tapconv.compat.install("torchsparse2")
+
+            for name in "spconv", "cumm", "MinkowskiEngine", "torchsparse":
+                assert metadata.version(name) == importlib.import_module(name).__version__
+            assert metadata.version("torchsparse") == "1.4.0"
+            assert importlib.import_module("flash_attn").genuine
+        """,
+    }
+    result = run_python(tmp_path, files, "main.py")
+    assert result.returncode == 0, result.stderr

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import numpy.typing as npt
+import torch
 
 
 class gemm:
@@ -16,9 +17,9 @@ class gemm:
 
 
 class Tensor:
-    """A view of a NumPy array."""
+    """A view of a NumPy array, or of a tensor on any device."""
 
-    def __init__(self, array: npt.NDArray[Any]) -> None:
+    def __init__(self, array: npt.NDArray[Any] | torch.Tensor) -> None:
         self._array = array
 
     @property
@@ -33,13 +34,20 @@ class Tensor:
         return int(self._array.shape[axis])
 
     def cpu(self) -> "Tensor":
-        return self
+        return Tensor(self._array.cpu()) if isinstance(self._array, torch.Tensor) else self
+
+    def cuda(self, stream: int = 0) -> "Tensor":
+        return Tensor(self._torch().cuda())
 
     def numpy(self) -> npt.NDArray[Any]:
-        return self._array.copy()
+        return self.cpu().numpy_view().copy()
 
     def numpy_view(self) -> npt.NDArray[Any]:
-        return self._array
+        return self._array.numpy() if isinstance(self._array, torch.Tensor) else self._array
+
+    def _torch(self) -> torch.Tensor:
+        """An array is copied, since PyTorch takes neither read-only memory nor negative strides."""
+        return self._array if isinstance(self._array, torch.Tensor) else torch.from_numpy(self._array.copy())
 
 
 def from_numpy(array: npt.NDArray[Any]) -> Tensor:

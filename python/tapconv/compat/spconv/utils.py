@@ -1,16 +1,15 @@
-"""spconv's voxelisers for NumPy arrays."""
+"""spconv's voxelisers for cumm's arrays."""
 
 from collections.abc import Sequence
 from typing import ClassVar
-
-import torch
 
 from tapconv.compat.cumm import tensorview
 from tapconv.compat.spconv.pytorch.utils import PointToVoxel
 
 
-class _Point2VoxelCPU:
+class _Point2Voxel:
     _ndim: ClassVar[int]
+    _device: ClassVar[str]
 
     def __init__(
         self,
@@ -23,9 +22,16 @@ class _Point2VoxelCPU:
         if len(vsize_xyz) != self._ndim:
             raise ValueError(f"vsize_xyz must hold {self._ndim} numbers, not {len(vsize_xyz)}")
         self._voxelize = PointToVoxel(
-            vsize_xyz, coors_range_xyz, num_point_features, max_num_voxels, max_num_points_per_voxel
+            vsize_xyz, coors_range_xyz, num_point_features, max_num_voxels, max_num_points_per_voxel, self._device
         )
         self.grid_size = self._voxelize.grid_size
+
+    def _run(self, points: tensorview.Tensor, empty_mean: bool) -> tuple[tensorview.Tensor, ...]:
+        return tuple(map(tensorview.Tensor, self._voxelize(points._torch(), empty_mean=empty_mean)))
+
+
+class _Point2VoxelCPU(_Point2Voxel):
+    _device = "cpu"
 
     def point_to_voxel(self, points: tensorview.Tensor, clear_voxels: bool = True) -> tuple[tensorview.Tensor, ...]:
         return self._run(points, empty_mean=False)
@@ -35,9 +41,15 @@ class _Point2VoxelCPU:
     ) -> tuple[tensorview.Tensor, ...]:
         return self._run(points, empty_mean=True)
 
-    def _run(self, points: tensorview.Tensor, empty_mean: bool) -> tuple[tensorview.Tensor, ...]:
-        results = self._voxelize(torch.from_numpy(points.numpy()), empty_mean=empty_mean)
-        return tuple(tensorview.from_numpy(result.numpy()) for result in results)
+
+class _Point2VoxelGPU(_Point2Voxel):
+    _device = "cuda"
+
+    def point_to_voxel_hash(
+        self, points: tensorview.Tensor, clear_voxels: bool = True, empty_mean: bool = False, stream_int: int = 0
+    ) -> tuple[tensorview.Tensor, ...]:
+        """Runs on PyTorch's current stream, whatever `stream_int` is."""
+        return self._run(points, empty_mean)
 
 
 class Point2VoxelCPU1d(_Point2VoxelCPU):
@@ -53,4 +65,20 @@ class Point2VoxelCPU3d(_Point2VoxelCPU):
 
 
 class Point2VoxelCPU4d(_Point2VoxelCPU):
+    _ndim = 4
+
+
+class Point2VoxelGPU1d(_Point2VoxelGPU):
+    _ndim = 1
+
+
+class Point2VoxelGPU2d(_Point2VoxelGPU):
+    _ndim = 2
+
+
+class Point2VoxelGPU3d(_Point2VoxelGPU):
+    _ndim = 3
+
+
+class Point2VoxelGPU4d(_Point2VoxelGPU):
     _ndim = 4

@@ -16,7 +16,8 @@ from tapconv.compat._indexed import inverse_conv, strided_conv, submanifold_conv
 from tapconv.compat.cumm.tensorview import gemm
 from tapconv.compat.spconv import constants
 from tapconv.compat.spconv.core import ConvAlgo
-from tapconv.compat.spconv.pytorch._windowed import PerAxis, Windowed
+from tapconv.compat.spconv.pytorch._pickled import refuse_foreign_state
+from tapconv.compat.spconv.pytorch._windowed import PerAxis, Windowed, _default_voxel_count
 from tapconv.compat.spconv.pytorch.core import SparseConvTensor
 from tapconv.compat.spconv.pytorch.ops import get_deconv_output_size
 
@@ -52,6 +53,7 @@ class SparseConvolution(Windowed):
     # Layers that were pickled without an activation get these.
     act_type = gemm.Activation.None_
     act_alpha = act_beta = 0.0
+    _is_sparse_conv = True
     _marks: tuple[str, ...] = ()  # `fuse` sets them. See `Unfinished`.
 
     def __init__(
@@ -107,6 +109,17 @@ class SparseConvolution(Windowed):
         self.reset_parameters()
         self._register_load_state_dict_pre_hook(refuse_native_weight, with_module=True)
         self._register_load_state_dict_pre_hook(_convert_saved_layout, with_module=True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        refuse_foreign_state(state)
+        super().__setstate__(state)
+
+    def _load_weight_different_layout(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        """The hook on loading that a layer names if spconv pickled it."""
+        if self.get_max_num_voxels() is not None:
+            _default_voxel_count(state_dict, prefix)
+        refuse_native_weight(self, state_dict, prefix, *rest)
+        _convert_saved_layout(self, state_dict, prefix)
 
     def reset_parameters(self) -> None:
         bound = 1 / math.sqrt(self.in_channels * math.prod(self.kernel_size))

@@ -9,8 +9,11 @@ from torch import Tensor
 from tapconv._tensor import SparseTensor
 from tapconv.compat._indexed import IndexedTensor, IndiceData, IndiceDict
 from tapconv.compat.spconv.core import ConvAlgo
+from tapconv.compat.spconv.pytorch._helpers import expand_nd, scatter_nd
 
-__all__ = ["IndiceData", "SparseConvTensor"]
+__all__ = ["ImplicitGemmIndiceData", "IndiceData", "SparseConvTensor", "expand_nd", "scatter_nd"]
+
+ImplicitGemmIndiceData = IndiceData  # It has the tables of every algorithm.
 
 torch.serialization.add_safe_globals([ConvAlgo])  # A tensor's `force_algo`.
 

@@ -82,6 +82,10 @@ def is_spconv_module(module: nn.Module) -> bool:
     return isinstance(module, SparseSequential._sparse_types)
 
 
+def is_sparse_conv(module: nn.Module) -> bool:
+    return getattr(module, "_is_sparse_conv", False)  # The convolutions' module imports this one.
+
+
 def assign_name_for_sparse_modules(module: nn.Module) -> None:
     for name, layer in module.named_modules():
         if isinstance(layer, SparseModule):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tapconv import functional
+from tapconv._ops.reduce import Links, reduce
 from tapconv._tensor import SparseTensor
 from tapconv._tracing import may_need_gradient, traced_only_in_models
 from tapconv.compat._indexed import IndiceData, Placement
@@ -30,28 +31,48 @@ __all__ = [
 
 
 class _Pool(Windowed):
+    """With `subm`, a window is centred on each input row, and `stride` and `padding` have no effect."""
+
+    subm = False
+
     def __init__(
         self,
-        kernel_size: PerAxis,
-        stride: PerAxis | None = None,
+        ndim: int,
+        kernel_size: PerAxis = 3,
+        stride: PerAxis | None = 1,
         padding: PerAxis = 0,
         dilation: PerAxis = 1,
         indice_key: Hashable = None,
+        subm: bool = False,
         algo: ConvAlgo | None = None,
         record_voxel_count: bool = False,
         name: str | None = None,
     ) -> None:
         stride = kernel_size if stride is None else stride
-        super().__init__(self.ndim, kernel_size, stride, padding, dilation, indice_key, algo, record_voxel_count, name)
+        counts = record_voxel_count and not subm
+        super().__init__(ndim, kernel_size, stride, padding, dilation, indice_key, algo, counts, name)
+        self.subm = subm
+        if subm and any(extent % 2 == 0 for extent in self.kernel_size):
+            raise ValueError(f"a submanifold layer's kernel_size must be odd, not {self.kernel_size}")
 
     @traced_only_in_models
     def forward(self, input: SparseConvTensor) -> SparseConvTensor:
         self._require_new_key(input)
         source = input._placement()
+        if self.subm:
+            padding = [k // 2 * d for k, d in zip(self.kernel_size, self.dilation, strict=True)]
+            geometry = self.kernel_size, [1] * self.ndim, padding, self.dilation
+            data = IndiceData(source, source, source.blank, *geometry, is_subm=True)
+            features = source.blank.with_features(input.features).features
+            return input._created(self._reduce_rows(features, data.pair_fwd.T), data, self.indice_key)
         y = self._reduce(source.blank.with_features(input.features))
         target = Placement.of(y)
         data = IndiceData(source, target, target.blank, self.kernel_size, self.stride, self.padding, self.dilation)
         return self._counted(input._created(y.features, data, self.indice_key))
+
+    def _reduce_rows(self, features: Tensor, windows: Tensor) -> Tensor:
+        """`windows` is `[M, V]`: each output's input rows, or -1."""
+        raise NotImplementedError
 
     def _reduce(self, x: SparseTensor) -> SparseTensor:
         raise NotImplementedError
@@ -69,6 +90,9 @@ class _Pool(Windowed):
 class SparseAvgPool(_Pool):
     """The mean over the sites that are present."""
 
+    def _reduce_rows(self, features: Tensor, windows: Tensor) -> Tensor:
+        return reduce(features, Links(windows.contiguous()), "mean", len(windows))
+
     def _reduce(self, x: SparseTensor) -> SparseTensor:
         if max(self.dilation) == 1:
             return functional.avg_pool(x, self.kernel_size, self.stride, self.padding)
@@ -78,6 +102,12 @@ class SparseAvgPool(_Pool):
 
 class SparseMaxPool(_Pool):
     """As in spconv, a maximum starts from zero, and every input that equals it gets its gradient."""
+
+    def _reduce_rows(self, features: Tensor, windows: Tensor) -> Tensor:
+        maxima = reduce(features.detach(), Links(windows.contiguous()), "max", len(windows)).clamp(min=0)
+        if may_need_gradient(features):
+            maxima = _SharedAmongTies.apply(features, maxima, windows.long().masked_fill_(windows < 0, len(features)))
+        return maxima
 
     def _reduce(self, x: SparseTensor) -> SparseTensor:
         features = x.features.detach()
@@ -138,29 +168,46 @@ class SparseGlobalMaxPool(SparseModule):
         return functional.global_max_pool(input._native())
 
 
-class SparseAvgPool1d(SparseAvgPool):
+class _FixedAxes(_Pool):
+    def __init__(
+        self,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        indice_key: Hashable = None,
+        algo: ConvAlgo | None = None,
+        record_voxel_count: bool = False,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(
+            self.ndim, kernel_size, stride, padding, dilation, indice_key, False, algo, record_voxel_count, name
+        )
+
+
+class SparseAvgPool1d(_FixedAxes, SparseAvgPool):
     ndim = 1
 
 
-class SparseAvgPool2d(SparseAvgPool):
+class SparseAvgPool2d(_FixedAxes, SparseAvgPool):
     ndim = 2
 
 
-class SparseAvgPool3d(SparseAvgPool):
+class SparseAvgPool3d(_FixedAxes, SparseAvgPool):
     ndim = 3
 
 
-class SparseMaxPool1d(SparseMaxPool):
+class SparseMaxPool1d(_FixedAxes, SparseMaxPool):
     ndim = 1
 
 
-class SparseMaxPool2d(SparseMaxPool):
+class SparseMaxPool2d(_FixedAxes, SparseMaxPool):
     ndim = 2
 
 
-class SparseMaxPool3d(SparseMaxPool):
+class SparseMaxPool3d(_FixedAxes, SparseMaxPool):
     ndim = 3
 
 
-class SparseMaxPool4d(SparseMaxPool):
+class SparseMaxPool4d(_FixedAxes, SparseMaxPool):
     ndim = 4
