@@ -84,7 +84,11 @@ def _check_geometry(prefix: str, layer: Any, layout: str) -> None:
             'padding and sites="floor"'
         )
     reaches = isinstance(layer, _SparseConv) and not layer._transposed and layer.sites is None
-    if reaches and layout == "minkowski" and (layer.kernel_size != layer.stride or any(ours) or max(layer.dilation) > 1):
+    if (
+        reaches
+        and layout == "minkowski"
+        and (layer.kernel_size != layer.stride or any(ours) or max(layer.dilation) > 1)
+    ):
         message = f'{name} creates other sites than MinkowskiEngine does, unless it is given sites="floor"'
         warnings.warn(message, stacklevel=5)
 

@@ -1,13 +1,15 @@
-"""What MinkowskiEngine and torchsparse share: coordinates that carry a stride, and `[taps, C_in, C_out]` kernels."""
+"""What the adapters on open grids share: coordinates that carry a stride, cropping, and pointwise kernels."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from tapconv import functional
 from tapconv._grid import Geometry
 from tapconv._ops.sites import shifted
 from tapconv._sites import Sites
+from tapconv._tensor import SparseTensor
 
 
 def in_cells(coords: Tensor, stride: Sequence[int]) -> Tensor:
@@ -34,6 +36,20 @@ def mirrored(geometry: Geometry) -> Geometry:
     kernel, stride, padding, dilation, _ = geometry
     far = tuple((size - 1) * step - near for size, step, near in zip(kernel, dilation, padding, strict=True))
     return Geometry(kernel, stride, far, dilation)
+
+
+def cropped(sites: Sites, least: Sequence[int], greatest: Sequence[float]) -> Sites:
+    """Those between two corners. Only the faces that cut the sites' box cost anything."""
+    coords, conditions = sites._grid_coords, []
+    for axis, (first, extent) in enumerate(zip(sites.origin, sites.spatial_shape, strict=True)):
+        if least[axis] > first:
+            conditions.append(coords[:, 1 + axis] >= least[axis] - first)
+        if greatest[axis] < first + extent - 1:
+            conditions.append(coords[:, 1 + axis] <= greatest[axis] - first)
+    if not conditions:
+        return sites
+    blank = SparseTensor._on(sites, coords.new_zeros(len(coords), 1, dtype=torch.float32))
+    return functional.prune(blank, torch.stack(conditions).all(0)).sites
 
 
 def multiply_pointwise(features: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:

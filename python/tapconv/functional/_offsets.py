@@ -14,6 +14,7 @@ from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor, require_sparse, sites_of
 from tapconv._tracing import is_watched
 from tapconv.functional._targets import floored
+from tapconv.functional._tiled import tiled_matmul
 
 Offsets = tuple[tuple[int, ...], ...]
 
@@ -71,7 +72,8 @@ def offset_conv(
     target = floored(x.sites, stride) if sites is None else sites_of(sites)
     table = offset_table(x.sites, target, offsets, stride, transposed)
     rows = gather(features, table.view(-1, 1)).view(table.shape[0], len(offsets) * channels)
-    return SparseTensor._on(target, torch.nn.functional.linear(rows, weight.flatten(1), bias))
+    [[sums]] = tiled_matmul([[rows]], [[weight.flatten(1).T]])
+    return SparseTensor._on(target, sums if bias is None else sums + bias)
 
 
 def checked_offsets(offsets: Sequence[Sequence[int]] | Tensor, dimensions: int | None = None) -> Offsets:

@@ -7,7 +7,6 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tapconv import functional
 from tapconv._arguments import autocast_dtype, per_axis
 from tapconv._sites import Sites
 from tapconv._tap_order import as_weight, kernel_shape
@@ -105,20 +104,6 @@ def corners_of(sites: Sites) -> tuple[list[int], list[int]]:
     extremes = torch.stack(sites._grid_coords[:, 1:].aminmax(dim=0)).tolist()
     least, greatest = ([a + b for a, b in zip(corner, sites.origin, strict=True)] for corner in extremes)
     return least, greatest
-
-
-def cropped(sites: Sites, least: Sequence[int], greatest: Sequence[float]) -> Sites:
-    """Those between two corners. Only the faces that cut the sites' box cost anything."""
-    coords, conditions = sites._grid_coords, []
-    for axis, (first, extent) in enumerate(zip(sites.origin, sites.spatial_shape, strict=True)):
-        if least[axis] > first:
-            conditions.append(coords[:, 1 + axis] >= least[axis] - first)
-        if greatest[axis] < first + extent - 1:
-            conditions.append(coords[:, 1 + axis] <= greatest[axis] - first)
-    if not conditions:
-        return sites
-    blank = SparseTensor._on(sites, coords.new_zeros(len(coords), 1, dtype=torch.float32))
-    return functional.prune(blank, torch.stack(conditions).all(0)).sites
 
 
 class Conv3dBase(FeatureHooks):

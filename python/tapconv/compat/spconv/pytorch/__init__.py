@@ -2,7 +2,19 @@
 
 from tapconv._graph.fuse import register_layers
 from tapconv.compat.spconv.core import ConvAlgo
-from tapconv.compat.spconv.pytorch import conv, core, cppcore, functional, hash, identity, modules, ops, pool, tables, utils
+from tapconv.compat.spconv.pytorch import (
+    conv,
+    core,
+    cppcore,
+    functional,
+    hash,
+    identity,
+    modules,
+    ops,
+    pool,
+    tables,
+    utils,
+)
 from tapconv.compat.spconv.pytorch.conv import *  # noqa: F403
 from tapconv.compat.spconv.pytorch.core import SparseConvTensor
 from tapconv.compat.spconv.pytorch.modules import *  # noqa: F403

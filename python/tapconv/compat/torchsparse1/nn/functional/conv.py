@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tapconv._grid import Geometry
 from tapconv._sites import Sites
-from tapconv.compat._strided import mirrored
+from tapconv.compat._strided import cropped, mirrored
 from tapconv.compat._torchsparse import conv
 from tapconv.compat._torchsparse.tensor import Axes, require_input
 from tapconv.compat.torchsparse1.tensor import SparseTensor
@@ -27,7 +27,7 @@ class _Rule(NamedTuple):
             return floored(sites, self.stride)
         reached = sites._reached(mirrored(Geometry(*self, self.lookup_padding(), conv.ONES)))
         least = [-(-first // step) for first, step in zip(conv.corners_of(sites)[0], self.stride, strict=True)]
-        return conv.cropped(reached, least, [math.inf] * 3)
+        return cropped(reached, least, [math.inf] * 3)
 
 
 def conv3d(

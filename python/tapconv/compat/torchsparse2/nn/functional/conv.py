@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tapconv._grid import Geometry
 from tapconv._sites import Sites
+from tapconv.compat._strided import cropped
 from tapconv.compat._torchsparse import conv
 from tapconv.compat._torchsparse.tensor import Axes, require_input
 from tapconv.compat.torchsparse2.nn.functional.conv_config import site_modes
@@ -43,7 +44,7 @@ class _Rule(NamedTuple):
         if (output_range := self.output_range()) is not None:
             greatest = [extent - 1 for extent in output_range[1:]]
         reached = sites._reached(Geometry(self.kernel_size, self.stride, self.padding, conv.ONES))
-        return conv.cropped(reached, least, greatest)
+        return cropped(reached, least, greatest)
 
     def output_range(self) -> tuple[int, ...] | None:
         if self.input_range is None or self.kernel_size == self.stride == conv.ONES:
