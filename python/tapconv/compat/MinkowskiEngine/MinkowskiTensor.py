@@ -159,6 +159,8 @@ class Tensor(MutableTensor):
             self._batch_rows = self._rows_by_sample()
         return self._batch_rows
 
+    _batchwise_row_indices = decomposition_permutations  # Programs read it.
+
     def _rows_by_sample(self) -> list[torch.Tensor]:
         return self._manager.origin_map(self._key)[1]
 

@@ -2,6 +2,7 @@
 
 from tapconv.compat.MinkowskiEngine import MinkowskiFunctional, MinkowskiOps, modules, utils
 from tapconv.compat.MinkowskiEngine._convolution import (
+    MinkowskiChannelwiseConvolution,
     MinkowskiConvolution,
     MinkowskiConvolutionTranspose,
     MinkowskiGenerativeConvolutionTranspose,
@@ -84,6 +85,7 @@ __all__ = [
     "MinkowskiBroadcastConcatenation",
     "MinkowskiBroadcastMultiplication",
     "MinkowskiCELU",
+    "MinkowskiChannelwiseConvolution",
     "MinkowskiConvolution",
     "MinkowskiConvolutionTranspose",
     "MinkowskiDropout",

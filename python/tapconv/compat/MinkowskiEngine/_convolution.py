@@ -99,3 +99,40 @@ class MinkowskiGenerativeConvolutionTranspose(MinkowskiConvolutionBase):
     ) -> None:
         options = kernel_size, stride, dilation, bias, kernel_generator
         super().__init__(in_channels, out_channels, *options, expand_coordinates=True, dimension=dimension)
+
+
+class MinkowskiChannelwiseConvolution(MinkowskiModuleBase):
+    """A depthwise layer, whose `kernel` is `[taps, C]`."""
+
+    def __init__(
+        self,
+        in_channels: int,
+        kernel_size: int | Sequence[int] = -1,
+        stride: int | Sequence[int] = 1,
+        dilation: int | Sequence[int] = 1,
+        bias: bool = False,
+        kernel_generator: KernelGenerator | None = None,
+        dimension: int = -1,
+    ) -> None:
+        super().__init__()
+        self.kernel_generator = kernel_generator or KernelGenerator(kernel_size, stride, dilation, dimension=dimension)
+        if self.kernel_generator._cross is not None:
+            raise NotImplementedError("tapconv's adapter has no channelwise convolution with a cross")
+        self.in_channels = in_channels
+        self.dimension = self.kernel_generator.dimension
+        self.kernel = torch.nn.Parameter(torch.empty(self.kernel_generator.kernel_volume, in_channels))
+        self.bias = torch.nn.Parameter(torch.empty(1, in_channels)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.kernel.numel())
+        for parameter in self.parameters(recurse=False):
+            torch.nn.init.uniform_(parameter, -bound, bound)
+
+    def forward(self, input: SparseTensor, coords: Coordinates = None) -> SparseTensor:
+        require_input(input, SparseTensor)
+        key, (kernel, stride, padding, dilation, _) = self.kernel_generator._route(input, coords, False)
+        weight, bias = as_weight(self.kernel[:, None], kernel, "minkowski"), None if self.bias is None else self.bias[0]
+        sites = input._manager._sites_of(key)
+        y = functional.sparse_conv(input._native(), weight, bias, stride, padding, dilation, self.in_channels, sites)
+        return input._under(key, y._features)
