@@ -1,46 +1,49 @@
-"""Generated scenes: the surfaces of boxes, balls and poles on a floor, with a label for every voxel."""
-
-from collections.abc import Sequence
+"""Generated scans: points on the surfaces of boxes, balls and poles on a floor, with a label for every point."""
 
 import torch
 from torch import Tensor
-
-import tapconv
+from torch.utils.data import Dataset
 
 CLASSES = ("floor", "box", "ball", "pole")
-GRID = (40, 40, 20)
-OBJECTS = 7
 
-_CELLS = torch.cartesian_prod(*map(torch.arange, GRID))
+Scan = tuple[Tensor, Tensor]  # Positions `[N, 3]` in metres with z up, and labels `[N]`.
 
-
-def batch(seeds: Sequence[int], device: torch.device) -> tuple[tapconv.SparseTensor, Tensor]:
-    """One scene for each seed, and each row's label. The only feature is 1, so shape alone tells the classes apart."""
-    volumes = torch.full((len(seeds), *GRID), -1)
-    for volume, seed in zip(volumes, seeds, strict=True):
-        volume.copy_(_scene(seed))
-    coords, labels = (volumes >= 0).nonzero().to(device), volumes[volumes >= 0].to(device)
-    return tapconv.SparseTensor(torch.ones(len(coords), 1, device=device), coords, GRID, len(seeds)), labels
+_ROOM = torch.tensor([4.0, 4.0, 2.0])
+_OBJECTS = 7
+_CANDIDATES = 100_000
+_THICKNESS = 0.08
 
 
-def _scene(seed: int) -> Tensor:
-    """Each cell's label, or -1 where it is empty."""
-    generator = torch.Generator().manual_seed(seed)
+class Scenes(Dataset[Scan]):
+    """One scan for each seed. Any other data set of scans can take its place."""
 
-    def uniform(low: float, high: float, count: int = 1) -> Tensor:
-        return torch.empty(count).uniform_(low, high, generator=generator)
+    def __init__(self, seeds: range) -> None:
+        self.seeds = seeds
 
-    # For each thing, how far every cell lies outside it.
-    distances, labels = [_CELLS[:, 2] - uniform(0, 3)], [0]
-    for index in range(OBJECTS):
-        offsets = _CELLS - torch.cat([uniform(4, GRID[0] - 4, 2), uniform(4, 8)])
-        labels.append(1 + index % 3)
-        match CLASSES[labels[-1]]:
-            case "box":
-                distances.append((offsets.abs() - uniform(2.5, 6, 3)).amax(dim=1))
-            case "ball":
-                distances.append(offsets.norm(dim=1) - uniform(3.5, 6))
-            case "pole":
-                distances.append(torch.maximum(offsets[:, :2].norm(dim=1) - 1.2, offsets[:, 2] - uniform(5, 11)))
-    distance, nearest = torch.stack(distances).min(dim=0)
-    return torch.tensor(labels)[nearest].where((distance > -1) & (distance <= 0), -1).view(GRID)
+    def __len__(self) -> int:
+        return len(self.seeds)
+
+    def __getitem__(self, index: int) -> Scan:
+        generator = torch.Generator().manual_seed(self.seeds[index])
+
+        def uniform(low: float, high: float, count: int = 1) -> Tensor:
+            return torch.empty(count).uniform_(low, high, generator=generator)
+
+        # For each thing, how far every point lies outside it.
+        points = torch.rand(_CANDIDATES, 3, generator=generator) * _ROOM
+        distances, labels = [points[:, 2] - uniform(0.1, 0.3)], [0]
+        for number in range(_OBJECTS):
+            offsets = points - torch.cat([uniform(0.4, 3.6, 2), uniform(0.4, 0.8)])
+            labels.append(1 + number % 3)
+            match CLASSES[labels[-1]]:
+                case "box":
+                    distances.append((offsets.abs() - uniform(0.25, 0.6, 3)).amax(dim=1))
+                case "ball":
+                    distances.append(offsets.norm(dim=1) - uniform(0.35, 0.6))
+                case "pole":
+                    distances.append(
+                        torch.maximum(offsets[:, :2].norm(dim=1) - 0.12, offsets[:, 2] - uniform(0.5, 1.1))
+                    )
+        distance, nearest = torch.stack(distances).min(dim=0)
+        on_surface = (distance > -_THICKNESS) & (distance <= 0)
+        return points[on_surface], torch.tensor(labels)[nearest[on_surface]]

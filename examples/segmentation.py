@@ -1,4 +1,4 @@
-"""Trains a U-Net to segment generated scenes, and draws the result.
+"""Trains a U-Net to label the points of generated scans, and draws the result.
 
 python -m examples.segmentation
 torchrun --standalone --nproc-per-node 2 -m examples.segmentation
@@ -6,6 +6,7 @@ torchrun --standalone --nproc-per-node 2 -m examples.segmentation
 
 import argparse
 import importlib.util
+import math
 import os
 import sys
 from collections.abc import Sequence
@@ -13,17 +14,45 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, distributed
+from torch.utils.data import DataLoader, Dataset
 
-from examples import scenes
+import tapconv
+from examples.scenes import CLASSES, Scan, Scenes
 from tapconv import SparseTensor, functional, nn
 
-HELD_OUT = range(8)  # Seeds. Training takes the ones after them.
+VOXEL_SIZE = 0.1  # In metres.
+HELD_OUT = Scenes(range(8))  # Training takes the seeds after these.
+
+
+def voxelized(points: Tensor) -> tuple[SparseTensor, Tensor]:
+    """The network's input, and each point's row. The only feature is 1, so shape alone tells the classes apart."""
+    x, rows = tapconv.voxelize(points, VOXEL_SIZE)
+    return x.with_features(torch.ones_like(x.features[:, :1])), rows
+
+
+def augmented(points: Tensor) -> Tensor:
+    """Turned about the vertical, scaled and jittered."""
+    angle = 2 * math.pi * torch.rand(()).item()
+    cos, sin = math.cos(angle), math.sin(angle)
+    turned = points @ points.new_tensor([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
+    return turned * torch.empty(()).uniform_(0.9, 1.1) + 0.005 * torch.randn_like(points)
+
+
+class TrainingSet(Dataset[tuple[SparseTensor, SparseTensor]]):
+    """Gives a scan's voxels and the most common label in each. `DataLoader` batches both by `tapconv.collate`."""
+
+    def __init__(self, scans: Dataset[Scan]) -> None:
+        self.scans = scans
+
+    def __getitem__(self, index: int) -> tuple[SparseTensor, SparseTensor]:
+        points, labels = self.scans[index]
+        x, rows = voxelized(augmented(points))
+        return x, functional.pool_points(labels[:, None], rows, x, reduce="mode")
 
 
 def block(in_channels: int, out_channels: int) -> nn.Sequential:
-    # Group norm sees one sample at a time, so the ranks need not share statistics.
     conv = nn.SubmanifoldConv3d(in_channels, out_channels, 3, bias=False)
-    return nn.Sequential(conv, nn.GroupNorm(4, out_channels), torch.nn.ReLU())
+    return nn.Sequential(conv, nn.BatchNorm(out_channels), torch.nn.ReLU())
 
 
 class Level(torch.nn.Module):
@@ -47,7 +76,7 @@ class UNet(torch.nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.layers = nn.Sequential(block(1, 16), Level(16, 32, 48), torch.nn.Linear(16, len(scenes.CLASSES)))
+        self.layers = nn.Sequential(block(1, 16), Level(16, 32, 48), torch.nn.Linear(16, len(CLASSES)))
 
     def forward(self, x: SparseTensor) -> Tensor:
         logits: Tensor = self.layers(x).features
@@ -56,29 +85,39 @@ class UNet(torch.nn.Module):
 
 def mean_loss(logits: Tensor, labels: Tensor) -> Tensor:
     """Weights every row of every rank alike, although the ranks have different numbers of rows, or none."""
-    rows = logits.new_tensor(len(labels))
+    rows = torch.full((), float(len(labels)), device=logits.device)
     if distributed.is_initialized():
         distributed.all_reduce(rows)
         rows /= distributed.get_world_size()  # DistributedDataParallel averages the ranks' gradients.
     return torch.nn.functional.cross_entropy(logits, labels, reduction="sum") / rows
 
 
-def train(network: torch.nn.Module, steps: int, batch_size: int, device: torch.device) -> None:
-    rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else (0, 1)
-    if ranks > 1:
+def train(
+    network: torch.nn.Module,
+    loader: DataLoader[tuple[SparseTensor, SparseTensor]],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> None:
+    if distributed.is_initialized():
         network = torch.nn.parallel.DistributedDataParallel(network)
     optimizer = torch.optim.AdamW(network.parameters())
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=0.01, total_steps=steps)
-    for step in range(steps):
-        first = len(HELD_OUT) + step * batch_size
-        x, labels = scenes.batch(range(first + rank, first + batch_size, ranks), device)
-        loss = mean_loss(network(x), labels)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, max_lr=0.01, total_steps=len(loader))
+    scaler = torch.amp.GradScaler(device.type, init_scale=1024, enabled=dtype is torch.float16)
+    for step, (x, labels) in enumerate(loader, 1):
+        with torch.autocast(device.type, dtype, enabled=dtype is not torch.float32):
+            logits = network(x.to(device, non_blocking=True))
+            loss = mean_loss(logits, labels.features[:, 0].to(device, non_blocking=True))
         optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
         schedule.step()
-        if rank == 0:
-            show_progress(step + 1, steps, loss.item())
+        if is_first_rank():
+            show_progress(step, len(loader), loss.item())
+
+
+def is_first_rank() -> bool:
+    return not distributed.is_initialized() or distributed.get_rank() == 0
 
 
 def show_progress(done: int, steps: int, loss: float) -> None:
@@ -92,31 +131,46 @@ def show_progress(done: int, steps: int, loss: float) -> None:
 
 
 @torch.no_grad()
-def evaluate(network: UNet, device: torch.device, picture: Path) -> None:
-    x, labels = scenes.batch(HELD_OUT, device)
-    predictions = network.eval()(x).argmax(dim=1)
-    accuracy, majority = (predictions == labels).float().mean(), labels.bincount().max() / len(labels)
-    print(f"Held-out accuracy {accuracy:.1%}, against {majority:.1%} for the commonest class")
+def predict(network: torch.nn.Module, points: Tensor) -> Tensor:
+    """Each point takes the label of its voxel."""
+    x, rows = voxelized(points)
+    logits: Tensor = network.eval()(x)
+    return logits.argmax(dim=1)[rows]
+
+
+def evaluate(network: torch.nn.Module, device: torch.device, picture: Path) -> None:
+    points, labels = zip(*(HELD_OUT[index] for index in range(len(HELD_OUT))), strict=True)
+    predictions = [predict(network, scan.to(device)).cpu() for scan in points]
+    truth = torch.cat(labels)
+    accuracy, majority = (torch.cat(predictions) == truth).float().mean(), truth.bincount().max() / len(truth)
+    print(f"Held-out accuracy on points {accuracy:.1%}, against {majority:.1%} for the commonest class")
     if importlib.util.find_spec("matplotlib") is None:
         print("No picture was drawn, because matplotlib is not installed.")
         return
     from examples.picture import draw
 
-    first = x.coords[:, 0] == 0
-    draw(x.coords[first, 1:], {"Truth": labels[first], "Prediction": predictions[first]}, picture)
-    print(f"The first held-out scene is drawn in {picture}")
+    draw(points[0], {"Truth": labels[0], "Prediction": predictions[0]}, picture)
+    print(f"The first held-out scan is drawn in {picture}")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("--steps", type=int, default=300, help="default: %(default)s")
-    add("--batch-size", type=int, default=4, help="scenes in a step, on all ranks together (default: %(default)s)")
+    add("--batch-size", type=int, default=4, help="scans in a step, on all ranks together (default: %(default)s)")
     add("--device", choices=["cuda", "cpu"], default="cuda" if torch.cuda.is_available() else "cpu")
+    add(
+        "--dtype",
+        choices=["float16", "bfloat16", "float32"],
+        help="of autocast (default: float16, or float32 on a CPU)",
+    )
+    add("--workers", type=int, default=2, help="processes that prepare scans (default: %(default)s)")
+    add("--eager", action="store_true", help="train without tapconv.compile")
     add("--picture", type=Path, default=Path("build/segmentation.png"), help="default: %(default)s")
     options = parser.parse_args(arguments)
-    if min(options.steps, options.batch_size) < 1:
-        parser.error("--steps and --batch-size must be positive")
+    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    if min(options.steps, options.batch_size) < 1 or options.batch_size % ranks:
+        parser.error(f"--steps and --batch-size must be positive, and the latter a multiple of the {ranks} ranks")
 
     device = torch.device(options.device)
     if device.type == "cuda":
@@ -125,9 +179,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
         distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
 
     torch.manual_seed(0)
-    network = UNet().to(device)
-    train(network, options.steps, options.batch_size, device)
-    if not distributed.is_initialized() or distributed.get_rank() == 0:
+    network: torch.nn.Module = UNet().to(device)
+    if distributed.is_initialized() and device.type == "cuda":  # DistributedDataParallel refuses it on a CPU.
+        network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
+
+    scans = Scenes(range(len(HELD_OUT), len(HELD_OUT) + options.steps * options.batch_size))
+    torch.manual_seed(1 + rank)  # Each rank augments in its own way.
+    loader = DataLoader(
+        TrainingSet(scans),
+        options.batch_size // ranks,
+        sampler=range(rank, len(scans), ranks),
+        num_workers=options.workers,
+        pin_memory=device.type == "cuda",
+    )
+    dtype = getattr(torch, options.dtype or ("float16" if device.type == "cuda" else "float32"))
+    # A compiled model shares its parameters, so this trains `network`.
+    train(network if options.eager else tapconv.compile(network), loader, device, dtype)
+    if is_first_rank():
         evaluate(network, device, options.picture)
     if distributed.is_initialized():
         distributed.destroy_process_group()

@@ -7,15 +7,15 @@ import pytest
 import torch
 from torch import distributed
 
+import tapconv
 from examples import scenes, segmentation
-
-CPU = torch.device("cpu")
 
 
 def test_the_example_learns_and_draws(device, tmp_path, capsys):
     pytest.importorskip("matplotlib")
     picture = tmp_path / "new" / "scene.png"
-    segmentation.main(["--steps", "60", "--batch-size", "2", "--device", device, "--picture", str(picture)])
+    options = ["--steps", "60", "--batch-size", "2", "--workers", "0", "--device", device, "--picture", str(picture)]
+    segmentation.main(options + ["--eager"] * (torch.__version__ < "2.11"))
     output, progress = capsys.readouterr()
     accuracy, majority = map(float, re.findall(r"([\d.]+)%", output))
     assert accuracy > majority + 25
@@ -25,10 +25,12 @@ def test_the_example_learns_and_draws(device, tmp_path, capsys):
 
 def gradients(seeds, wrap=lambda network: network):
     torch.manual_seed(0)
-    network = segmentation.UNet().double()
-    x, labels = scenes.batch(seeds, CPU)
+    network = segmentation.UNet().double().eval()  # In training, a batch norm sees only its own rank.
+    scans = [scenes.Scenes(range(3))[seed] for seed in seeds] or [(torch.empty(0, 3), torch.empty(0, dtype=torch.long))]
+    x, rows = segmentation.voxelized([points for points, _ in scans])
+    labels = tapconv.functional.pool_points(torch.cat([labels for _, labels in scans])[:, None], rows, x, "mode")
     wrapped = wrap(network)
-    segmentation.mean_loss(wrapped(x.to(torch.float64)), labels).backward()
+    segmentation.mean_loss(wrapped(x.to(torch.float64)), labels.features[:, 0]).backward()
     return {name: parameter.grad for name, parameter in network.named_parameters()}
 
 
