@@ -30,17 +30,18 @@ class BatchNorm(torch.nn.BatchNorm1d, SparseModule):
                 return x.with_features(super().forward(torch.nn.functional.pad(x.features, (0, 0, 0, 2)))[:-2])
             torch._check(x.features.shape[0] > 1, lambda: "a compiled batch norm needs two rows or more to train")
             return x.with_features(super().forward(x.features))
-        return _normalized(self, x)
+        return SparseTensor._on(x._sites, normalize_rows(self, x._features))
 
 
-def _normalized(layer: torch.nn.BatchNorm1d | torch.nn.SyncBatchNorm, x: SparseTensor) -> SparseTensor:
+def normalize_rows(layer: torch.nn.BatchNorm1d | torch.nn.SyncBatchNorm, features: Tensor) -> Tensor:
+    """What PyTorch's layer does to `[N, C]` in an eager call, by tapconv's kernels."""
     mean, variance, training = layer.running_mean, layer.running_var, layer.training
     if training and not layer.track_running_stats:
         mean = variance = None
     batches = layer.num_batches_tracked if training and layer.track_running_stats else None
     momentum = layer.momentum or (None if layer.momentum is None and batches is not None else 0.0)
     norm = _Options(mean, variance, batches, training or mean is None, momentum, layer.eps)
-    return SparseTensor._on(x._sites, batch_norm(x._features, layer.weight, layer.bias, None, norm, NO_EPILOGUE))
+    return batch_norm(features, layer.weight, layer.bias, None, norm, NO_EPILOGUE)
 
 
 class SyncBatchNorm(torch.nn.SyncBatchNorm, SparseModule):
@@ -50,7 +51,7 @@ class SyncBatchNorm(torch.nn.SyncBatchNorm, SparseModule):
         require_sparse(x)
         if is_tracing() or (self.training and distributed.is_available() and distributed.is_initialized()):
             return x.with_features(super().forward(x.features))
-        return _normalized(self, x)
+        return SparseTensor._on(x._sites, normalize_rows(self, x._features))
 
     @classmethod
     def convert_sync_batchnorm(cls, module: torch.nn.Module, process_group: Any = None) -> torch.nn.Module:

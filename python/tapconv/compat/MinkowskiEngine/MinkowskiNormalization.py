@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from tapconv import functional
+from tapconv.compat._norm import RowBatchNorm
 from tapconv.compat.MinkowskiEngine.MinkowskiCommon import MinkowskiModuleBase
 from tapconv.compat.MinkowskiEngine.MinkowskiSparseTensor import SparseTensor
 from tapconv.compat.MinkowskiEngine.MinkowskiTensor import AnyTensor, require_input
@@ -24,7 +25,7 @@ class MinkowskiBatchNorm(MinkowskiModuleBase):
         track_running_stats: bool = True,
     ) -> None:
         super().__init__()
-        self.bn = torch.nn.BatchNorm1d(num_features, eps, momentum, affine, track_running_stats)
+        self.bn = RowBatchNorm(num_features, eps, momentum, affine, track_running_stats)
 
     def forward(self, input: AnyTensor) -> AnyTensor:
         require_input(input)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tapconv import functional, nn
+from tapconv.compat._norm import RowBatchNorm
 from tapconv.compat._torchsparse.tensor import AnySparse, SparseTensorBase, require_input
 from tapconv.nn._hooks import FeatureHooks
 
@@ -58,7 +59,7 @@ class SiLU(_OnFeatures, torch.nn.SiLU):
     pass
 
 
-class BatchNorm(_OnFeatures, torch.nn.BatchNorm1d):
+class BatchNorm(_OnFeatures, RowBatchNorm):
     pass
 
 

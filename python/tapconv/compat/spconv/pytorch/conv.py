@@ -112,7 +112,7 @@ class SparseConvolution(Windowed):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         refuse_foreign_state(state)
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def _load_weight_different_layout(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         """The hook on loading that a layer names if spconv pickled it."""
