@@ -21,6 +21,7 @@ from examples.scenes import CLASSES, Scan, Scenes
 from tapconv import SparseTensor, functional, nn
 
 VOXEL_SIZE = 0.1  # In metres.
+GRID = 512, 512, 128  # In voxels, for the exported network.
 HELD_OUT = Scenes(range(8))  # Training takes the seeds after these.
 
 
@@ -153,6 +154,15 @@ def evaluate(network: torch.nn.Module, device: torch.device, picture: Path) -> N
     print(f"The first held-out scan is drawn in {picture}")
 
 
+def export(network: torch.nn.Module, device: torch.device, path: Path) -> None:
+    """A network file has a fixed grid, and room for a stated number of sites."""
+    x, _ = voxelized(HELD_OUT[0][0].to(device))
+    network.eval()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tapconv.export(lambda *scan: network(SparseTensor(*scan, GRID, 1)), (x.features, x.coords), path, 100_000)
+    print(f"The network is exported to {path}")
+
+
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
@@ -167,6 +177,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--workers", type=int, default=2, help="processes that prepare scans (default: %(default)s)")
     add("--eager", action="store_true", help="train without tapconv.compile")
     add("--picture", type=Path, default=Path("build/segmentation.png"), help="default: %(default)s")
+    add("--network", type=Path, default=Path("build/segmentation.tap"), help="default: %(default)s")
     options = parser.parse_args(arguments)
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     if min(options.steps, options.batch_size) < 1 or options.batch_size % ranks:
@@ -197,6 +208,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     train(network if options.eager else tapconv.compile(network), loader, device, dtype)
     if is_first_rank():
         evaluate(network, device, options.picture)
+        export(network, device, options.network)
     if distributed.is_initialized():
         distributed.destroy_process_group()
 

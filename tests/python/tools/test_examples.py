@@ -11,16 +11,21 @@ import tapconv
 from examples import scenes, segmentation
 
 
-def test_the_example_learns_and_draws(device, tmp_path, capsys):
+def test_the_example_learns_draws_and_exports(device, tmp_path, capsys):
     pytest.importorskip("matplotlib")
     picture = tmp_path / "new" / "scene.png"
     options = ["--steps", "60", "--batch-size", "2", "--workers", "0", "--device", device, "--picture", str(picture)]
+    options += ["--network", str(tmp_path / "net.tap")]
     segmentation.main(options + ["--eager"] * (torch.__version__ < "2.11"))
     output, progress = capsys.readouterr()
     accuracy, majority = map(float, re.findall(r"([\d.]+)%", output))
     assert accuracy > majority + 25
     assert "step 60/60" in progress
     assert picture.read_bytes().startswith(b"\x89PNG")
+    points, labels = segmentation.HELD_OUT[1]
+    x, rows = segmentation.voxelized(points.to(device))
+    logits = tapconv.load(tmp_path / "net.tap", device)(x.features, x.coords)
+    assert 100 * (logits.argmax(1)[rows].cpu() == labels).float().mean() > majority + 20
 
 
 def gradients(seeds, wrap=lambda network: network):
