@@ -12,6 +12,10 @@ from torch.nn import Module
 from tapconv._tracing import is_watched
 
 _Model = TypeVar("_Model", bound=Module)
+_GLOBAL_HOOKS = [
+    getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
 _MODES = {
     (True, True): "Training",
     (True, False): "Training mode without gradients",
@@ -70,7 +74,7 @@ class _Compiled:
 
 def _is_observed() -> bool:
     """PyTorch's tracers, transforms and global hooks see the model as it is."""
-    return is_watched() or forward_ad._current_level >= 0 or bool(torch.nn.modules.module._has_any_global_hook())
+    return is_watched() or forward_ad._current_level >= 0 or any(_GLOBAL_HOOKS)
 
 
 def _compiled_class(original: type[Module]) -> type[Any]:

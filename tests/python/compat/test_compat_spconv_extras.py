@@ -42,9 +42,14 @@ def test_a_pickled_layer_loads_weights_and_convolves(device):
     assert_equal(layer(x).features, lattice.convolved(x.features, table, matrices, trained.bias))
 
 
+def test_a_pickled_layer_keeps_its_fused_activation():
+    layer, x = with_integers(spconv.SubMConv3d(3, 4, 3), "cpu"), make_tensor("cpu")
+    plain = layer(x).features
+    assert plain.min() < 0
+    assert_equal(reloaded(as_pickled_by_spconv(layer, activation=1))(x).features, plain.relu())
+
+
 def test_pickles_that_would_compute_something_else_are_refused():
-    with pytest.raises(NotImplementedError, match="fused activations"):
-        reloaded(as_pickled_by_spconv(spconv.SubMConv3d(3, 4, 3), activation=1))
     old = spconv.SubMConv3d(3, 4, 3, algo=spconv.ConvAlgo.Native)
     del old.record_voxel_count
     with pytest.raises(NotImplementedError, match=r"spconv2\.1_native"):

@@ -256,9 +256,11 @@ def test_hooks_fire_whenever_they_were_added():
     hook.remove()
     compiled(*scan)
     assert len(seen) == 1
-    with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module)):
+    with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module), with_kwargs=True):
         compiled(*scan)
     assert compiled.block.bn1 in seen[1:]
+    output = compiled(*scan)
+    assert "ConvBlock" in names_in(output.grad_fn)
 
 
 def test_parameters_may_be_thawed_and_cast_between_calls():

@@ -16,7 +16,7 @@ from tapconv.compat._indexed import inverse_conv, strided_conv, submanifold_conv
 from tapconv.compat.cumm.tensorview import gemm
 from tapconv.compat.spconv import constants
 from tapconv.compat.spconv.core import ConvAlgo
-from tapconv.compat.spconv.pytorch._pickled import refuse_foreign_state
+from tapconv.compat.spconv.pytorch._pickled import adopted
 from tapconv.compat.spconv.pytorch._windowed import PerAxis, Windowed, _default_voxel_count
 from tapconv.compat.spconv.pytorch.core import SparseConvTensor
 from tapconv.compat.spconv.pytorch.ops import get_deconv_output_size
@@ -111,8 +111,7 @@ class SparseConvolution(Windowed):
         self._register_load_state_dict_pre_hook(_convert_saved_layout, with_module=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        refuse_foreign_state(state)
-        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        super().__setstate__(adopted(state))  # type: ignore[no-untyped-call]
 
     def _load_weight_different_layout(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
         """The hook on loading that a layer names if spconv pickled it."""
