@@ -159,7 +159,7 @@ def export(network: torch.nn.Module, device: torch.device, path: Path) -> None:
     x, _ = voxelized(HELD_OUT[0][0].to(device))
     network.eval()
     path.parent.mkdir(parents=True, exist_ok=True)
-    tapconv.export(lambda *scan: network(SparseTensor(*scan, GRID, 1)), (x.features, x.coords), path, 100_000)
+    tapconv.export(lambda f, c: network(SparseTensor(f, c, GRID, 1)), (x.features, x.coords), path, 100_000)
     print(f"The network is exported to {path}")
 
 
