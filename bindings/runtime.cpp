@@ -20,7 +20,8 @@ bool have_referents(const nb::list& containers, const nb::list& referents) {
   } walk{referents.ptr(), static_cast<Py_ssize_t>(referents.size())};
   const auto differs = [](PyObject* referent, void* state) -> int {
     Walk& at = *static_cast<Walk*>(state);
-    return static_cast<int>(at.next == at.size || PyList_GetItem(at.expected, at.next++) != referent);
+    if (at.next == at.size) return 1;
+    return static_cast<int>(PyList_GetItem(at.expected, at.next++) != referent);
   };
   for (const nb::handle container : containers) {
     const auto traverse = reinterpret_cast<traverseproc>(PyType_GetSlot(Py_TYPE(container.ptr()), Py_tp_traverse));

@@ -34,10 +34,11 @@ void check_summable(Arguments arguments, const Shape& shape, const Argument& inp
 
 void check_all_apart(Arguments results, Arguments operands) {
   for (const OptionalArgument& result : results) {
+    if (!result.view) continue;
+    const Argument written{result.name, *result.view};
     for (const Arguments others : {results, operands}) {
       for (const OptionalArgument& other : others) {
-        if (&other == &result || !result.view || !other.view) continue;
-        detail::check_apart({result.name, *result.view}, {other.name, *other.view});
+        if (&other != &result && other.view) detail::check_apart(written, {other.name, *other.view});
       }
     }
   }

@@ -285,8 +285,9 @@ void run_fold_batch_norms(const Context& context, Device device, const detail::F
   norm::Foldings foldings{};
   int count = 0;
   for (const auto& [norm, input_bias, result] : job.norms) {
-    foldings[count++] = {AnyArray(norm.running->mean),
-                         AnyArray(norm.running->variance),
+    const RunningStatistics running = norm.running.value_or(RunningStatistics{});  // Validation has required them.
+    foldings[count++] = {AnyArray(running.mean),
+                         AnyArray(running.variance),
                          AnyArray(norm.affine.weight),
                          AnyArray(norm.affine.bias),
                          AnyArray(input_bias),
