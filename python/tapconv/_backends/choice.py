@@ -9,17 +9,23 @@ from collections.abc import Iterator
 import torch
 
 from tapconv import _core, _settings
+from tapconv._backends.metal import launch
 
 
 class Choice(dict[str, bool]):
-    """Whether each operation, by its C++ name, is native on one device. The others fall back to PyTorch."""
+    """Whether the compiled library runs each operation, by its C++ name, on one device.
+
+    The others run in Python: on Metal kernels where the device and the operation have them, and else in PyTorch.
+    """
 
     def __init__(self, device_type: str, name: str) -> None:
         self.device_type = device_type
         self.name = name
+        self.metal = name == "native" and device_type == launch.DEVICE_TYPE
 
     def __missing__(self, operation: str) -> bool:
-        return self.setdefault(operation, self.name == "native" and _core.supports(self.device_type, operation))
+        compiled = self.name == "native" and not self.metal
+        return self.setdefault(operation, compiled and _core.supports(self.device_type, operation))
 
 
 _chosen: dict[torch.device, Choice] = {}
@@ -33,7 +39,7 @@ def set_conv_backend(name: str | None) -> None:
     """Chooses what carries out every operation but attention, from now on and on all devices.
 
     Args:
-        name: `native`, the compiled library; `pytorch`, plain PyTorch operations; or `auto`, the first where it works
+        name: `native`, tapconv's own kernels; `pytorch`, plain PyTorch operations; or `auto`, the first where it works
             and the second elsewhere. With None, `SPARSE_CONV_BACKEND` decides again.
     """
     _settings.conv_backend.set(name)
@@ -59,6 +65,16 @@ def is_capturing(device: torch.device) -> bool:
         return False
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
+
+
+@contextlib.contextmanager
+def out_of_sight() -> Iterator[None]:
+    """For a probe, which must not meet the caller's default device, modes or function transforms.
+
+    A new thread would be free of them too, but Python may refuse to start one once the main thread has ended.
+    """
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        yield
 
 
 def _choose(device: torch.device) -> Choice:
@@ -89,22 +105,19 @@ def _choose(device: torch.device) -> Choice:
 
 
 def _known_fault(device: torch.device) -> str | None:
+    if device.type == launch.DEVICE_TYPE:
+        return None if hasattr(torch.mps, "compile_shader") else "the Metal kernels need PyTorch 2.7 or later"
     if device.type not in ("cpu", "cuda") or (device.type == "cuda" and torch.version.hip):
-        return "the native one serves only CPUs and NVIDIA GPUs"
+        return "the native one serves only CPUs and NVIDIA's and Apple's GPUs"
     if device.type == "cuda" and not _core.cuda_architectures():
         return "this build was made without nvcc; reinstall it with nvcc on the PATH"
     return None
 
 
 def _probe(device: torch.device) -> str | None:
-    # The probe must not meet the caller's default device, modes or function transforms. A new thread would be free of
-    # them too, but Python may refuse to start one once the main thread has ended.
-    with (
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableTorchDispatch(),
-        torch._C._DisableFuncTorch(),
-        _allowing_waits(device),
-    ):
+    if device.type == launch.DEVICE_TYPE:  # Its guard tries each kernel on that kernel's first use.
+        return None
+    with out_of_sight(), _allowing_waits(device):
         return _try_convolution(device)
 
 

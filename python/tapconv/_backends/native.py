@@ -39,6 +39,10 @@ def kernel_names(device: torch.device | str) -> list[str]:
     raise ValueError(f"device must be the CPU or a CUDA device, not {device}")
 
 
+def forced_splits() -> int:
+    return _forced[1]
+
+
 def matmul_options(dtype: torch.dtype) -> tuple[bool, str, int]:
     """Whether TF32 is allowed, the kernel and the splits. Sparse layers follow PyTorch's switch for products too."""
     kernel, splits = _forced

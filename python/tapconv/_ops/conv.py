@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tapconv import _core
+from tapconv._backends.metal import operations as metal
 from tapconv._backends.native import matmul_options
 from tapconv._backends.pytorch.sums import add_rows, sum_dtype, widened, without_autocast
 from tapconv._ops.conv_derivatives import Gradients, GradSpecs, differentiate
@@ -98,6 +99,8 @@ def _(output_grad: Tensor, input: Any, weight: Any, layer: Layer, specs: GradSpe
     return _flops(layer.map, specs.weight_grad_shape, output_grad) * ((input is not None) + (weight is not None))
 
 
+conv.metal(metal.conv)
+conv_grads.metal(metal.conv_grads)
 differentiate(conv, conv_grads)
 
 

@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tapconv import _core
 from tapconv._backends.choice import choice_for
+from tapconv._backends.metal import operations as metal
 from tapconv._backends.pytorch.pairs import PairMap, pair_map
 from tapconv._grid import Geometry, Pairing
 from tapconv._ops.cache import cache_of, unchanged
@@ -47,7 +48,9 @@ class _MapOperation(Operation[_P, Map]):
         """A map is read by the back end that built it, which must therefore have its readers too."""
         choice = choice_for(unchanged(arguments[0]).device)
         native = choice[self._native_name] and choice["conv_grads"] and (not arguments[-1] or choice["reduce_grad"])
-        return self._native(*arguments) if native else self._pytorch(self.check(*arguments), *arguments)
+        if native:
+            return self._native(*arguments)
+        return self._run_in_python(arguments[0].device, self.check(*arguments), *arguments)
 
 
 class _SubmanifoldMap(_MapOperation[_P]):
@@ -112,6 +115,11 @@ def _(meta: _core.Map, coords: Tensor, grid: Axes, kernel: tuple[int, ...], dila
     return map
 
 
+@submanifold_map.metal
+def _(meta: _core.Map, coords: Tensor, grid: Axes, kernel: Axes, dilation: Axes, channelwise: bool) -> Map | None:
+    return None if channelwise else metal.submanifold_map(meta, coords, grid, kernel, dilation)
+
+
 def _strided(shapes: Callable[_P, Map]) -> Operation[_P, Map]:
     return _StridedMap(shapes, native_name="conv_map")
 
@@ -130,6 +138,13 @@ def _(coords: Tensor, output_coords: Tensor, pairing: Pairing, reversible: bool,
 @strided_map.pytorch
 def _(meta: _core.Map, coords: Tensor, output_coords: Tensor, pairing: Pairing, *_: bool) -> Map:
     return pair_map(meta, *_sides(coords, output_coords, pairing))
+
+
+@strided_map.metal
+def _(
+    meta: _core.Map, coords: Tensor, output_coords: Tensor, pairing: Pairing, _: bool, channelwise: bool
+) -> Map | None:
+    return None if channelwise else metal.strided_map(meta, *_sides(coords, output_coords, pairing))
 
 
 def _sides(inputs: Tensor, outputs: Tensor, pairing: Pairing) -> tuple[Tensor, Axes, Tensor, Axes, Geometry]:

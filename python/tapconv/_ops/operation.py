@@ -63,6 +63,7 @@ class Operation(Generic[_P, _R]):
         self._operands = slice(self._first, None if self._schema.variadic else self._schema.tensors[-1] + 1)
         self._function: Any = _transformable_function(self)
         self.record: Any = None  # As `run`, but through autograd. None without a derivative.
+        self._metal: Callable[..., Any] | None = None
         OPERATIONS[self.name] = self
 
         unsafe = None if capturable else getattr(torch.Tag, "cudagraph_unsafe", None)
@@ -80,6 +81,11 @@ class Operation(Generic[_P, _R]):
     def pytorch(self, function: _F) -> _F:
         """The fallback. Its arguments have been checked."""
         self._pytorch = function
+        return function
+
+    def metal(self, function: _F) -> _F:
+        """On Apple's GPUs. It takes the fallback's arguments, and returns None to leave a call to the fallback."""
+        self._metal = function
         return function
 
     def derivative(self, setup_context: Callable[..., None], backward: Callable[..., Sequence[Any]]) -> None:
@@ -130,15 +136,19 @@ class Operation(Generic[_P, _R]):
         if map is not NO_MAP and type(map) is MapNode and map.handle is not None:
             return self._call_operator(arguments)  # The forward pass ran under a mode that has ended since.
         device = arguments[self._first].device
-        if type(map) is PairMap or not choice_for(device)[self._native_name]:
+        if isinstance(map, PairMap) or not choice_for(device)[self._native_name]:
             self.check(*arguments)
-            return self._pytorch(*arguments)
+            return self._run_in_python(device, *arguments)
         results = self._native(*arguments)
         return self.shapes(*arguments) if self._creates_sites and device.type == "meta" else results  # type: ignore[call-arg]
 
     def arguments_from(self, values: Sequence[Any]) -> list[Any]:
         """The operation's arguments, from those of its operator."""
         return self._schema.unflatten(values)
+
+    def _run_in_python(self, device: torch.device, *arguments: Any) -> Any:
+        results = self._metal(*arguments) if self._metal and choice_for(device).metal else None
+        return self._pytorch(*arguments) if results is None else results
 
     def _call_watched(self, arguments: Sequence[Any]) -> Any:
         if is_dynamo_compiling():

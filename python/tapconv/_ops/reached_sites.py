@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tapconv import _core, _grid
 from tapconv._backends.choice import choice_for
+from tapconv._backends.metal import operations as metal
 from tapconv._backends.pytorch.cells import cells_of, coords_of, indices_of, sample_limit
 from tapconv._backends.pytorch.reach import most_reads, reads_of
 from tapconv._grid import Geometry
@@ -44,6 +45,11 @@ def _(coords: Tensor, grid: Axes, geometry: Geometry, batch_size: int | None) ->
     rows = indices_of(cells_of(coords, grid, samples) >= 0)
     reached = [_distinct(reads.cells) for reads in reads_of(coords, rows, output_grid, geometry.reversed())]
     return coords_of(_distinct(torch.cat(reached)), output_grid)
+
+
+@reached_sites.metal
+def _(coords: Tensor, grid: Axes, geometry: Geometry, batch_size: int | None) -> Tensor | None:
+    return metal.reached_sites(coords, grid, _output_grid(grid, geometry), geometry, batch_size)
 
 
 def reached_levels(

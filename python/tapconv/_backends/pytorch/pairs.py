@@ -13,7 +13,7 @@ from tapconv._backends.pytorch.reach import most_reads, reads_of
 from tapconv._grid import Geometry
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False, repr=False)
 class PairMap:
     """It can be read in both directions, by every operation."""
 

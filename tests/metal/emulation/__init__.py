@@ -1,0 +1,1 @@
+"""Runs Metal kernels, unchanged, on the CPU and under a sanitizer."""
