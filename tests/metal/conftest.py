@@ -8,36 +8,41 @@ pytest.register_assert_rewrite("problems")
 import tapconv  # noqa: E402
 from emulation.compiler import SANITIZERS  # noqa: E402
 from emulation.emulator import Emulator  # noqa: E402
-from metal_support import DEVICE, forget_kernels  # noqa: E402
+from metal_support import DEVICE, EMULATED, forget_kernels  # noqa: E402
+from tapconv import _settings  # noqa: E402
 from tapconv._backends.metal import launch  # noqa: E402
 from tapconv._ops.conv import conv, conv_grads  # noqa: E402
 
 
 def pytest_addoption(parser):
     parser.addoption("--sanitizer", choices=SANITIZERS, default="address", help="what watches the emulated kernels")
-    parser.addoption("--cases", type=int, default=40, help="how many random layers to try")
     parser.addoption("--all", action="store_true", help="also run the tests that are marked `long`")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "long: runs only with --all")
+    config.addinivalue_line("markers", "under(sanitizer): in emulation, runs with only that one")
     torch.set_num_threads(1)
 
 
 def pytest_report_header(config):
-    return f"Metal on {DEVICE}" + (f", emulated under the {config.getoption('sanitizer')} sanitizer" * (DEVICE == "cpu"))
+    return f"Metal: emulated, under the {config.getoption('sanitizer')} sanitizer" if EMULATED else "Metal: on the GPU"
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("all"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
-        items[:] = [item for item in items if not item.get_closest_marker("long")]
+    def is_wanted(item):
+        if EMULATED and (under := item.get_closest_marker("under")) and under.args[0] != config.getoption("sanitizer"):
+            return False
+        return config.getoption("all") or not item.get_closest_marker("long")
+
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def emulator(request):
     """None on a Mac."""
-    if DEVICE != "cpu":
+    if not EMULATED:
         yield None
         return
     emulator = Emulator(request.config.getoption("sanitizer"))
@@ -55,20 +60,21 @@ def device():
 
 
 @pytest.fixture(autouse=True)
-def no_silent_fallback(monkeypatch):
-    """A test would pass on the fallback too. So a failed trial raises, and so does a layer that misses the kernels."""
+def _no_silent_fallback(monkeypatch):
+    """The fallback would pass these tests too. So a failed trial raises, and so does a layer that misses the kernels."""
 
-    def refusing(fallback, layer_index):
+    def watch(operation, place_of_layer):
         def run(*arguments):
-            features, layer = arguments[0], arguments[layer_index]
-            is_depthwise = layer.groups == features.shape[1] > 1
-            assert is_depthwise or features.dtype is torch.float64 or tapconv._settings.conv_backend.get() != "native"
+            features, layer = arguments[0], arguments[place_of_layer]
+            has_no_kernel = layer.groups == features.shape[1] > 1 or features.dtype is torch.float64
+            assert has_no_kernel or _settings.conv_backend.get() != "native", f"{operation.name} fell back"
             return fallback(*arguments)
 
-        return run
+        fallback = operation._pytorch
+        monkeypatch.setattr(operation, "_pytorch", run)
 
-    monkeypatch.setattr(conv, "_pytorch", refusing(conv._pytorch, 4))
-    monkeypatch.setattr(conv_grads, "_pytorch", refusing(conv_grads._pytorch, 3))
+    watch(conv, 4)
+    watch(conv_grads, 3)
     tapconv.set_conv_backend("native")
     torch.manual_seed(0)
     yield
@@ -77,5 +83,5 @@ def no_silent_fallback(monkeypatch):
 
 @pytest.fixture
 def first_use(monkeypatch):
-    """As in a new process: nothing has been compiled or tried. What was is back after the test."""
+    """As in a new process, nothing has been compiled or tried. What had been is back after the test."""
     forget_kernels(monkeypatch)

@@ -23,6 +23,7 @@ def show() -> None:
     }
     gpus = {f"GPU {index}": _describe_gpu(index) for index in range(torch.cuda.device_count())}
     facts |= gpus or {"GPU": "none that PyTorch can use"}
+    facts["Metal"] = "kernels for Apple GPUs that have been run only in emulation; each is checked on its first use"
     devices = ["cpu", *(f"cuda:{index}" for index in range(len(gpus))), *["mps"] * torch.backends.mps.is_available()]
     facts |= {f"Back end, {device}": _describe_backend(device) for device in devices}
     facts["Attention"] = _settings.attn_backend.get()

@@ -146,7 +146,7 @@ def test_first_use_among_fake_tensors():
 
 @pytest.mark.parametrize(
     ("device", "hip", "reason"),
-    [("mps:0", None, "only CPUs and NVIDIA"), ("cuda:0", "6.2", "only CPUs and NVIDIA"), ("cuda:0", None, "nvcc")],
+    [("xpu:0", None, "only CPUs and NVIDIA"), ("cuda:0", "6.2", "only CPUs and NVIDIA"), ("cuda:0", None, "nvcc")],
 )
 def test_devices_that_the_build_does_not_serve_are_not_touched(device, hip, reason, monkeypatch):
     monkeypatch.setattr(torch.version, "hip", hip)

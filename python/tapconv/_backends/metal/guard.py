@@ -38,7 +38,9 @@ def admits(subject: str, device: torch.device, dtype: torch.dtype | None = None)
     if (fault := _faults[name]) is None:
         return True
     if _settings.conv_backend.get() == "native":
-        raise RuntimeError(f"tapconv's native back end was asked for, but it does not work for {name} on {device}: {fault}")
+        raise RuntimeError(
+            f"tapconv's native back end was asked for, but it does not work for {name} on {device}: {fault}"
+        )
     if name not in _warned:
         _warned.add(name)
         warnings.warn(f"tapconv falls back to its pytorch back end for {name} on {device}: {fault}", stacklevel=2)

@@ -17,7 +17,8 @@ kernel void list_reached_cells(device long* cells,  // [inputs.rows, most]
     const Site reached = source_of(site, tap, stencil);
     if (!is_inside(reached, outputs)) continue;
     long cell = reached.sample;
-    TAPCONV_UNROLL for (int axis = 0; axis < kAxes; ++axis) cell = cell * outputs.extents[axis] + reached.position[axis];
+    TAPCONV_UNROLL for (int axis = 0; axis < kAxes; ++axis) cell =
+        cell * outputs.extents[axis] + reached.position[axis];
     cells[row * most + count++] = cell;
   }
   while (count < most) cells[row * most + count++] = -1;
