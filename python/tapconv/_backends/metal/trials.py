@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from tapconv import _core
+from tapconv import _core, _grid
 from tapconv._backends.metal import conv, sites
 from tapconv._backends.metal.geometry import Sites
 from tapconv._backends.metal.maps import SLAB, TableMap
@@ -29,7 +29,7 @@ _WALKS = conv.Options(_GROUPS, "implicit", 1), conv.Options(_GROUPS, "masked_spl
 def try_sites(device: torch.device) -> None:
     coords = _coords(repeats=True)
     for geometry in _STRIDED, _STRIDED._replace(stride=(1, 2), transposed=True):
-        expected, grid = _core.reached_sites(coords, _GRID, geometry, 2)
+        expected, grid = _reached_sites(coords, geometry)
         _compare("the list of sites", sites.reached_sites(Sites(coords.to(device), _GRID, 2), grid, geometry), expected)
 
 
@@ -79,6 +79,12 @@ def _coords(repeats: bool) -> Tensor:
     return torch.stack([cells // 63, _GRID[0] - 1 - cells // 7 % 9, _GRID[1] - 1 - cells % 7], dim=1).int()
 
 
+def _reached_sites(coords: Tensor, geometry: Geometry) -> tuple[Tensor, tuple[int, ...]]:
+    """The CPU's, and their grid."""
+    (reached,) = _core.reached_levels(coords, [(_GRID, geometry)], 2, False)
+    return reached, _grid.reached(_grid.from_zero(_GRID), geometry).shape
+
+
 def _maps(device: torch.device, submanifold: Geometry) -> Iterator[tuple[TableMap, _core.Map, tuple[int, ...]]]:
     """Ours, the CPU's and their kernel: a submanifold without and with repeats, and a strided map."""
     for repeats in False, True:
@@ -86,7 +92,7 @@ def _maps(device: torch.device, submanifold: Geometry) -> Iterator[tuple[TableMa
         inputs = Sites(coords.to(device), _GRID, 2)
         theirs = _core.submanifold_map(coords, _GRID, submanifold.kernel, submanifold.dilation, False)
         yield TableMap(theirs, inputs, None, submanifold), theirs, submanifold.kernel
-    output_coords, grid = _core.reached_sites(coords, _GRID, _STRIDED, 2)
+    output_coords, grid = _reached_sites(coords, _STRIDED)
     theirs = _core.conv_map(coords, _GRID, output_coords, grid, _STRIDED, True, False)
     yield TableMap(theirs, inputs, Sites(output_coords.to(device), grid, 2), _STRIDED), theirs, _STRIDED.kernel
 
