@@ -1,7 +1,9 @@
 cmake_minimum_required(VERSION 3.24)
+set(CMAKE_OSX_DEPLOYMENT_TARGET 14.0 CACHE STRING "The oldest macOS")  # Its Metal is the first with bfloat.
 project(tapconv VERSION 0.1.0 LANGUAGES CXX)
 
 set(TAPCONV_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO (where nvcc exists)")
+set(TAPCONV_CUDA_ARCHITECTURES "80,90a,100,120" CACHE STRING "The GPUs that get machine code")
 option(TAPCONV_PYTHON "Build the Python module" OFF)
 option(TAPCONV_TESTS "Build the C++ tests" OFF)
 
@@ -16,26 +18,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 
-if(TAPCONV_CUDA STREQUAL "AUTO")
-  include(CheckLanguage)
-  check_language(CUDA)
-  if(CMAKE_CUDA_COMPILER)
-    set(TAPCONV_CUDA ON)
-  else()
-    set(TAPCONV_CUDA OFF)
-    message(WARNING "No working nvcc was found, so tapconv is built for the CPU alone.")
-  endif()
-endif()
-if(TAPCONV_CUDA)
-  # Each target names its own architectures.
-  set(CMAKE_CUDA_ARCHITECTURES OFF)
-  enable_language(CUDA)
-  if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Debian 12's does not know that nvcc speaks C++20.
-    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
-    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
-    list(APPEND CMAKE_CUDA_COMPILE_FEATURES cuda_std_20)
-  endif()
-endif()
+include(cmake/find_nvcc.cmake)
 
 add_library(tapconv STATIC)
 add_library(tapconv::tapconv ALIAS tapconv)

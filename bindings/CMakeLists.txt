@@ -4,8 +4,13 @@ execute_process(
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
 
+# On the stable ABI of Python 3.10, nanobind's own code comes from the package nanobind-backend.
+if(SKBUILD_SABI_VERSION)
+  set(stable_abi BACKEND_MODULE nanobind_backend)
+endif()
+
 # NOMINSIZE: small layers are bound by the time spent here.
-nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS
+nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${stable_abi}
   context.cpp module.cpp pytorch.cpp tensor.cpp
   conv.cpp curves.cpp dense.cpp dense_conv.cpp lookup.cpp network.cpp norm.cpp reduce.cpp runtime.cpp
   sites.cpp tiled_matmul.cpp voxelize.cpp)

@@ -11,10 +11,29 @@ target_sources(tapconv PRIVATE
   support/signal.cpp ${sm80_sources})
 target_link_libraries(tapconv PRIVATE CUDA::cudart_static)
 
-# Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for later chips. The wgmma pipeline is for
-# Hopper alone. `cuda_architectures` in backend.cpp reports these.
+# Hopper always gets its own code, because the planner counts on wgmma there. All other GPUs run the PTX for Ampere:
+# as machine code if they are among the chosen, and otherwise once the driver has compiled it.
 set(hopper -gencode=arch=compute_90a,code=sm_90a)
-set(others -gencode=arch=compute_80,code=sm_80 -gencode=arch=compute_80,code=compute_80)
+set(others -gencode=arch=compute_80,code=compute_80)
+set(built sm_90a)
+execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known COMMAND_ERROR_IS_FATAL ANY)
+string(REPLACE "," ";" chosen "${TAPCONV_CUDA_ARCHITECTURES}")
+list(REMOVE_DUPLICATES chosen)
+list(REMOVE_ITEM chosen 90 90a)
+foreach(number IN LISTS chosen)
+  if(NOT number MATCHES "^[0-9]+$" OR number LESS 80)
+    message(FATAL_ERROR "TAPCONV_CUDA_ARCHITECTURES takes numbers from 80 on, as in 80,90a,120, but has '${number}'.")
+  elseif(known MATCHES "sm_${number}\n")
+    list(APPEND others -gencode=arch=compute_80,code=sm_${number})
+    list(APPEND built sm_${number})
+  else()
+    message(WARNING "nvcc ${CMAKE_CUDA_COMPILER_VERSION} does not know sm_${number}, which gets no machine code.")
+  endif()
+endforeach()
+list(SORT built COMPARE NATURAL)
+list(JOIN built "\",\"" names)
+set_source_files_properties(backend.cpp TARGET_DIRECTORY tapconv PROPERTIES
+  COMPILE_DEFINITIONS "TAPCONV_MACHINE_CODE=\"${names}\"" SKIP_PRECOMPILE_HEADERS ON)
 target_compile_options(tapconv PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:${hopper};--expt-relaxed-constexpr;-Xfatbin=-compress-all;-Xcompiler=-fvisibility=hidden>")
 set_source_files_properties(${sm80_sources} TARGET_DIRECTORY tapconv PROPERTIES COMPILE_OPTIONS "${others}")

@@ -118,7 +118,7 @@ detail::Backend make_backend() {
 }  // namespace
 }  // namespace cuda
 
-std::vector<std::string> cuda_architectures() { return {"sm_80", "sm_90a", "compute_80"}; }
+std::vector<std::string> cuda_architectures() { return {TAPCONV_MACHINE_CODE, "compute_80"}; }
 
 // A graph's life is followed through a user object, which the graph and its executables retain.
 std::optional<CapturedGraph> captured_graph(const Context& context, Device device) {

@@ -85,7 +85,7 @@ inline constexpr Architecture kAmpere{.name = "ampere", .costs = kH100Costs};
 inline constexpr Architecture kAda{.name = "ada", .costs = kH100Costs};
 inline constexpr Architecture kHopper{
     .name = "hopper", .wgmma = true, .pdl = true, .costs = kH100Costs, .fitted = true};
-/// Blackwell and later chips run the PTX that is compiled for Ampere.
+/// Blackwell and later chips run code that is made from the PTX for Ampere.
 inline constexpr Architecture kBlackwell{.name = "blackwell", .costs = kH100Costs};
 
 /// The architecture of a compute capability, from 8.0 on.
