@@ -61,7 +61,7 @@ def device():
 
 @pytest.fixture(autouse=True)
 def _no_silent_fallback(monkeypatch):
-    """The fallback would pass these tests too. So a failed trial raises, and so does a layer that misses the kernels."""
+    """The fallback would pass these tests too. So a failed trial raises, as does a layer that misses the kernels."""
 
     def watch(operation, place_of_layer):
         def run(*arguments):

@@ -14,7 +14,7 @@ BARRIERS = [
     for number, line in enumerate(path.read_text().splitlines(), 1)
     if "_barrier(" in line
 ]
-SKIP = "product.taps + tap]) continue;"
+SKIP = "if (product.masked && !slab_masks"
 READ = "source >= 0 ? count : 0"
 MEMORY = "threadgroup float memory[kMemoryFloats];"
 START = "const int tiles ="
@@ -43,7 +43,7 @@ def test_every_barrier_is_missed(file, line, run_with):
 @pytest.mark.parametrize(
     ("file", "old", "new", "complaint"),
     [
-        ("features.metal", SKIP, "product.taps + tap] || simd == 1) continue;", "divergent barrier"),
+        ("features.metal", SKIP, "if (simd == 1) continue; " + SKIP, "divergent barrier"),
         ("features.metal", "(tile, a, b, extent, simd)", "(tile, a, b, extent, index % 4)", "divergent simdgroup"),
         ("features.metal", MEMORY, "threadgroup float memory[9000];", "too much threadgroup memory"),
         ("sums.metal", "  output[at] =", "  output[at % 129] =", "data race"),

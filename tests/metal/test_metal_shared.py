@@ -23,6 +23,7 @@ BORROWED = {
     ),
     "compat_flex_gemm": ("", ".*"),
     "compat_spconv": ("", ".*"),
+    "compiled_operations": ("linear_layers|a_chain", "float32_parameters"),
     "crowds": ("", "crowds_among|crowds_briefly|an_input_gradient"),
     "functional": (
         "duplicates|taps_reach|far_corner|without_bias|one_misaligned|maps_are|weights_are|bad_arguments|unchecked",

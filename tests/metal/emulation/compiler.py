@@ -83,7 +83,8 @@ def _entry(kernels: dict[str, list[Parameter]]) -> str:
         f"  if (which == {which}) {name}({', '.join(argument(*pair) for pair in enumerate(parameters))});\n"
         for which, (name, parameters) in enumerate(kernels.items())
     )
-    return f'extern "C" void emulated_entry(ulong which, const device ulong* buffers, uint group, uint index) {{\n{calls}}}\n'
+    signature = 'extern "C" void emulated_entry(ulong which, const device ulong* buffers, uint group, uint index)'
+    return f"{signature} {{\n{calls}}}\n"
 
 
 def _cached(key: str, build: Callable[[Path], object]) -> Path:
