@@ -33,10 +33,15 @@ def recorded_times(path: str) -> dict[str, Any]:
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--device", choices=["cuda", "cpu"], help="default: cuda where there is one")
+    add("--device", choices=["cuda", "mps", "cpu"], help="default: cuda where there is one")
     add("--suites", nargs="+", choices=SUITES, default=SUITES[:1], help="default: submanifold")
     add("--cases", nargs="+", default=["*"], metavar="NAME", help="names or patterns, such as 'lidar-*' (default: all)")
-    add("--peers", nargs="+", choices=[*PEERS, "none"], help="default: the installed GPU libraries, or pytorch")
+    add(
+        "--peers",
+        nargs="+",
+        choices=[*PEERS, "none"],
+        help="default: the installed GPU libraries, fallback on mps, or pytorch",
+    )
     add("--dtype", choices=PRECISIONS, help="default: fp32 on the CPU; fp16 on a GPU, or bf16 where a table says so")
     add("--passes", choices=["forward", "all"], help="default: all on a GPU, forward on the CPU")
     add("--voxels", type=Path, metavar="FOLDER", help="real scans from benchmarks.geometry.derive (default: generated)")
@@ -74,7 +79,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     settings = Settings(
         device,
         dtype=dtype,
-        training=options.passes == "all" if options.passes else device.type == "cuda",
+        training=options.passes == "all" if options.passes else device.type != "cpu",
         peers=[peer for peer in options.peers or default_peers(device.type) if peer != "none"],
         kernel=options.kernel,
         splits=options.splits,

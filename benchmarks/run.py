@@ -16,7 +16,7 @@ import torch
 
 from benchmarks import provenance
 from benchmarks.geometry import SCANS
-from benchmarks.internals import PRECISIONS, Precision
+from benchmarks.internals import PRECISIONS, Precision, reference_device
 from benchmarks.peers import PEERS
 from benchmarks.peers.library import Library, Tapconv
 from benchmarks.peers.pytorch import PlainTorch
@@ -181,7 +181,8 @@ class Run:
         expected = problem.expected(self._settings.training)
 
         def trial(library: type[Library]) -> Figures:
-            return measure_layer(Layer(library(), problem), expected, self._settings.training)
+            with library.settings():
+                return measure_layer(Layer(library(), problem), expected, self._settings.training)
 
         return {name: functools.partial(trial, library) for name, library in libraries.items()}
 
@@ -195,10 +196,12 @@ class Run:
 
     def _network_trials(self, network: Network, sites: Sites, libraries: Libraries) -> Trials:
         dtype = self._precision.dtype
-        expected = infer(Model(network, PlainTorch(), sites, dtype, computed_as=torch.float64))
+        exact = sites._replace(coords=sites.coords.to(reference_device(sites.coords.device)))
+        expected = infer(Model(network, PlainTorch(), exact, dtype, computed_as=torch.float64))
 
         def trial(library: type[Library]) -> Figures:
-            return measure_network(Model(network, library(), sites, dtype), expected, self._settings.training)
+            with library.settings():
+                return measure_network(Model(network, library(), sites, dtype), expected, self._settings.training)
 
         return {name: functools.partial(trial, library) for name, library in libraries.items()}
 

@@ -3,7 +3,7 @@
 import importlib.util
 
 from benchmarks.peers.flexgemm import FlexGemm
-from benchmarks.peers.library import Library
+from benchmarks.peers.library import Fallback, Library
 from benchmarks.peers.pytorch import PlainTorch
 from benchmarks.peers.spconv import Spconv, SpconvTriton
 
@@ -12,10 +12,13 @@ PEERS: dict[str, type[Library]] = {
     "spconv": Spconv,
     "spconv_triton": SpconvTriton,
     "pytorch": PlainTorch,
+    "fallback": Fallback,
 }
 
 
 def default_peers(device_type: str) -> list[str]:
     """The GPU libraries that are installed. Without any, and on the CPU, plain PyTorch."""
+    if device_type == "mps":
+        return ["fallback"]
     libraries = ("flexgemm", "spconv", "spconv_triton") if device_type == "cuda" else ()
     return [name for name in libraries if importlib.util.find_spec(PEERS[name].package())] or ["pytorch"]

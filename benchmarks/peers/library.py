@@ -1,13 +1,14 @@
 """One adapter per library, so that all are timed by the same code."""
 
 import abc
+import contextlib
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
 import tapconv
-from benchmarks.internals import Work, build_map
+from benchmarks.internals import Work, build_map, falling_back
 from benchmarks.suites.problems import Conv, Problem, Sites
 from tapconv import functional
 
@@ -23,6 +24,11 @@ class Library(abc.ABC):
     @classmethod
     def package(cls) -> str:
         return cls.module.partition(".")[0]
+
+    @staticmethod
+    def settings() -> contextlib.AbstractContextManager[None]:
+        """What holds while the library is measured."""
+        return contextlib.nullcontext()
 
     @abc.abstractmethod
     def tensor(self, features: Tensor, sites: Sites) -> Any:
@@ -64,6 +70,12 @@ class Tapconv(Library):
     def map_builder(self, problem: Problem, training: bool) -> Work:
         geometry, submanifold = problem.conv.geometry, problem.conv.stride is None
         return lambda: build_map(self.tensor(problem.features, problem.sites).sites, geometry, submanifold, training)
+
+
+class Fallback(Tapconv):
+    """tapconv on its `pytorch` back end."""
+
+    settings = staticmethod(falling_back)
 
 
 class Bare(NamedTuple):

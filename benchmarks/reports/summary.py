@@ -20,6 +20,7 @@ NAMES = {
     "spconv": "spconv",
     "spconv_triton": "spconv-triton",
     "pytorch": "plain PyTorch",
+    "fallback": "tapconv's pytorch back end",
     "full": "tapconv's full convolution",
 }
 TIMES = {

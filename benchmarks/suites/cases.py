@@ -29,7 +29,7 @@ class Case(NamedTuple):
 
 
 def cases_of(suite: str, device_type: str) -> Mapping[str, Case | DenseCase]:
-    on_cpu = device_type == "cpu"
+    on_cpu = device_type != "cuda"  # A Mac gets the CPU's cases, since its float64 reference runs there.
     if suite == "dense":
         sizes = {"small": workloads.DENSE_SMALL, "large": workloads.DENSE_LARGE}
         return {

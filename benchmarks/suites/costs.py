@@ -13,7 +13,7 @@ from tapconv import nn
 GRID = (32, 32, 32)
 # Rows, input channels and output channels, chosen to reach narrow, wide, unaligned and split kernels.
 NEW_SHAPES = ((30011, 5, 24), (20021, 48, 48), (9001, 33, 65), (3001, 160, 320), (307, 640, 384))
-MATMUL_SIDES = {"cuda": (4096, 8192), "cpu": (1024, 2048)}
+MATMUL_SIDES = {"cuda": (4096, 8192), "mps": (2048, 4096), "cpu": (1024, 2048)}
 
 
 def measure_costs(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:

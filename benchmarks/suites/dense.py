@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.internals import Work, worst_error, worst_errors
+from benchmarks.internals import Work, in_float64, worst_error, worst_errors
 from benchmarks.suites.problems import Normals
 from benchmarks.workloads import Dense
 from tapconv import functional
@@ -98,13 +98,13 @@ class ConvProblem:
 
     @functools.cached_property
     def _expected(self) -> tuple[Tensor, ...]:
-        input, weight, bias = leaves = [operand.double().requires_grad_(self._training) for operand in self._operands]
+        input, weight, bias = leaves = [in_float64(x).requires_grad_(self._training) for x in self._operands]
         step = REFERENCE_CHANNELS if self._layer.groups == 1 else input.shape[1]
         output = bias.view(-1, *[1] * (input.dim() - 2))
         with torch.backends.cudnn.flags(enabled=False):  # It would spend seconds on tuning.
             for part in zip(input.split(step, dim=1), weight.split(step, dim=1), strict=True):
                 output = output + self._function("pytorch")(*part, None, *self._arguments)
-            grads = torch.autograd.grad(output, leaves, self._output_grad.double()) if self._training else ()
+            grads = torch.autograd.grad(output, leaves, in_float64(self._output_grad)) if self._training else ()
         return output.detach(), *grads
 
 
@@ -136,7 +136,7 @@ class TiledProblem:
 
     @functools.cached_property
     def _expected(self) -> Tensor:
-        return _joined(self._a).double() @ _joined(self._b).double()
+        return in_float64(_joined(self._a)) @ in_float64(_joined(self._b))
 
 
 def _joined(tiles: Tiles) -> Tensor:

@@ -111,12 +111,12 @@ def infer(model: Model) -> Any:
 
 def measure_network(model: Model, expected: Any, training: bool) -> Figures:
     """Rounding errors grow from layer to layer, so the output's is given in the mean and per root of their number."""
-    device = expected.features.device
+    device = next(model.state.parameters()).device
     model.state.requires_grad_(False)  # FlexGEMM looks at this and not at the mode.
     figures: Figures = {"first_call_ms": batch_ms(torch.no_grad()(model.__call__), device)}
 
     def error(y: Any) -> float:
-        output = in_order(y.features, model.adapter.coords(y), expected.coords)
+        output = in_order(y.features, model.adapter.coords(y), expected.coords).to(expected.features.device)
         return float((output - expected.features).norm() / expected.features.norm()) / math.sqrt(model.convolutions)
 
     y = infer(model)

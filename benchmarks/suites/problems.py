@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from benchmarks.internals import Geometry, reference, reference_results
+from benchmarks.internals import Geometry, reference, reference_device, reference_results
 
 ONES = (1, 1, 1)
 
@@ -45,11 +45,12 @@ class Normals:
     """The same stream of normal numbers for every library."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self._generator = torch.Generator(device).manual_seed(0)
-        self._dtype = dtype
+        self._generator = torch.Generator(reference_device(device)).manual_seed(0)
+        self._device, self._dtype = device, dtype
 
     def __call__(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator, device=self._generator.device, dtype=self._dtype)
+        values = torch.randn(shape, generator=self._generator, device=self._generator.device, dtype=self._dtype)
+        return values.to(self._device)
 
     def weight(self, *shape: int) -> Tensor:
         """Scaled to keep the variance of its input."""
@@ -59,7 +60,7 @@ class Normals:
 class Problem:
     def __init__(self, conv: Conv, sites: Sites, dtype: torch.dtype) -> None:
         self.conv, self.sites, self.device = conv, sites, sites.coords.device
-        self._input = reference.Sites(sites.coords, sites.grid)
+        self._input = reference.Sites(sites.coords.to(reference_device(self.device)), sites.grid)
         self.output = conv.reference_sites(self._input)
         normal = Normals(self.device, dtype)
         self.weight = torch.nn.Parameter(normal.weight(conv.c_out, *conv.kernel, conv.c_in // conv.groups))
@@ -88,6 +89,7 @@ class Problem:
 
 def in_order(features: Tensor, coords: Tensor, expected: Tensor) -> Tensor:
     """The features in the order of the `expected` coordinates. A peer may create sites in any order."""
+    coords = coords.to(expected.device)
     if torch.equal(coords, expected):
         return features
     (sites, places), (expected_sites, expected_places) = (
@@ -95,4 +97,4 @@ def in_order(features: Tensor, coords: Tensor, expected: Tensor) -> Tensor:
     )
     if len(coords) != len(expected) or not torch.equal(sites, expected_sites):
         raise ValueError(f"the output's {len(coords)} sites are not the {len(expected)} that were expected")
-    return features[places.argsort()[expected_places]]
+    return features[places.argsort()[expected_places].to(features.device)]

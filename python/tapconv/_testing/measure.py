@@ -4,6 +4,7 @@ import contextlib
 import platform
 import re
 import statistics
+import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -11,7 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-from tapconv import _core
+from tapconv import _core, _settings
+from tapconv._backends.choice import choice_for, set_conv_backend
 from tapconv._testing import reference
 
 Work = Callable[[], object]
@@ -39,19 +41,28 @@ PRECISIONS = {
     "tf32": Precision(torch.float32, True, 1e-2),
     "fp32": Precision(torch.float32, False, 2e-4),
 }
-DEFAULT_PRECISIONS = {"cuda": "fp16", "cpu": "fp32"}
+DEFAULT_PRECISIONS = {"cuda": "fp16", "mps": "fp16", "cpu": "fp32"}
 RESULT_NAMES = ("output", "input_grad", "weight_grad", "bias_grad")
+
+
+def reference_device(device: torch.device) -> torch.device:
+    """Where the float64 results for this device are computed. MPS has no float64."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def in_float64(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(reference_device(tensor.device)).double()
 
 
 def reference_results(
     map: reference.Map, operands: Sequence[torch.Tensor], output_grad: torch.Tensor | None = None
 ) -> tuple[torch.Tensor, ...]:
     """The float64 output for these features, weight and bias and, given `output_grad`, their gradients."""
-    features, weight, bias = (operand.detach().double().requires_grad_(output_grad is not None) for operand in operands)
+    features, weight, bias = (in_float64(x.detach()).requires_grad_(output_grad is not None) for x in operands)
     output = reference.conv(map, features, weight, bias)
     if output_grad is None:
         return (output,)
-    return (output.detach(), *torch.autograd.grad(output, (features, weight, bias), output_grad.double()))
+    return (output.detach(), *torch.autograd.grad(output, (features, weight, bias), in_float64(output_grad)))
 
 
 @torch.no_grad()
@@ -61,7 +72,7 @@ def worst_error(result: torch.Tensor, expected: torch.Tensor) -> float:
     A single wrong row shows, which it would not in a norm. The second term excuses sums that cancel.
     """
     scale = expected.abs() + expected.square().mean().sqrt() + torch.finfo(expected.dtype).tiny
-    return float(((result - expected).abs() / scale).max())
+    return float(((result.to(expected.device) - expected).abs() / scale).max())
 
 
 def worst_errors(results: Sequence[torch.Tensor], expected: Sequence[torch.Tensor]) -> dict[str, float]:
@@ -70,12 +81,14 @@ def worst_errors(results: Sequence[torch.Tensor], expected: Sequence[torch.Tenso
 
 
 def choose_device(name: str | None) -> torch.device:
-    """The named device, if tapconv can use it, or the best one."""
+    """The named device, if tapconv can use it, or else a CUDA GPU if there is one."""
     gpus = torch.cuda.device_count() if _core.cuda_architectures() else 0
     if name is None:
         return torch.device("cuda" if gpus else "cpu")
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
-        raise ValueError(f"the device must be cpu, cuda or cuda:N, not {name!r}")
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
+        raise ValueError(f"the device must be cpu, mps, cuda or cuda:N, not {name!r}")
+    if name == "mps" and not torch.backends.mps.is_available():
+        raise ValueError("cannot use mps: PyTorch sees no Apple GPU")
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= gpus:
         cause = f"PyTorch sees {gpus} GPUs" if _core.cuda_architectures() else "tapconv was built without nvcc"
@@ -83,9 +96,28 @@ def choose_device(name: str | None) -> torch.device:
     return device
 
 
+def uses_metal(device: torch.device) -> bool:
+    return choice_for(torch.empty(0, device=device).device).metal
+
+
+@contextlib.contextmanager
+def falling_back() -> Iterator[None]:
+    """Runs everything on the `pytorch` back end."""
+    previous = _settings.conv_backend.get()
+    set_conv_backend("pytorch")
+    try:
+        yield
+    finally:
+        set_conv_backend(None)
+        if _settings.conv_backend.get() != previous:
+            set_conv_backend(previous)
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
+    if platform.system() == "Darwin":  # One chip has both the CPU and the GPU.
+        return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
     cpuinfo = Path("/proc/cpuinfo")
     model = re.search(r"^model name\s*: (.+)", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
     return model[1] if model else platform.machine()
@@ -94,6 +126,8 @@ def device_name(device: torch.device) -> str:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+    elif device.type == "mps":
+        torch.mps.synchronize()
 
 
 def batch_ms(work: Work, device: torch.device, calls: int = 1) -> float:

@@ -65,7 +65,7 @@ def _make_parser() -> argparse.ArgumentParser:
         "scan", nargs="?", type=Path, help="a .bin, NumPy, PLY, PCD, LAS, LAZ or text file (default: a generated sweep)"
     )
     add("--voxel-size", type=_length, metavar="SIZE", help="in the scan's unit (default: suited to its density)")
-    add("--device", help="cpu, cuda or cuda:N (default: the best one)")
+    add("--device", help="cpu, mps, cuda or cuda:N (default: cuda where there is one, else cpu)")
     add("--dtype", choices=PRECISIONS, help="default: fp16 on a GPU, fp32 on the CPU")
     add("--columns", type=int, metavar="N", help="values per point of a .bin file (default: as its contents show)")
 

@@ -56,17 +56,19 @@ def run(
     precision = measure.PRECISIONS[dtype]
     torch.manual_seed(0)
 
-    x = _load(scan, voxel_size, columns, device)
-    x = x.with_features(_standardize(x.features).to(precision.dtype))
+    x = _load(scan, voxel_size, columns, measure.reference_device(device))  # Points may be float64.
+    x = x.with_features(_standardize(x.features).to(precision.dtype)).to(device)
     say("Device", f"{device} ({measure.device_name(device)}), {dtype}")
 
     network = UNet(x.features.shape[1], WIDTHS).to(device, precision.dtype)
     # Handing each backward call to autograd's thread would cost more than these layers do on a GPU.
     with precision.switches(), torch.autograd.set_multithreading_enabled(False):
         calls = _record_calls(network, x)
-        header = ["layer", "channels", "sites", "forward ms", "GFLOP/s", "backward ms", "GFLOP/s"]
-        print(f"\n{format_table(header, list(map(_time_layer, calls)), labels=2)}\n")
-        _time_step(network, x)
+        _time_network(network, x, calls)
+        if measure.uses_metal(device):  # Nobody has measured which of the two is the faster.
+            print("\nThose times are of the Metal kernels. These are of the pytorch back end:")
+            with measure.falling_back():
+                _time_network(network, x, calls)
         bottom = len(calls) // 2  # One layer of each kind meets there, and the reference is quickest.
         error = max(_check_layer(call, precision.tolerance) for call in calls[bottom - 1 : bottom + 2])
     say("Check", f"passed: the outputs and gradients of one layer of each kind are within {error:.1e} of float64")
@@ -114,6 +116,12 @@ def _record_calls(network: UNet, x: SparseTensor) -> list[_Call]:
     return calls
 
 
+def _time_network(network: UNet, x: SparseTensor, calls: list[_Call]) -> None:
+    header = ["layer", "channels", "sites", "forward ms", "GFLOP/s", "backward ms", "GFLOP/s"]
+    print(f"\n{format_table(header, list(map(_time_layer, calls)), labels=2)}\n")
+    _time_step(network, x)
+
+
 def _time_layer(call: _Call) -> list[str]:
     """A row of the table: the layer's times with its map built."""
     x, y, geometry = call.x, call.run(), call.geometry
@@ -153,7 +161,8 @@ def _check_layer(call: _Call, tolerance: float) -> float:
     y = call.run()
     output_grad = torch.randn_like(y.features)
     results = (y.features, *torch.autograd.grad(y.features, call.operands, output_grad))
-    input, output = (reference.Sites(tensor.coords, tensor.spatial_shape) for tensor in (call.x, y))
+    device = measure.reference_device(y.device)
+    input, output = (reference.Sites(tensor.coords.to(device), tensor.spatial_shape) for tensor in (call.x, y))
     if call.geometry is None:
         map = reference.submanifold_map(input, call.layer.kernel_size, call.layer.dilation)
     else:

@@ -88,7 +88,7 @@ def test_the_voxel_size_follows_the_scale_and_ignores_strays(radius):
         (np.zeros((0, 3)), [], "holds no points"),
         (np.full((2, 3), np.nan), [], "no point has a finite position"),
         (np.random.default_rng(0).integers(0, 2**32, (99, 3), np.uint32).view("f4"), [], "the file is damaged"),
-        (sphere(1), ["--device", "tpu"], "must be cpu, cuda or cuda:N"),
+        (sphere(1), ["--device", "tpu"], "must be cpu, mps, cuda or cuda:N"),
         (sphere(1), ["--device", "cuda:99"], "cannot use cuda:99"),
         (sphere(1), ["--voxel-size", "1e-12"], "voxel"),
     ],
@@ -98,6 +98,12 @@ def test_errors_are_one_line(capsys, save, points, options, message):
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("tapconv: ")
     assert message in line
+
+
+def test_mps_is_refused_without_an_apple_gpu(capsys, monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    assert main(["run", "--device", "mps"]) == 1
+    assert capsys.readouterr().err == "tapconv: cannot use mps: PyTorch sees no Apple GPU\n"
 
 
 def test_a_missing_file_is_named(capsys, tmp_path):
