@@ -41,3 +41,31 @@ jobs:
           python-version: "3.10"
       - run: scripts/test
       - run: scripts/test-install
+
+  # All of the Metal tests, in emulation.
+  metal:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    env:
+      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
+    steps:
+      - uses: actions/checkout@v4
+      - run: scripts/test-metal --all
+      - run: scripts/test-cross
+
+  # The Metal kernels on Apple's compiler and GPU. With the native back end asked for, a failed trial is an error.
+  macos:
+    runs-on: macos-15
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: scripts/run --device mps
+        env:
+          SPARSE_CONV_BACKEND: native
+      - run: scripts/test-metal --all
+        if: ${{ !cancelled() }}
+      - run: scripts/test
+        if: ${{ !cancelled() }}

@@ -1,4 +1,11 @@
-find_package(GTest REQUIRED)
+set(TAPCONV_TEST_FILES "*_test.cpp" CACHE STRING "The C++ tests to build")
+set(TAPCONV_GOOGLETEST_SOURCE "" CACHE PATH "GoogleTest's source, where none is installed for the target")
+if(TAPCONV_GOOGLETEST_SOURCE)
+  set(BUILD_GMOCK OFF CACHE BOOL "")
+  add_subdirectory(${TAPCONV_GOOGLETEST_SOURCE} googletest EXCLUDE_FROM_ALL)
+else()
+  find_package(GTest REQUIRED)
+endif()
 include(GoogleTest)
 
 # The reference is optimised in every build: under the sanitizers it would otherwise take as long as the kernels.
@@ -6,7 +13,7 @@ add_library(tapconv_test_support OBJECT support.cpp)
 target_compile_options(tapconv_test_support PRIVATE -O2)
 target_link_libraries(tapconv_test_support PUBLIC tapconv GTest::gtest)
 
-file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
+file(GLOB tests CONFIGURE_DEPENDS ${TAPCONV_TEST_FILES})
 add_executable(tapconv_tests ${tests})
 target_include_directories(tapconv_tests PRIVATE ${PROJECT_SOURCE_DIR}/src)
 # Optimising the assertions takes far longer than running them.
