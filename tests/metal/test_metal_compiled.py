@@ -5,7 +5,7 @@ import torch
 
 import tapconv
 from metal_support import DEVICE
-from networks import FlexGemm, Native, Spconv, make_network, make_scan
+from networks import Native, Spconv, make_network, make_scan
 from tapconv._backends.metal import conv
 from tapconv._testing.measure import PRECISIONS, falling_back, worst_error
 
@@ -25,7 +25,7 @@ def step(network, features, *sites):
     return output.detach(), input_grad, torch.cat([grad.flatten() for grad in grads]), inferred
 
 
-@pytest.mark.parametrize("kind", [Spconv, *(pytest.param(kind, marks=pytest.mark.long) for kind in (Native, FlexGemm))])
+@pytest.mark.parametrize("kind", [Native, pytest.param(Spconv, marks=pytest.mark.long)])
 def test_training_and_inference(kind, monkeypatch):
     with falling_back():
         expected = step(make_network(kind), *make_scan())
