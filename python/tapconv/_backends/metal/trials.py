@@ -53,8 +53,8 @@ def try_conv(device: torch.device, dtype: torch.dtype) -> None:
     bias = residual[1]
     # Each walk meets every activation, and most of these sums lie where the activations bend.
     for options, activation in itertools.product(_WALKS, conv.ACTIVATIONS):
-        addends = (None, None) if activation == "none" else (bias, residual)
-        expected = _core.conv(theirs, input, weight, *addends, (activation, 0.25), _cpu_options(_GROUPS))
+        addends = [None if activation == "none" else addend for addend in (bias, residual)]
+        expected = _core.conv(theirs, input, weight, addends[0], addends[1], (activation, 0.25), _cpu_options(_GROUPS))
         on_device = [None if addend is None else addend.to(device) for addend in addends]
         epilogue = conv.Epilogue(on_device[0], on_device[1], activation, 0.25)
         actual = conv.output(ours, input.to(device), weight.to(device), options, epilogue)
