@@ -5,6 +5,7 @@ import torch
 
 pytest.register_assert_rewrite("problems")
 
+import problems  # noqa: E402
 import tapconv  # noqa: E402
 from emulation.compiler import SANITIZERS  # noqa: E402
 from emulation.emulator import Emulator  # noqa: E402
@@ -12,6 +13,10 @@ from metal_support import DEVICE, EMULATED, forget_kernels  # noqa: E402
 from tapconv import _settings  # noqa: E402
 from tapconv._backends.metal import launch  # noqa: E402
 from tapconv._ops.conv import conv, conv_grads  # noqa: E402
+
+# For the borrowed tests, before any is imported.
+# Metal has one family of kernels, whatever the CPU that stands for it has.
+problems.DEVICES, problems.KERNELS, problems.FAMILIES = ["cpu"], [("cpu", "")], [("cpu", "")]
 
 
 def pytest_addoption(parser):
@@ -31,6 +36,9 @@ def pytest_report_header(config):
 
 def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
+        # On Metal the first of these is fp32 again, and the second does not exist.
+        if hasattr(item, "callspec") and item.callspec.params.get("precision") in ("tf32", "fp64"):
+            return False
         if EMULATED and (under := item.get_closest_marker("under")) and under.args[0] != config.getoption("sanitizer"):
             return False
         return config.getoption("all") or not item.get_closest_marker("long")

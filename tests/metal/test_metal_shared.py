@@ -5,12 +5,9 @@ import re
 
 import pytest
 
-import problems
 from metal_support import only_emulated
 
 pytestmark = only_emulated
-# Metal has one family of kernels, whatever the CPU that stands for it has.
-problems.DEVICES, problems.KERNELS, problems.FAMILIES = ["cpu"], [("cpu", "")], [("cpu", "")]
 
 # By module, the beginnings of the tests that always run, and of those that run with --all. Those left out are about
 # the compiled library's own kernels or calls, or have more rows than the emulation can take.
