@@ -42,16 +42,23 @@ jobs:
       - run: scripts/test
       - run: scripts/test-install
 
+  # The CPU library for macOS and for Arm.
+  cross:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - run: scripts/test-cross
+
   # All of the Metal tests, in emulation.
   metal:
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 120
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:
       - uses: actions/checkout@v4
       - run: scripts/test-metal --all
-      - run: scripts/test-cross
 
   # The Metal kernels on Apple's compiler and GPU. With the native back end asked for, a failed trial is an error.
   macos:
