@@ -30,7 +30,7 @@ BORROWED = {
     "groups": ("", "groups|nan_stays|each_kernel"),
     "kernels": ("", "width|geometry|duplicate|algorithm|no_rows"),
     "limits": ("the_longest_steps", "the_most_taps"),
-    "nn": ("", "loaded_layer|network_learns"),
+    "nn": ("", "loaded_layer"),
     "sharing": ("sites_go|long_lived|geometries", ""),
     "strided": (
         "input_that|far_corner|bad_arguments",
