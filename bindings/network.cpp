@@ -1,6 +1,7 @@
 #include "tapconv/network.h"
 
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/pair.h>
 
 #include <functional>
 #include <span>
@@ -18,25 +19,29 @@ std::vector<NodeInfo> infos(const Network& network) {
   return {list.begin(), list.end()};
 }
 
-using AfterNode = std::function<void(std::size_t, Extents)>;
+using AfterNode = std::function<void(std::size_t)>;
 
-std::vector<Tensor> run_frame(const Network& network, const std::vector<Tensor>& inputs, bool allow_tf32,
-                              const std::optional<AfterNode>& after_node) {
+void enqueue(const Network& network, const Tensor& workspace, const std::vector<Tensor>& inputs,
+             const std::optional<Tensor>& rows, bool allow_tf32, const std::optional<AfterNode>& after_node) {
   std::vector<View> views;
   views.reserve(inputs.size());
   for (const Tensor& input : inputs) views.push_back(to_view(input, "an input"));
+  const View memory = to_view(workspace, "workspace");
   RunOptions options{.allow_tf32 = allow_tf32};
-  if (after_node) {
-    options.after_node = [&](std::size_t node, const Shape& shape) { (*after_node)(node, extents_of(shape)); };
-  }
-  const Array workspace =
-      run_for_tensors(network.device(), [&](const Context& context) { return network.make_workspace(context); });
-  const FrameResult result = run_unlocked(current_context(network.device()), [&](const Context& context) {
-    return network.run(context, workspace.view, views, options);
-  });
-  std::vector<Tensor> outputs;
-  for (const View& output : result.outputs()) outputs.push_back(to_tensor({output, workspace.memory}));
-  return outputs;
+  if (rows) options.rows = to_view(*rows, "rows").as<const std::int32_t>();
+  if (after_node) options.after_node = std::cref(*after_node);
+  run_unlocked(current_context(network.device()),
+               [&](const Context& context) { network.enqueue(context, memory, views, options); });
+}
+
+/// Each output's place in the workspace in bytes, and each level's rows.
+std::pair<Extents, Extents> result(const Network& network, const Tensor& workspace) {
+  const View memory = to_view(workspace, "workspace");
+  const FrameResult result = run_unlocked(current_context(network.device()),
+                                          [&](const Context& context) { return network.result(context, memory); });
+  Extents places;
+  for (const View& output : result.outputs()) places.push_back(output.as<std::byte>() - memory.as<std::byte>());
+  return {places, result.level_rows()};
 }
 
 }  // namespace
@@ -75,8 +80,9 @@ void bind_network(nb::module_& module) {
       .def_prop_ro("output_structure", &Network::output_structure)
       .def_prop_ro("weight_bytes", &Network::weight_bytes)
       .def_prop_ro("workspace_bytes", &Network::workspace_bytes)
-      .def("run", run_frame, "inputs"_a, "allow_tf32"_a, "after_node"_a.none(),
-           "Returns the outputs, which share a new workspace. An overflow raises `OverflowError`.");
+      .def("enqueue", enqueue, "workspace"_a, "inputs"_a, "rows"_a.none(), "allow_tf32"_a, "after_node"_a.none())
+      .def("result", result, "workspace"_a,
+           "Each output's offset in bytes, and each level's rows. An overflow raises `OverflowError`.");
 }
 
 }  // namespace tapconv::python

@@ -6,6 +6,10 @@ foreach(program layers bird_eye_view)
   add_executable(${program} ${program}.cpp)
   target_link_libraries(${program} PRIVATE tapconv::tapconv)
 endforeach()
+if(TARGET CUDA::cudart_static)  # tapconv was built with CUDA.
+  add_executable(replay replay.cpp)
+  target_link_libraries(replay PRIVATE tapconv::tapconv CUDA::cudart_static)
+endif()
 
 enable_testing()
 add_test(NAME layers COMMAND layers)

@@ -4,24 +4,15 @@
 #include <tapconv/network.h>
 
 #include <algorithm>
-#include <filesystem>
 #include <fstream>
 #include <iostream>
 #include <stdexcept>
 #include <thread>
 #include <vector>
 
-using namespace tapconv;
+#include "read_scan.h"
 
-/// A file of float32 points without a header, as KITTI and nuScenes have them.
-std::vector<float> read_scan(const std::filesystem::path& path, std::int64_t columns) {
-  const std::size_t bytes = std::filesystem::file_size(path);
-  if (bytes % (columns * sizeof(float)) != 0) throw std::runtime_error("the scan's points are not the network's");
-  std::vector<float> values(bytes / sizeof(float));
-  std::ifstream file(path, std::ios::binary);
-  if (!file.read(reinterpret_cast<char*>(values.data()), bytes)) throw std::runtime_error("cannot read the scan");
-  return values;
-}
+using namespace tapconv;
 
 int main(int argc, char** argv) try {
   if (argc != 3 && argc != 4) throw std::runtime_error("usage: bird_eye_view NET.tap SCAN.bin [MAP.bin]");

@@ -44,16 +44,20 @@ std::string to_string(const Overflow& overflow);
 /// What a frame gave: outputs, or an overflow.
 class FrameResult {
  public:
-  explicit FrameResult(std::vector<View> outputs) : outputs_(std::move(outputs)) {}
+  FrameResult(std::vector<View> outputs, std::vector<std::int64_t> level_rows)
+      : outputs_(std::move(outputs)), level_rows_(std::move(level_rows)) {}
   explicit FrameResult(Overflow overflow) : overflow_(std::move(overflow)) {}
 
   [[nodiscard]] const std::optional<Overflow>& overflow() const { return overflow_; }
-  /// Contiguous arrays with this frame's rows. They lie in the workspace, at the same addresses for every frame, and
-  /// are ready in the stream's order. After an overflow this throws `std::overflow_error`, which describes it.
+  /// `Network::output_buffers`, cut to this frame's rows. After an overflow this throws `std::overflow_error`, which
+  /// describes it.
   [[nodiscard]] std::vector<View> outputs() const;
+  /// The frame's sites on each level. Empty after an overflow.
+  [[nodiscard]] const std::vector<std::int64_t>& level_rows() const { return level_rows_; }
 
  private:
   std::vector<View> outputs_;
+  std::vector<std::int64_t> level_rows_;
   std::optional<Overflow> overflow_;
 };
 
@@ -65,15 +69,18 @@ struct LoadOptions {
 
 struct RunOptions {
   bool allow_tf32 = false;  ///< As in `ConvOptions`.
-  /// If set, is called after each node's work has been queued, with its index in `nodes()` and its result's shape.
-  std::function<void(std::size_t node, const Shape& shape)> after_node{};
+  /// If set, the frame is only this many of the inputs' first rows. The count lies on the network's device and is read
+  /// in the stream's order, so each replay of a CUDA graph may have another.
+  const std::int32_t* rows = nullptr;
+  /// If set, is called after each node's work has been queued, with its index in `nodes()`.
+  std::function<void(std::size_t node)> after_node{};
 };
 
 /// Immutable and cheap to copy. Any number of threads may run one at once, each with its own workspace and stream.
 class Network {
  public:
   /// Checks the whole network, and copies its weights into memory from the context's allocator. On a GPU this waits for
-  /// the stream, which must outlive the network. On the meta device nothing is allocated.
+  /// the stream, which must outlive the network, and runs an empty frame. On the meta device nothing is allocated.
   ///
   /// A file that is truncated, corrupted, too large or of a later format throws `std::invalid_argument`, and one that
   /// cannot be read `std::system_error`.
@@ -92,18 +99,33 @@ class Network {
   [[nodiscard]] const std::string& output_structure() const;
 
   [[nodiscard]] std::size_t weight_bytes() const;
-  /// The memory for the features of all layers and for the outputs, which was planned from the capacities.
+  /// The memory for the sites and features of all layers and, on a GPU, for maps and scratch space. It was planned from
+  /// the capacities.
   [[nodiscard]] std::size_t workspace_bytes() const;
   /// A workspace from the context's allocator.
   [[nodiscard]] Array make_workspace(const Context& context) const;
 
-  /// Runs one frame. The workspace is any array of `workspace_bytes()` or more on the network's device, aligned as an
-  /// `Allocator` aligns, and overlaps no input. Sites, maps and scratch space come from the context's allocator.
+  /// Queues one frame on a GPU, or runs it on the CPU. It reads nothing back, so it can be captured in a CUDA graph.
+  /// The workspace is any array of `workspace_bytes()` or more on the network's device, aligned as an `Allocator`
+  /// aligns, and overlaps no input. Inputs of the wrong shape, dtype or device throw `std::invalid_argument`.
   ///
-  /// Bad inputs, among them coordinates outside the grid, throw `std::invalid_argument`. Neither that nor an overflow
-  /// affects later frames. On a GPU this waits for the stream once for each level, to read its number of rows.
+  /// The CPU takes maps and scratch space from the context's allocator. A GPU uses it only to voxelise more points than
+  /// the workspace has room for.
+  void enqueue(const Context& context, const View& workspace, const std::vector<View>& inputs,
+               const RunOptions& options = {}) const;
+  /// Waits for the stream, and says what the workspace's last frame gave. Coordinates outside the grid, and a count of
+  /// rows that the inputs do not have, throw `std::invalid_argument`. Neither that nor an overflow affects later
+  /// frames.
+  [[nodiscard]] FrameResult result(const Context& context, const View& workspace) const;
+  /// `enqueue` and then `result`.
   [[nodiscard]] FrameResult run(const Context& context, const View& workspace, const std::vector<View>& inputs,
                                 const RunOptions& options = {}) const;
+
+  /// Where every frame leaves its outputs: contiguous arrays with the shapes of `outputs()`, for other work on the
+  /// stream to read. Rows beyond the frame's are unspecified. Only `result` says whether the frame was valid.
+  [[nodiscard]] std::vector<View> output_buffers(const View& workspace) const;
+  /// Where every frame leaves its number of sites on each level: int32 [levels]. A level that overflows has none.
+  [[nodiscard]] View level_rows(const View& workspace) const;
 
  private:
   explicit Network(std::shared_ptr<const detail::network::Program> program) : program_(std::move(program)) {}

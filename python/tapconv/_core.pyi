@@ -304,11 +304,17 @@ class Network:
     def weight_bytes(self) -> int: ...
     @property
     def workspace_bytes(self) -> int: ...
-    def run(
-        self, inputs: Sequence[torch.Tensor], allow_tf32: bool, after_node: Callable[[int, Sequence[int]], None] | None
-    ) -> list[torch.Tensor]:
+    def enqueue(
+        self,
+        workspace: torch.Tensor,
+        inputs: Sequence[torch.Tensor],
+        rows: torch.Tensor | None,
+        allow_tf32: bool,
+        after_node: Callable[[int], None] | None,
+    ) -> None: ...
+    def result(self, workspace: torch.Tensor) -> tuple[list[int], list[int]]:
         """
-        Returns the outputs, which share a new workspace. An overflow raises `OverflowError`.
+        Each output's offset in bytes, and each level's rows. An overflow raises `OverflowError`.
         """
 
 def cuda_architectures() -> list[str]: ...

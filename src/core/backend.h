@@ -37,6 +37,8 @@ struct MapData {
 struct SiteSet {
   View coords;
   Grid grid;
+  /// If set, the device holds here how many rows are in use. The rest are padding, and their results are unspecified.
+  const std::int32_t* used_rows = nullptr;
 };
 
 /// What one pass over the coordinates finds.

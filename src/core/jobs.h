@@ -2,6 +2,8 @@
 #pragma once
 
 #include "core/backend.h"
+#include "core/generic/binning.h"
+#include "core/generic/level.h"
 #include "tapconv/norm.h"
 
 namespace tapconv::detail {
@@ -34,6 +36,14 @@ struct ReachedSites {
   };
   const View& coords;
   std::span<const SiteStep> steps;
+};
+
+/// `ReachedSites` for one step of a network on a GPU. `coords` may have padding.
+struct ReachLevel {
+  static constexpr std::string_view kName = "reach_level";
+  const View& coords;
+  const SiteStep& step;
+  const LevelRoom& level;
 };
 
 struct SubmanifoldMap {
@@ -159,6 +169,16 @@ struct Voxelize {
   const View& points;
   const Xyz& voxel_size;
   const std::optional<Bounds>& bounds;
+};
+
+/// `Voxelize` for a network on a GPU. Returns the voxels' means, with a row for each of the level's capacity.
+struct VoxelizeLevel {
+  static constexpr std::string_view kName = "voxelize_level";
+  using Result = Array;
+  const View& points;
+  const std::int32_t* used_points;
+  const Binning& binning;
+  const LevelRoom& level;
 };
 
 }  // namespace tapconv::detail

@@ -19,7 +19,7 @@ struct Machine {
   }
   static Array array(DType dtype, const Shape& shape) { return meta_array(dtype, shape); }
   static void clear(const View& /*view*/) {}
-  static void upload(const void* /*from*/, const View& /*to*/) {}
+  static void transfer(const void* /*from*/, void* /*to*/, std::size_t /*bytes*/) {}
   static void each(std::int64_t /*count*/, const auto& /*step*/) {}
   static Sorted sort(int /*count*/, std::int64_t /*largest*/, const auto& /*key_of*/) { return {}; }
   static int accumulate(int* /*values*/, int /*count*/) { return 0; }

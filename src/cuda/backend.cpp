@@ -105,12 +105,23 @@ Voxels run_voxelize(const Context& context, Device /*device*/, const detail::Vox
   return cuda::voxelize(context, job.points, job.voxel_size, job.bounds);
 }
 
+void run_reach_level(const Context& context, Device device, const detail::ReachLevel& job) {
+  Queue queue(context, device);
+  cuda::reach_level(queue, job);
+}
+
+Array run_voxelize_level(const Context& context, Device device, const detail::VoxelizeLevel& job) {
+  Queue queue(context, device);
+  return cuda::voxelize_level(queue, job);
+}
+
 detail::Backend make_backend() {
   detail::Backend backend;
   backend.add(run_conv, run_conv_grads, run_dense_conv, run_kernel_names, run_scan_coords, run_reached_sites,
               run_submanifold_map, run_conv_map, run_transpose, run_count_pairs, run_conv_bias_grad,
               run_dense_conv_grads, run_dense_kernel, run_tiled_matmul, run_voxelize);
   backend.add(run_batch_norm, run_batch_norm_grads, run_fold_batch_norms, run_layer_norm, run_layer_norm_grads);
+  backend.add(run_reach_level, run_voxelize_level);
   add_generic_jobs(backend);
   return backend;
 }

@@ -6,6 +6,7 @@
 #endif
 
 #include <cstring>
+#include <functional>
 #include <memory>
 #include <stdexcept>
 #include <vector>
@@ -53,6 +54,26 @@ class Session {
     array.view.data = array.memory.get();
     copy(array.view.data, host.data, host.bytes());
     return array;
+  }
+
+  void overwrite(const View& view, const View& host) const { copy(view.data, host.data, host.bytes()); }
+
+  /// A function that does `work` again: on a GPU by replaying a graph of it.
+  [[nodiscard]] std::function<void()> capture(const std::function<void()>& work) const {
+#ifdef TAPCONV_TEST_CUDA
+    if (auto* stream = static_cast<cudaStream_t>(stream_.get())) {
+      cudaGraph_t graph = nullptr;
+      cudaGraphExec_t created = nullptr;
+      check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+      work();
+      check(cudaStreamEndCapture(stream, &graph));
+      check(cudaGraphInstantiate(&created, graph));
+      check(cudaGraphDestroy(graph));
+      const std::shared_ptr<CUgraphExec_st> executable(created, cudaGraphExecDestroy);
+      return [=] { check(cudaGraphLaunch(executable.get(), stream)); };
+    }
+#endif
+    return work;
   }
 
   [[nodiscard]] Values download(const View& view) const {

@@ -148,12 +148,63 @@ TEST_P(NetworkOn, OutputsKeepTheirPlacesInTheWorkspace) {
   const Runner runner{load({})};
   const std::vector<View> first = runner.run(make_input(90, 1)).outputs();
   const std::vector<View> second = runner.run(make_input(10, 2)).outputs();
+  const std::vector<View> buffers = runner.network.output_buffers(runner.workspace.view);
   const auto* begin = runner.workspace.view.as<char>();
   for (std::size_t i = 0; i < first.size(); ++i) {
     EXPECT_EQ(first[i].data, second[i].data);
+    EXPECT_EQ(first[i].data, buffers[i].data);
+    EXPECT_EQ(buffers[i].shape, runner.network.outputs()[i].shape);
     EXPECT_GE(first[i].as<char>() - begin, 0);
     EXPECT_LE(first[i].as<char>() - begin + first[i].bytes(), runner.network.workspace_bytes());
   }
+}
+
+TEST_P(NetworkOn, OneGraphServesEveryFrame) {
+  Backbone backbone;
+  backbone.dtype = DType::kFloat16;
+  const Runner runner{load(backbone)};
+  const Session& session = runner.session;
+  // What lies beyond a frame's rows is left from earlier frames, and at first is neither finite nor in the grid.
+  const Array features = session.upload(Tensor(backbone.dtype, {300, kIn}, Values(300UL * kIn, NAN)).view());
+  const Array coords = session.upload(Tensor(DType::kInt32, {300, 4}, Values(300UL * 4, 99)).view());
+  const Array count = session.upload(Tensor(DType::kInt32, {1}).view());
+  Context context = session.context();
+  if (GetParam() != Device::cpu()) context.allocator = [](std::size_t, Device) -> Buffer { throw std::bad_alloc(); };
+  const auto replay = session.capture([&] {
+    runner.network.enqueue(context, runner.workspace.view, {features.view, coords.view},
+                           {.rows = count.view.as<std::int32_t>()});
+  });
+  const auto frame = [&](const Input& input, double rows) {
+    session.overwrite(features.view, Tensor(backbone.dtype, {input.cloud.rows(), kIn}, input.features).view());
+    session.overwrite(coords.view, input.cloud.sites().coords);
+    session.overwrite(count.view, Tensor(DType::kInt32, {1}, {rows}).view());
+    replay();
+    return runner.network.result(context, runner.workspace.view);
+  };
+  for (const int rows : {18, 90, 0, 1, 64, 63}) {
+    const Input input = make_input(rows, rows);
+    const std::vector<Values> expected = backbone.expect(input);
+    std::vector<Values> values;
+    for (const View& output : frame(input, rows).outputs()) values.push_back(session.download(output));
+    EXPECT_EQ(values, expected) << rows << " rows";
+    EXPECT_EQ(session.download(runner.network.level_rows(runner.workspace.view)),
+              (Values{1.0 * rows, static_cast<double>(expected[2].size()) / 4}));
+
+    EXPECT_EQ(frame(make_input(300, 0), 300).overflow().value().level, 1);
+    EXPECT_EQ(frame(input, 301).overflow().value().rows, 301);
+    EXPECT_TRUE(refuses([&] { std::ignore = frame(input, -1); }, "count of rows is -1"));
+  }
+}
+
+TEST_P(NetworkOn, ACountBeyondTheInputsIsRefused) {
+  const Runner runner{load({})};
+  const Array features = runner.session.upload(Tensor(DType::kFloat32, {30, kIn}).view());
+  const Array coords = runner.session.upload(make_input(30, 0).cloud.sites().coords);
+  const Array count = runner.session.upload(Tensor(DType::kInt32, {1}, {31}).view());
+  runner.network.enqueue(runner.session.context(), runner.workspace.view, {features.view, coords.view},
+                         {.rows = count.view.as<std::int32_t>()});
+  EXPECT_TRUE(refuses([&] { std::ignore = runner.network.result(runner.session.context(), runner.workspace.view); },
+                      "count of rows is 31, but its inputs have fewer"));
 }
 
 TEST_P(NetworkOn, TenThousandFramesKeepNoMemory) {
@@ -249,7 +300,8 @@ TEST(Network, ALongChainNeedsTheMemoryOfTwoLayers) {
   Body body;
   body.add(52).add("coords", "", grid(), grid(), 1, 1024).add("features", "", 0, DType::kFloat32, 16);
   for (int node = 2; node < 52; ++node) body.add("pointwise", "", node - 1, 0, 0, kRelu, 0.0, 0);
-  EXPECT_EQ(Network::from_bytes({}, body.add(1, "", 51, "").file()).workspace_bytes(), 2 * 1024 * 16 * 4);
+  EXPECT_EQ(Network::from_bytes({}, body.add(1, "", 51, "").file()).workspace_bytes(),
+            256 + 1024 * 4 * 4 + 2 * 1024 * 16 * 4);
 }
 
 TEST(MemoryPlan, ArraysThatAreNeededTogetherLieApart) {

@@ -1,5 +1,6 @@
 """`load`: the C++ engine, from Python."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,10 @@ from tapconv._backends.native import matmul_options
 from tapconv._network import outputs
 
 _INT32_MAX = 2**31 - 1
+
+
+def shape_in_frame(info: _core.NodeInfo, level_rows: list[int]) -> list[int]:
+    return info.shape if info.level < 0 else [level_rows[info.level], info.shape[1]]
 
 
 class Network:
@@ -38,10 +43,11 @@ class Network:
         A frame with more sites than a level's capacity raises `OverflowError`, which names the level and the count.
         """
         # The outputs lie in the workspace, which is too large to keep alive for them.
-        arrays = [array.clone() for array in self._run(inputs)]
+        arrays = [array.clone() for array in self._result(self._enqueue(inputs))[0]]
         return outputs.unflatten(self._structure, arrays, self._outputs)
 
-    def _run(self, inputs: tuple[Tensor, ...], after_node: Any = None) -> list[Tensor]:
+    def _enqueue(self, inputs: tuple[Tensor, ...], rows: Tensor | None = None, after_node: Any = None) -> Tensor:
+        """Queues a frame, and returns its new workspace. `rows` is an int32 count on the network's device."""
         if len(inputs) != len(self._inputs):
             names = " and ".join(info.name for info in self._inputs)
             raise TypeError(f"the network takes {names}, but was given {len(inputs)} arguments")
@@ -51,7 +57,18 @@ class Network:
             if info.name == "coords" and tensor.dtype is torch.int64:
                 tensor = tensor.clamp(-1, _INT32_MAX).int()  # Narrowing alone could wrap a bad value into the grid.
             arrays.append(tensor.detach().resolve_neg().contiguous())
-        return self._engine.run(arrays, matmul_options(torch.float32)[0], after_node)
+        workspace = torch.empty(self._engine.workspace_bytes // 4, dtype=torch.int32, device=self._device)
+        self._engine.enqueue(workspace, arrays, rows, matmul_options(torch.float32)[0], after_node)
+        return workspace
+
+    def _result(self, workspace: Tensor) -> tuple[list[Tensor], list[int]]:
+        """The outputs of the workspace's last frame, and each level's rows."""
+        offsets, level_rows = self._engine.result(workspace)
+        arrays = []
+        for info, offset in zip(self._outputs, offsets, strict=True):
+            shape = shape_in_frame(info, level_rows)
+            arrays.append(workspace[offset // 4 :].view(info.dtype)[: math.prod(shape)].view(shape))
+        return arrays, level_rows
 
     def __repr__(self) -> str:
         inputs = ", ".join(info.name for info in self._inputs)

@@ -10,6 +10,7 @@ from torch import Tensor
 import tapconv
 from tapconv import _core
 from tapconv._network.file import MAGIC
+from tapconv._network.load import shape_in_frame
 from tapconv._testing import measure
 from tapconv._testing.table import format_table
 from tapconv.cli.run import say
@@ -44,18 +45,17 @@ def run(path: Path, scan: Path | None, voxel_size: float | None, device: str | N
     given = (points,) if len(engine.inputs) == 1 else _voxels(points, engine.inputs[1], voxel_size)
     inputs = tuple(tensor.to(network.device) for tensor in (_fitted(given[0], engine.inputs[0]), *given[1:]))
 
-    outputs = network._run(inputs)
-    shapes, times = _time_nodes(network, inputs)
+    outputs, level_rows = network._result(network._enqueue(inputs))
     rows = [
         [
             node.name,
             node.kind,
             _dtype(node),
-            _shape(shape),
+            _shape(shape_in_frame(node, level_rows)),
             f"{node.shape[0]:,}" if node.level >= 0 else "",
             f"{ms:.3f}",
         ]
-        for node, shape, ms in zip(engine.nodes, shapes, times, strict=True)
+        for node, ms in zip(engine.nodes, _time_nodes(network, inputs), strict=True)
     ]
     print(f"\n{format_table(['node', 'kind', 'dtype', 'shape', 'capacity', 'ms'], rows, labels=3)}\n")
     for info, output in zip(engine.outputs, outputs, strict=True):
@@ -64,8 +64,12 @@ def run(path: Path, scan: Path | None, voxel_size: float | None, device: str | N
             "Output",
             f"{info.name}: {_dtype(info)} {_shape(list(output.shape))}" + f", {faults:,} not finite" * (faults > 0),
         )
-    ms = measure.wall_ms(lambda: network._run(inputs), network.device, FRAMES)
+    ms = measure.wall_ms(lambda: engine.result(network._enqueue(inputs)), network.device, FRAMES)
     say("Frame", f"{ms:.2f} ms for the whole network, sites and maps included")
+    if network.device.type == "cuda":
+        with torch.cuda.device(network.device), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            network._enqueue(inputs)
+        say("Graph", f"{measure.wall_ms(graph.replay, network.device, FRAMES):.2f} ms as one replay of a CUDA graph")
 
 
 def _voxels(points: Tensor, coords: _core.NodeInfo, voxel_size: float | None) -> tuple[Tensor, Tensor]:
@@ -101,23 +105,22 @@ def _fitted(values: Tensor, info: _core.NodeInfo) -> Tensor:
     return torch.nn.functional.pad(values, (0, columns - given)).to(info.dtype)
 
 
-def _time_nodes(network: tapconv.Network, inputs: tuple[Tensor, ...]) -> tuple[list[list[int]], list[float]]:
-    """Each node's shape and its median time. It waits after every node, which a whole frame does not."""
-    shapes: dict[int, list[int]] = {}
+def _time_nodes(network: tapconv.Network, inputs: tuple[Tensor, ...]) -> list[float]:
+    """Each node's median time. It waits after every node, which a whole frame does not."""
     times: dict[int, list[float]] = {}
     start = 0.0
 
-    def after_node(index: int, shape: list[int]) -> None:
+    def after_node(index: int) -> None:
         nonlocal start
         measure.synchronize(network.device)
         times.setdefault(index, []).append((time.perf_counter() - start) * 1e3)
-        shapes[index], start = shape, time.perf_counter()
+        start = time.perf_counter()
 
     for _ in range(FRAMES):
         measure.synchronize(network.device)
         start = time.perf_counter()
-        network._run(inputs, after_node)
-    return list(shapes.values()), [statistics.median(each) for each in times.values()]
+        network._enqueue(inputs, after_node=after_node)
+    return [statistics.median(each) for each in times.values()]
 
 
 def _dtype(info: _core.NodeInfo) -> str:

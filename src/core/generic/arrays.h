@@ -21,11 +21,12 @@ struct Allocate {
   Shape shape;
 };
 
-/// Fills `to` from the host's memory, and waits until that is done.
-struct Upload {
-  static constexpr std::string_view kName = "upload";
+/// Copies between the host's memory and the device's, either way, and waits until that is done.
+struct Transfer {
+  static constexpr std::string_view kName = "transfer";
   const void* from;
-  View to;
+  void* to;
+  std::size_t bytes;
 };
 
 /// Copies a box of units, which have 2, 4, 8 or 16 bytes and are aligned to that. Strides count units.
@@ -36,6 +37,7 @@ struct CopyStrided {
   void* to;
   int unit_bytes, rank;
   PerAxis extents, from_strides, to_strides;
+  const std::int32_t* used_rows = nullptr;  ///< Along the first axis.
 };
 
 /// `output = activation(input * factor + addend + residual)`, on matrices of one shape and dtype.
@@ -47,15 +49,17 @@ struct Pointwise {
   bool channels_are_rows;      ///< Whether the rows cycle through the channels. Otherwise the columns are the channels.
   Activator activator;
   bool sigmoid;  ///< An activation that no epilogue has.
+  const std::int32_t* used_rows;
 };
 
 /// Between floating matrices of one shape.
 struct Cast {
   static constexpr std::string_view kName = "cast";
   View input, output;
+  const std::int32_t* used_rows;
 };
 
-using ArrayJobs = JobList<Allocate, Upload, CopyStrided, Pointwise, Cast>;
+using ArrayJobs = JobList<Allocate, Transfer, CopyStrided, Pointwise, Cast>;
 
 template <class Machine>
 Array execute(Machine& machine, const Allocate& job) {
@@ -63,8 +67,26 @@ Array execute(Machine& machine, const Allocate& job) {
 }
 
 template <class Machine>
-void execute(Machine& machine, const Upload& job) {
-  machine.upload(job.from, job.to);
+void execute(Machine& machine, const Transfer& job) {
+  machine.transfer(job.from, job.to, job.bytes);
+}
+
+/// Leaves out the steps of padding. `SiteSet` explains `used_rows`.
+template <class Step>
+struct OnUsedRows {
+  Step step;
+  const std::int32_t* used_rows;
+  std::int64_t row_steps;
+
+  constexpr void operator()(std::int64_t index) const {
+    if (used_rows == nullptr || index < *used_rows * row_steps) step(index);
+  }
+};
+
+template <class Machine, class Step>
+void each_in_rows(Machine& machine, std::int64_t rows, const std::int32_t* used_rows, std::int64_t row_steps,
+                  const Step& step) {
+  machine.each(rows * row_steps, OnUsedRows<Step>{step, used_rows, row_steps});
 }
 
 template <int kBytes>
@@ -90,11 +112,12 @@ struct CopyUnit {
 
 template <class Machine>
 void execute(Machine& machine, const CopyStrided& job) {
-  const std::int64_t units = Shape(std::span(job.extents).first(job.rank)).volume();
-  if (job.unit_bytes == 2) return machine.each(units, CopyUnit<2>{job});
-  if (job.unit_bytes == 4) return machine.each(units, CopyUnit<4>{job});
-  if (job.unit_bytes == 8) return machine.each(units, CopyUnit<8>{job});
-  machine.each(units, CopyUnit<16>{job});
+  const std::int64_t row_units = Shape(std::span(job.extents).subspan(1, job.rank - 1)).volume();
+  const auto copy = [&](const auto& step) { each_in_rows(machine, job.extents[0], job.used_rows, row_units, step); };
+  if (job.unit_bytes == 2) return copy(CopyUnit<2>{job});
+  if (job.unit_bytes == 4) return copy(CopyUnit<4>{job});
+  if (job.unit_bytes == 8) return copy(CopyUnit<8>{job});
+  copy(CopyUnit<16>{job});
 }
 
 template <class Rows>
@@ -138,7 +161,7 @@ void execute(Machine& machine, const Pointwise& job) {
     using Rows = typename decltype(type)::type;
     const auto columns = static_cast<int>(job.input.shape[1]);
     const int chunks = ceil_div(columns, Rows::kWidth);
-    machine.each(job.input.shape[0] * chunks,
+    each_in_rows(machine, job.input.shape[0], job.used_rows, chunks,
                  PointwiseChunk<Rows>{{job.input, columns},
                                       {job.residual.value_or(job.input), columns},
                                       {job.output, columns},
@@ -184,7 +207,8 @@ void execute(Machine& machine, const Cast& job) {
       using Step = CastChunk<typename decltype(from)::type, typename decltype(to)::type>;
       const auto columns = static_cast<int>(job.input.shape[1]);
       const int chunks = ceil_div(columns, Step::kWidth);
-      machine.each(job.input.shape[0] * chunks, Step{{job.input, columns}, {job.output, columns}, chunks, columns});
+      each_in_rows(machine, job.input.shape[0], job.used_rows, chunks,
+                   Step{{job.input, columns}, {job.output, columns}, chunks, columns});
     });
   });
 }

@@ -21,7 +21,7 @@ struct AverageGroups {
 struct Deviations {
   static constexpr std::string_view kName = "deviations";
   View input;
-  View samples;  ///< int32 [rows, 1], each a row of `means`.
+  View samples;  ///< int32 [rows, 1], each a row of `means`, or negative for padding.
   View means;    ///< [samples, channels], as are the variances.
   std::optional<View> variances;
   double eps;
@@ -70,7 +70,9 @@ struct Deviation {
         eps(static_cast<Value>(job.eps)) {}
 
   constexpr void operator()(std::int64_t element) const {
-    const std::int64_t statistic = samples[element / channels] * channels + element % channels;
+    const int sample = samples[element / channels];
+    if (sample < 0) return;
+    const std::int64_t statistic = sample * channels + element % channels;
     const Value centred = input[element] - means[statistic];
     output[element] = variances == nullptr ? centred * centred : centred / std::sqrt(variances[statistic] + eps);
   }

@@ -6,7 +6,7 @@
 //     T* scratch<T>(count)                  uninitialised memory that lasts as long as the machine
 //     Array array(dtype, shape)             uninitialised memory for a result
 //     void clear(view)                      writes zeros
-//     void upload(from, view)               copies from the host's memory, and waits for that
+//     void transfer(from, to, bytes)        copies to or from the host's memory, and waits for that
 //     void each(count, step)                calls step(index) for each index below count, in any order
 //     Sorted sort(count, largest, key_of)   orders the indices below count by key_of(index), from 0 to largest
 //     int accumulate(values, count)         makes each value the sum up to it, and returns the last; count is positive
@@ -19,6 +19,7 @@
 #include "core/generic/curves.h"
 #include "core/generic/dense.h"
 #include "core/generic/group_norm.h"
+#include "core/generic/level.h"
 #include "core/generic/lookup.h"
 #include "core/generic/reduce.h"
 
@@ -38,6 +39,7 @@ void add_generic_jobs(Backend& backend) {
   add_jobs<Runner>(backend, CurveJobs{});
   add_jobs<Runner>(backend, ArrayJobs{});
   add_jobs<Runner>(backend, GroupNormJobs{});
+  add_jobs<Runner>(backend, LevelJobs{});
 }
 
 }  // namespace tapconv::detail

@@ -37,14 +37,15 @@ Node read_pointwise(NodeReader& in) {
             const auto residual = epilogue.residual ? std::optional(as_matrix(*epilogue.residual)) : std::nullopt;
             run(frame.context, frame.device,
                 Pointwise{as_matrix(frame.view(input.id)), as_matrix(frame.result()), residual, frame.view(affine),
-                          input.shape.rank() > 2, Activator(epilogue), sigmoid});
+                          input.shape.rank() > 2, Activator(epilogue), sigmoid, frame.used_rows(input.id)});
           }};
 }
 
 Node read_cast(NodeReader& in) {
   const Source input = in.array();
   return {array_value(in.dtype(), input.shape, input.level), [input = input.id](Frame& frame) {
-            run(frame.context, frame.device, Cast{as_matrix(frame.view(input)), as_matrix(frame.result())});
+            run(frame.context, frame.device,
+                Cast{as_matrix(frame.view(input)), as_matrix(frame.result()), frame.used_rows(input)});
           }};
 }
 
@@ -66,7 +67,7 @@ Node read_concatenate(NodeReader& in) {
             std::int64_t channel = 0;
             for (const NodeId id : parts) {
               const View part = frame.view(id);
-              copy_channels(frame.context, part, 0, frame.result(), channel, part.shape[1]);
+              copy_channels(frame.context, part, 0, frame.result(), channel, part.shape[1], frame.used_rows(id));
               channel += part.shape[1];
             }
           }};
@@ -77,7 +78,7 @@ Node read_slice(NodeReader& in) {
   const std::int64_t first = in.integer("the first channel", 0, input.shape[1] - 1);
   const std::int64_t count = in.integer("the number of channels", 1, input.shape[1] - first);
   return {with_channels(input, count), [=, input = input.id](Frame& frame) {
-            copy_channels(frame.context, frame.view(input), first, frame.result(), 0, count);
+            copy_channels(frame.context, frame.view(input), first, frame.result(), 0, count, frame.used_rows(input));
           }};
 }
 
@@ -91,8 +92,7 @@ Node read_reshape(NodeReader& in) {
   const Source input = read_dense(in);
   const Shape shape = in.shape();
   require(shape.volume() == input.shape.volume(), "an array of shape ", input.shape, " cannot become ", shape);
-  const auto run = [input = input.id](Frame& frame) { frame.set_result({frame.view(input), nullptr}); };
-  return {array_value(input.dtype, shape), run, Storage::kShared};
+  return {array_value(input.dtype, shape), [](Frame& /*frame*/) {}, Storage::kShared};
 }
 
 Node read_permute(NodeReader& in) {

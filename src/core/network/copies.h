@@ -14,11 +14,12 @@ inline void* advanced(void* data, std::size_t bytes) {
   return data == nullptr ? nullptr : static_cast<std::byte*>(data) + bytes;
 }
 
-/// Copies `count` entries of the second axis between arrays that are alike but for the extent of that axis.
+/// Copies `count` entries of the second axis between arrays that are alike but for the extent of that axis. With
+/// `used_rows` it leaves padding out.
 void copy_channels(const Context& context, const View& from, std::int64_t from_first, const View& to,
-                   std::int64_t to_first, std::int64_t count);
+                   std::int64_t to_first, std::int64_t count, const std::int32_t* used_rows = nullptr);
 
-/// Copies all rows of a matrix into another of the same width.
+/// Copies the rows of a matrix into another of the same width, as far as that has room.
 void copy_rows(const Context& context, const View& from, const View& to, std::int64_t to_first);
 
 /// Axis `i` of `to` is axis `axes[i]` of `from`.

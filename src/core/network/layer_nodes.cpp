@@ -45,6 +45,7 @@ Node read_conv(NodeReader& in) {
   const int groups = read_groups(in);
   const Value value = array_value(input.dtype, {map.shape[0], weight.shape[0]}, map.level);
   const StoredEpilogue epilogue = in.epilogue(value);
+  in.add_products(map, weight.shape[0] * weight.shape.back());
   return {value, [=](Frame& frame) {
             conv(frame.context, frame.map(map.id), frame.view(input.id), frame.view(weight), frame.view(bias),
                  frame.result(), {.groups = groups, .allow_tf32 = frame.options.allow_tf32}, epilogue.in(frame));

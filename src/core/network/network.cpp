@@ -6,21 +6,22 @@
 
 #include "core/check.h"
 #include "core/generic/arrays.h"
+#include "core/network/frame.h"
 #include "core/network/memory_plan.h"
-#include "core/network/program.h"
 
 namespace tapconv {
 namespace {
 
 using detail::require;
 using detail::network::Program;
+using detail::network::Report;
 
 void check_workspace(const Program& program, const View& workspace) {
   require(workspace.device == program.device, "the workspace is on ", workspace.device, ", but the network is on ",
           program.device);
   detail::check_memory({"the workspace", workspace});
-  require(workspace.bytes() >= program.workspace_bytes, "the workspace has ", workspace.bytes(),
-          " bytes, but the network needs ", program.workspace_bytes);
+  const std::size_t bytes = program.array_bytes + program.heap_bytes;
+  require(workspace.bytes() >= bytes, "the workspace has ", workspace.bytes(), " bytes, but the network needs ", bytes);
   const std::uintptr_t alignment = program.device == Device::cpu() ? 64 : detail::network::kAlignment;
   require(reinterpret_cast<std::uintptr_t>(workspace.data) % alignment == 0, "the workspace must be aligned to ",
           alignment, " bytes");
@@ -43,6 +44,23 @@ void check_inputs(const Program& program, const std::vector<View>& inputs, const
             view.shape[0], " of coords");
     detail::check_apart({"the workspace", workspace}, {name, view});
   }
+}
+
+std::vector<View> outputs_in(const Program& program, const View& workspace, const Report* report) {
+  std::vector<View> outputs;
+  outputs.reserve(program.outputs.size());
+  for (const int output : program.outputs) outputs.push_back(result_of(program.nodes[output], workspace, report));
+  return outputs;
+}
+
+std::optional<Overflow> first_overflow(const Program& program, const Report& report) {
+  for (std::size_t id = 0; id < program.nodes.size(); ++id) {
+    if (!program.nodes[id].starts_level) continue;
+    const NodeInfo& info = program.node_infos[id];
+    const int rows = info.kind == "coords" ? report.input()->given_rows : *report.found_rows(info.level);
+    if (rows > info.shape[0]) return Overflow{info.level, info.name, rows, info.shape[0]};
+  }
+  return {};
 }
 
 }  // namespace
@@ -79,26 +97,51 @@ std::span<const NodeInfo> Network::nodes() const { return program_->node_infos; 
 std::span<const NodeInfo> Network::outputs() const { return program_->output_infos; }
 const std::string& Network::output_structure() const { return program_->output_structure; }
 std::size_t Network::weight_bytes() const { return program_->weight_bytes; }
-std::size_t Network::workspace_bytes() const { return program_->workspace_bytes; }
+std::size_t Network::workspace_bytes() const { return program_->array_bytes + program_->heap_bytes; }
 
 Array Network::make_workspace(const Context& context) const {
   const auto words = static_cast<std::int64_t>(workspace_bytes() / size_of(DType::kInt32));
   return detail::run(context, device(), detail::Allocate{DType::kInt32, {words}});
 }
 
-FrameResult Network::run(const Context& context, const View& workspace, const std::vector<View>& inputs,
-                         const RunOptions& options) const {
+void Network::enqueue(const Context& context, const View& workspace, const std::vector<View>& inputs,
+                      const RunOptions& options) const {
   check_workspace(*program_, workspace);
   check_inputs(*program_, inputs, workspace);
-  detail::network::Frame frame(*program_, context, workspace, inputs, options);
-  for (int id = 0; id < std::ssize(program_->nodes); ++id) {
-    if (std::optional<Overflow> overflow = frame.step()) return FrameResult(std::move(*overflow));
-    if (options.after_node) options.after_node(id, frame.view(id).shape);
+  run_frame(*program_, context, workspace, inputs, options);
+}
+
+FrameResult Network::result(const Context& context, const View& workspace) const {
+  check_workspace(*program_, workspace);
+  const int levels = program_->levels;
+  std::vector<std::int32_t> words(Report::words(levels));
+  detail::run(context, device(), detail::Transfer{workspace.data, words.data(), words.size() * sizeof(words[0])});
+  const Report report(words.data(), levels);
+  const auto& [given_rows, input_rows, has_outside] = *report.input();
+  if (has_outside != 0) {
+    const NodeInfo& coords = inputs().back();
+    check_sites(context, {result_of(program_->nodes.front(), workspace, &report), coords.grid}, coords.batch_size);
   }
-  std::vector<View> outputs;
-  outputs.reserve(program_->outputs.size());
-  for (const int output : program_->outputs) outputs.push_back(frame.view(output));
-  return FrameResult(std::move(outputs));
+  if (std::optional<Overflow> overflow = first_overflow(*program_, report)) return FrameResult(std::move(*overflow));
+  require(given_rows == input_rows, "the frame's count of rows is ", given_rows,
+          given_rows < 0 ? ", which is negative" : ", but its inputs have fewer");
+  return {outputs_in(*program_, workspace, &report), {report.used_rows(0), report.used_rows(levels)}};
+}
+
+FrameResult Network::run(const Context& context, const View& workspace, const std::vector<View>& inputs,
+                         const RunOptions& options) const {
+  enqueue(context, workspace, inputs, options);
+  return result(context, workspace);
+}
+
+std::vector<View> Network::output_buffers(const View& workspace) const {
+  check_workspace(*program_, workspace);
+  return outputs_in(*program_, workspace, nullptr);
+}
+
+View Network::level_rows(const View& workspace) const {
+  check_workspace(*program_, workspace);
+  return {Report(workspace.data, program_->levels).used_rows(0), DType::kInt32, device(), {program_->levels}};
 }
 
 }  // namespace tapconv

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "core/network/file.h"
-#include "core/network/program.h"
+#include "core/network/frame.h"
 #include "tapconv/epilogue.h"
 
 namespace tapconv::detail::network {
@@ -58,6 +58,9 @@ class NodeReader : public FieldReader {
   /// Inputs are listed in the reverse order of their nodes: features, and then coordinates.
   void add_input(NodeInfo info) { program_.input_infos.insert(program_.input_infos.begin(), std::move(info)); }
   [[nodiscard]] const NodeInfo& first_input() const { return program_.input_infos.front(); }
+
+  /// Notes that the node multiplies this often for each of a map's pairs.
+  void add_products(const Source& map, std::int64_t products) { program_.nodes[map.id].pair_products += products; }
 
   /// Those that have been read since the last call.
   std::vector<NodeId> take_sources() { return std::exchange(sources_, {}); }

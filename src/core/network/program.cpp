@@ -8,7 +8,6 @@
 
 #include "core/check.h"
 #include "core/generic/arrays.h"
-#include "core/network/copies.h"
 #include "core/network/memory_plan.h"
 #include "core/network/node_reader.h"
 
@@ -70,29 +69,16 @@ void read_nodes(NodeReader& in, Program& program) {
   require(program.input_infos.front().name != "coords", "the network's coordinates have no features");
 }
 
-/// Every output is in the workspace, so one that its node leaves elsewhere is copied there.
 void read_outputs(NodeReader& in, Program& program) {
-  std::vector<std::string> names;
   for (auto left = in.integer("the number of outputs", 1, kMaxNodes); left > 0; --left) {
-    names.push_back(read_name(in));
+    std::string name = read_name(in);
     const Source source = in.source();
-    require(source.kind != Value::Kind::kMap, "the output \"", names.back(), "\" is a map");
+    require(source.kind != Value::Kind::kMap, "the output \"", name, "\" is a map");
     program.outputs.push_back(source.id);
+    program.output_infos.emplace_back(program.node_infos[source.id]).name = std::move(name);
   }
-  for (std::size_t index = 0; index < names.size(); ++index) {
-    NodeId& output = program.outputs[index];
-    if (program.nodes[output].storage == Storage::kExternal) {
-      Node copy{program.nodes[output].value,
-                [from = output](Frame& frame) { copy_rows(frame.context, frame.view(from), frame.result(), 0); }};
-      copy.sources = {std::exchange(output, in.id())};
-      NodeInfo info;
-      info.name = names[index];
-      info.kind = "copy";
-      append(program, std::move(copy), std::move(info));
-    }
-    program.output_infos.push_back(program.node_infos[output]);
-    program.output_infos.back().name = names[index];
-  }
+  // The input's sites stay too, so that one that is outside the grid can be named afterwards.
+  if (program.input_infos.size() == 2) program.nodes.front().last_reader = in.id();
   for (const NodeId output : program.outputs) program.nodes[output].last_reader = in.id();
 }
 
@@ -116,21 +102,32 @@ void plan_workspace(Program& program, std::int64_t max_bytes) {
             " bytes or more, but max_bytes is ", max_bytes);
   }
   const MemoryPlan plan = plan_memory(arrays);
-  require(std::cmp_less_equal(plan.bytes, max_bytes), "the workspace needs ", plan.bytes, " bytes, but max_bytes is ",
-          max_bytes);
-  for (std::size_t id = 0; id < nodes.size(); ++id) nodes[id].offset = plan.offsets[id];
-  program.workspace_bytes = plan.bytes;
+  const std::size_t report_bytes = round_up(Report::words(program.levels) * sizeof(std::int32_t), kAlignment);
+  program.array_bytes = report_bytes + plan.bytes;
+  require(std::cmp_less_equal(program.array_bytes, max_bytes), "the workspace needs ", program.array_bytes,
+          " bytes, but max_bytes is ", max_bytes);
+  for (std::size_t id = 0; id < nodes.size(); ++id) {
+    const bool shared = nodes[id].storage == Storage::kShared;
+    nodes[id].offset = shared ? nodes[nodes[id].sources.front()].offset : report_bytes + plan.offsets[id];
+  }
+}
+
+/// Inputs without memory: full ones on the meta device, and elsewhere empty ones.
+std::vector<View> blank_inputs(const Program& program, Device device) {
+  std::vector<View> inputs;
+  inputs.reserve(program.input_infos.size());
+  for (const NodeInfo& input : program.input_infos)
+    inputs.push_back({nullptr, input.dtype, device, {device == Device::meta() ? input.shape[0] : 0, input.shape[1]}});
+  return inputs;
 }
 
 /// Has the operations check their arguments, on a full frame.
 void run_on_meta(const Program& program) {
-  std::vector<View> inputs;
-  inputs.reserve(program.input_infos.size());
-  for (const NodeInfo& input : program.input_infos)
-    inputs.push_back({nullptr, input.dtype, Device::meta(), input.shape});
+  const std::vector<View> inputs = blank_inputs(program, Device::meta());
+  const View workspace{nullptr, DType::kInt32, Device::meta(), {}};
   const Context context;
   const RunOptions options;
-  Frame frame(program, context, {nullptr, DType::kInt32, Device::meta(), {}}, inputs, options);
+  Frame frame(program, context, workspace, inputs, options);
   for (std::size_t id = 0; id < program.nodes.size(); ++id) {
     naming_node(program.node_infos[id], id, [&] { frame.step(); });
   }
@@ -142,7 +139,18 @@ void upload_weights(const Context& context, Program& program, std::span<const No
   for (const auto& [bytes, offset] : constants) std::ranges::copy(bytes, packed.data() + offset);
   program.weights =
       run(context, program.device, Allocate{DType::kInt32, {std::ssize(packed) / size_of(DType::kInt32)}});
-  run(context, program.device, Upload{packed.data(), program.weights.view});
+  run(context, program.device, Transfer{packed.data(), program.weights.view.data, packed.size()});
+}
+
+/// Runs empty frames, which also loads the kernels before any capture. TF32 changes the plans, and so their scratch.
+void measure_heap(const Context& context, Program& program) {
+  const auto words = static_cast<std::int64_t>(program.array_bytes / size_of(DType::kInt32));
+  const Array workspace = run(context, program.device, Allocate{DType::kInt32, {words}});
+  const std::vector<View> inputs = blank_inputs(program, program.device);
+  const auto peak = [&](bool tf32) {
+    return run_frame(program, context, workspace.view, inputs, {.allow_tf32 = tf32});
+  };
+  program.heap_bytes = std::max(peak(false), peak(true));
 }
 
 }  // namespace
@@ -158,6 +166,7 @@ Program load_program(const Context& context, Bytes body, Device device, std::int
   plan_workspace(program, std::min(max_bytes, kMaxBytes));
   run_on_meta(program);
   upload_weights(context, program, in.constants());
+  if (device.kind == Device::Kind::kCuda) measure_heap(context, program);
   return program;
 }
 

@@ -1,14 +1,12 @@
 // A network in memory: nodes in the order that they run, each with one result.
 //
 // Loading fixes everything but the number of rows on each level: shapes at capacity, and each array's place in the
-// workspace. A node learns its rows only from the `Frame`, and only a node that starts a level finds them out.
+// workspace. Only a node that starts a level finds its rows out; core/generic/level.h says how others learn them.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -43,7 +41,7 @@ struct Value {
 enum class Storage : std::uint8_t {
   kPlanned,   ///< In the workspace.
   kShared,    ///< That of the node's first source.
-  kExternal,  ///< The caller's, or from the allocator.
+  kExternal,  ///< From the frame's allocator: a map.
 };
 
 struct Node {
@@ -58,6 +56,7 @@ struct Node {
   NodeId last_reader = 0;
   std::size_t offset = 0;  ///< In the workspace.
   bool starts_level = false;
+  std::int64_t pair_products = 0;  ///< Of a map, as in `MapOptions`.
 };
 
 /// A constant array, by its place in the program's weights.
@@ -72,7 +71,8 @@ struct Program {
   std::vector<Node> nodes;
   std::vector<NodeId> outputs;
   int levels = 0;
-  std::size_t workspace_bytes = 0, weight_bytes = 0;
+  std::size_t array_bytes = 0, heap_bytes = 0;  ///< The workspace's two parts. The first starts with the `Report`.
+  std::size_t weight_bytes = 0;
   Array weights;
 
   std::vector<NodeInfo> input_infos, node_infos, output_infos;
@@ -81,48 +81,5 @@ struct Program {
 
 /// Checks a file's body, plans its memory and uploads its weights.
 Program load_program(const Context& context, Bytes body, Device device, std::int64_t max_bytes);
-
-/// One run of a program, and what its nodes see of it. On the meta device every level is full.
-class Frame {
- public:
-  const Context& context;
-  const Device device;
-  const std::span<const View> inputs;
-  const RunOptions& options;
-
-  Frame(const Program& program, const Context& context, const View& workspace, std::span<const View> inputs,
-        const RunOptions& options);
-
-  /// Runs the next node. Returns any overflow, after which no further node may run.
-  std::optional<Overflow> step();
-
-  [[nodiscard]] View view(NodeId id) const;
-  [[nodiscard]] Sites sites(NodeId id) const { return {view(id), program_.nodes[id].value.grid}; }
-  [[nodiscard]] const Map& map(NodeId id) const { return slots_[id].map.value(); }
-  /// What a node kept beside its result.
-  [[nodiscard]] const Array& byproduct(NodeId id) const { return slots_[id].byproduct; }
-  [[nodiscard]] View view(const Weight& weight) const;
-  template <class Source>
-  [[nodiscard]] std::optional<View> view(const std::optional<Source>& source) const {
-    return source ? std::optional(view(*source)) : std::nullopt;
-  }
-
-  /// Where a planned node writes.
-  [[nodiscard]] View result() const { return view(current_); }
-  void set_result(Array array, Array byproduct = {});
-  void set_result(Map map) { slots_[current_].map = std::move(map); }
-
- private:
-  struct Slot {
-    Array array, byproduct;
-    std::optional<Map> map;
-  };
-
-  const Program& program_;
-  std::byte* workspace_;
-  std::vector<Slot> slots_;
-  std::vector<std::int64_t> rows_;  // Of each level.
-  NodeId current_ = -1;
-};
 
 }  // namespace tapconv::detail::network

@@ -7,6 +7,7 @@
 #include "core/check.h"
 #include "core/check_sites.h"
 #include "core/generic/arrays.h"
+#include "core/jobs.h"
 #include "core/network/copies.h"
 #include "core/network/node_reader.h"
 #include "tapconv/voxelize.h"
@@ -25,6 +26,19 @@ void require_within(const Shape& box, const Shape& grid) {
   require(std::ranges::equal(box, grid, std::less_equal()), "the grid ", grid, " does not hold ", box);
 }
 
+/// Makes these sites the running node's new level.
+void admit(const Frame& frame, const View& coords, const Shape& grid, const std::int32_t* used_rows = nullptr) {
+  const SiteSet sites{coords, checked_grid(grid, frame.node().value.batch_size), used_rows};
+  run(frame.context, frame.device, AdmitSites{sites, frame.new_level(), frame.report.has_outside(), frame.is_padded()});
+}
+
+/// Makes the sites that `input` reaches the running node's new level.
+void reach(const Frame& frame, const Sites& input, const Geometry& geometry) {
+  const Value& value = frame.node().value;
+  if (frame.is_padded()) return reach_level(frame.context, input, geometry, value.batch_size, frame.new_level());
+  admit(frame, reached_sites(frame.context, input, geometry, value.batch_size).view, value.grid);
+}
+
 /// `box` is the part of the grid that the caller's sites may lie in.
 Node read_coords(NodeReader& in) {
   require(in.id() == 0, "only the first node may be an input");
@@ -34,11 +48,7 @@ Node read_coords(NodeReader& in) {
   const Value value = sites_value(grid, batch_size, read_capacity(in), kNewLevel);
   require_within(box, grid);
   in.add_input({"coords", "coords", DType::kInt32, value.shape, 0, box, batch_size});
-  const auto run = [=](Frame& frame) {
-    check_sites(frame.context, {frame.inputs.back(), box}, batch_size);
-    frame.set_result({frame.inputs.back(), nullptr});
-  };
-  return {value, run, Storage::kExternal};
+  return {value, [=](Frame& frame) { admit(frame, frame.inputs.back(), box, frame.report.input_rows()); }};
 }
 
 Node read_features(NodeReader& in) {
@@ -47,7 +57,7 @@ Node read_features(NodeReader& in) {
   const DType dtype = in.dtype();
   const Value value = array_value(dtype, {sites.shape[0], in.integer("the channels", 1, kMaxChannels)}, sites.level);
   in.add_input({"features", "features", dtype, value.shape, 0, {}, 0});
-  return {value, [](Frame& frame) { frame.set_result({frame.inputs.front(), nullptr}); }, Storage::kExternal};
+  return {value, [](Frame& frame) { copy_rows(frame.context, frame.inputs.front(), frame.result(), 0); }};
 }
 
 Node read_voxelize(NodeReader& in) {
@@ -58,19 +68,29 @@ Node read_voxelize(NodeReader& in) {
   const Bounds bounds{xyz(), xyz()};
   const Shape grid = voxelize({}, points, voxel_size, bounds).grid;
   in.add_input({"points", "points", points.dtype, points.shape, kNoLevel, {}, 0});
-  const auto run = [=](Frame& frame) {
-    Voxels voxels = voxelize(frame.context, frame.inputs.front(), voxel_size, bounds);
-    frame.set_result(std::move(voxels.coords), std::move(voxels.features));
+  const Binning binning = Binning::covering(bounds, voxel_size, points.dtype);
+  const auto find_voxels = [=](Frame& frame) {
+    View given = frame.inputs.front();
+    if (frame.is_padded()) {
+      return frame.set_byproduct(run(frame.context, frame.device,
+                                     VoxelizeLevel{given, frame.report.input_rows(), binning, frame.new_level()}));
+    }
+    if (frame.device == Device::cpu()) given.shape = {*frame.report.input_rows(), given.shape[1]};
+    Voxels voxels = voxelize(frame.context, given, voxel_size, bounds);
+    admit(frame, voxels.coords.view, grid);
+    frame.set_byproduct(std::move(voxels.features));
   };
-  return {sites_value(grid, 1, read_capacity(in), kNewLevel), run, Storage::kExternal};
+  return {sites_value(grid, 1, read_capacity(in), kNewLevel), find_voxels};
 }
 
 Node read_voxel_means(NodeReader& in) {
   const Source sites = in.sites();
   require(in.kind_of(sites) == "voxelize", "node ", sites.id, " does not voxelise");
   const NodeInfo& points = in.first_input();
-  const auto run = [sites = sites.id](Frame& frame) { frame.set_result(frame.byproduct(sites)); };
-  return {array_value(points.dtype, {sites.shape[0], points.shape[1]}, sites.level), run, Storage::kExternal};
+  const auto run = [sites = sites.id](Frame& frame) {
+    copy_rows(frame.context, frame.byproduct(sites).view, frame.result(), 0);
+  };
+  return {array_value(points.dtype, {sites.shape[0], points.shape[1]}, sites.level), run};
 }
 
 /// The same rows, with their axes in another order, or in a larger grid.
@@ -93,11 +113,9 @@ Node read_reached_sites(NodeReader& in) {
   const Source sites = in.sites();
   const Geometry geometry = in.geometry();
   const Value value = sites_value(output_grid(sites.grid, geometry), sites.batch_size, read_capacity(in), kNewLevel);
-  const auto run = [=](Frame& frame) {
-    frame.set_result(reached_sites(frame.context, frame.sites(sites.id), geometry, sites.batch_size));
-  };
+  const auto run = [=](Frame& frame) { reach(frame, frame.sites(sites.id), geometry); };
   const std::int64_t most = std::min(sites.shape[0] * geometry.kernel.volume(), sites.batch_size * value.grid.volume());
-  return {value, run, Storage::kExternal, most * value.shape[1] * size_of(DType::kInt32)};
+  return {value, run, Storage::kPlanned, most * value.shape[1] * size_of(DType::kInt32)};
 }
 
 /// Every site that either set has, once each and in lexicographic order.
@@ -115,9 +133,9 @@ Node read_union(NodeReader& in) {
     const Array both = detail::run(frame.context, frame.device, Allocate{DType::kInt32, {rows, 1 + axes}});
     copy_rows(frame.context, frame.view(first.id), both.view, 0);
     copy_rows(frame.context, frame.view(second.id), both.view, frame.view(first.id).shape[0]);
-    frame.set_result(reached_sites(frame.context, {both.view, value.grid}, same, value.batch_size));
+    reach(frame, {both.view, value.grid}, same);
   };
-  return {value, run, Storage::kExternal, 2 * (first.shape.volume() + second.shape.volume()) * size_of(DType::kInt32)};
+  return {value, run, Storage::kPlanned, 2 * (first.shape.volume() + second.shape.volume()) * size_of(DType::kInt32)};
 }
 
 Node map_node(const Value& input, const Value& output, const Shape& kernel, std::function<void(Frame&)> run) {
@@ -134,7 +152,7 @@ Node read_submanifold_map(NodeReader& in) {
   const Shape dilation = in.shape();
   const MapOptions options{.reversible = false, .channelwise = in.flag()};
   return map_node(sites, sites, kernel, [=](Frame& frame) {
-    frame.set_result(submanifold_map(frame.context, frame.sites(sites.id), kernel, dilation, options));
+    frame.set_result(padded_submanifold_map(frame.context, frame.sites(sites.id), kernel, dilation, options));
   });
 }
 
@@ -144,7 +162,8 @@ Node read_conv_map(NodeReader& in) {
   const Geometry geometry = in.geometry();
   const MapOptions options{.reversible = in.flag(), .channelwise = in.flag()};
   Node node = map_node(input, output, geometry.kernel, [=](Frame& frame) {
-    frame.set_result(conv_map(frame.context, frame.sites(input.id), frame.sites(output.id), geometry, options));
+    frame.set_result(padded_conv_map(frame.context, frame.sites(input.id), frame.sites(output.id), geometry,
+                                     {options.reversible, options.channelwise, frame.node().pair_products}));
   });
   if (options.reversible) node.external_bytes += input.shape[0] * node.value.shape[1] * size_of(DType::kInt32);
   return node;

@@ -10,6 +10,7 @@
 #include "core/check_sites.h"
 #include "core/geometry.h"
 #include "core/jobs.h"
+#include "core/ops/padded_sites.h"
 
 namespace tapconv {
 namespace {
@@ -21,9 +22,9 @@ using detail::refuse;
 using detail::require;
 using detail::right_aligned;
 
-detail::SiteSet checked_map_sites(const Sites& sites, std::optional<std::int64_t> batch_size = {}) {
+detail::SiteSet checked_map_sites(const detail::PaddedSites& sites, std::optional<std::int64_t> batch_size = {}) {
   require(sites.coords.dtype == DType::kInt32, "a map needs int32 coords, not ", sites.coords.dtype);
-  return checked_sites(sites, batch_size);
+  return {sites.coords, checked_sites(sites, batch_size).grid, sites.used_rows};
 }
 
 /// Lowers both grids' limits on the sample index to the smaller one, so that every sample has cells in both.
@@ -76,6 +77,14 @@ detail::Stencil checked_submanifold_stencil(const Shape& kernel, const Shape& di
     stencil.padding[axis] = stencil.size[axis] / 2 * stencil.dilation[axis];
   }
   return stencil;
+}
+
+detail::SiteStep checked_step(const View& coords, const Level& level, std::optional<std::int64_t> batch_size) {
+  const auto& [grid, geometry] = level;
+  detail::SiteStep step{checked_map_sites({{coords, grid}}, batch_size).grid,
+                        checked_grid(output_grid(grid, geometry), batch_size), stencil_of(geometry)};
+  share_samples(step.input, step.output);
+  return step;
 }
 
 /// The first steps, whose sites together keep within the limit. That is judged by an upper bound, because finding the
@@ -159,12 +168,8 @@ std::vector<Array> reached_levels(const Context& context, const View& coords, st
                                   std::optional<std::int64_t> batch_size, bool check) {
   require(!levels.empty(), "there must be at least one level");
   std::vector<detail::SiteStep> steps;
-  for (const auto& [grid, geometry] : levels) {
-    detail::SiteStep& step =
-        steps.emplace_back(checked_map_sites({coords, grid}, batch_size).grid,
-                           checked_grid(output_grid(grid, geometry), batch_size), stencil_of(geometry));
-    share_samples(step.input, step.output);
-  }
+  steps.reserve(levels.size());
+  for (const Level& level : levels) steps.push_back(checked_step(coords, level, batch_size));
   std::vector<Array> results;
   while (results.size() < steps.size()) {
     const View input = results.empty() ? coords : results.back().view;
@@ -177,17 +182,34 @@ std::vector<Array> reached_levels(const Context& context, const View& coords, st
   return results;
 }
 
+void detail::reach_level(const Context& context, const Sites& input, const Geometry& geometry, std::int64_t batch_size,
+                         const LevelRoom& level) {
+  const SiteStep step = checked_step(input.coords, {input.grid, geometry}, batch_size);
+  run(context, input.coords.device,
+      ReachLevel{input.coords, within_row_limit({&step, 1}, input.coords.shape[0]).front(), level});
+}
+
 Map submanifold_map(const Context& context, const Sites& sites, const Shape& kernel, const Shape& dilation,
                     const MapOptions& options) {
-  const detail::SiteSet checked = checked_map_sites(sites);
-  const detail::Stencil stencil = checked_submanifold_stencil(kernel, dilation, sites.grid);
-  return Map(detail::run(context, sites.coords.device, detail::SubmanifoldMap{checked, stencil, options}));
+  return detail::padded_submanifold_map(context, {sites}, kernel, dilation, options);
+}
+
+Map detail::padded_submanifold_map(const Context& context, const PaddedSites& sites, const Shape& kernel,
+                                   const Shape& dilation, const MapOptions& options) {
+  const SiteSet checked = checked_map_sites(sites);
+  const Stencil stencil = checked_submanifold_stencil(kernel, dilation, sites.grid);
+  return Map(run(context, sites.coords.device, SubmanifoldMap{checked, stencil, options}));
 }
 
 Map conv_map(const Context& context, const Sites& input, const Sites& output, const Geometry& geometry,
              const MapOptions& options) {
-  detail::SiteSet inputs = checked_map_sites(input);
-  detail::SiteSet outputs = checked_map_sites(output);
+  return detail::padded_conv_map(context, {input}, {output}, geometry, options);
+}
+
+Map detail::padded_conv_map(const Context& context, const PaddedSites& input, const PaddedSites& output,
+                            const Geometry& geometry, const MapOptions& options) {
+  SiteSet inputs = checked_map_sites(input);
+  SiteSet outputs = checked_map_sites(output);
   const Device device = input.coords.device;
   require(output.coords.device == device, "the output sites are on ", output.coords.device,
           ", but the input sites are on ", device);
@@ -200,7 +222,7 @@ Map conv_map(const Context& context, const Sites& input, const Sites& output, co
   require(coarse == expected, "the ", geometry.transposed ? "input" : "output", " grid is ", coarse,
           ", but this geometry pairs the ", geometry.transposed ? "output" : "input", " grid ", fine, " with ",
           expected);
-  return Map(detail::run(context, device, detail::ConvMap{inputs, outputs, stencil_of(geometry), options}));
+  return Map(run(context, device, ConvMap{inputs, outputs, stencil_of(geometry), options}));
 }
 
 std::int64_t count_pairs(const Context& context, const Map& map) {

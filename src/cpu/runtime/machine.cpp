@@ -66,7 +66,7 @@ class Machine {
                    [&](Range bytes) { std::memset(view.as<char>() + bytes.begin, 0, bytes.size()); });
   }
 
-  static void upload(const void* from, const View& to) { std::memcpy(to.data, from, to.bytes()); }
+  static void transfer(const void* from, void* to, std::size_t bytes) { std::memcpy(to, from, bytes); }
 
   template <class Step>
   void each(std::int64_t count, const Step& step) const {

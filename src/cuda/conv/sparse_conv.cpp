@@ -22,6 +22,11 @@ bool is_depthwise(const View& weight, const ConvOptions& options) {
   return options.groups > 1 && weight.shape[0] == options.groups && weight.shape.back() == 1;
 }
 
+/// A capacity has room to spare, by default as much again as a typical frame needs.
+std::int64_t expected_rows(const Table& table, const View& result) {
+  return table.used_rows != nullptr ? ceil_div<std::int64_t>(result.shape[0], 2) : result.shape[0];
+}
+
 /// The fields of `ProductShape` that cannot be read off a product's operands.
 struct Setting {
   bool followed = false, submanifold = false;
@@ -38,13 +43,13 @@ struct Planned {
       : dtype(dtype),
         shape{.product = product,
               .math = math_for(dtype, options.allow_tf32),
-              .rows = product == Product::kFeatures ? result.shape[0] : table.slots,
+              .rows = product == Product::kFeatures ? expected_rows(table, result) : table.slots,
               .taps = table.taps,
               .channels = round_up<std::int64_t>(channels / options.groups, kChunkBytes / size_of(dtype)),
               .width = result.shape[product == Product::kFeatures ? 1 : 0] / options.groups,
               .groups = options.groups,
               .followed = setting.followed,
-              .submanifold = setting.submanifold},
+              .submanifold = setting.submanifold && table.used_rows == nullptr},  // Padding is not regrouped.
         plan(plan_product(queue.chip(), shape, options)) {
     queue.log([&] { return describe(queue.chip(), shape, plan); });
   }
@@ -87,7 +92,7 @@ class SparseProduct {
     multiply(queue_, plan_, math_, problem_);
   }
   [[nodiscard]] bool has_parts() const { return reduction_.has_parts(); }
-  void finish(bool pdl_skip_wait = false) const { reduction_.finish(pdl_skip_wait); }
+  void finish(bool pdl_skip_wait = false) const { reduction_.finish(pdl_skip_wait, problem_.table.used_rows); }
   void run(const std::optional<View>& norm = {}) {
     if (norm) problem_.norm = norm->data;
     start(), finish();

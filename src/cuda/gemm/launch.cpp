@@ -81,7 +81,9 @@ Math math_for(DType dtype, bool allow_tf32) {
 void multiply(const Queue& queue, const detail::Plan& plan, Math math, SparseProblem& problem) {
   const detail::Variant& variant = detail::kVariants[plan.variant];
   const int slots = problem.table.slots;
-  const bool drifts = plan.persistent && variant.product == Product::kFeatures;
+  problem.run_jobs =
+      kRunSlots / variant.block_m * ceil_div(problem.width, variant.block_n) * problem.groups * plan.splits;
+  const bool drifts = plan.persistent && variant.product == Product::kFeatures && problem.table.used_rows == nullptr;
   const int stretches = drifts ? slots / kStretchSlots : 0;
   if (stretches <= 1) return run(queue, plan, math, problem, slots / variant.block_m);
   const int length = ceil_div(slots / kRunSlots, stretches) * kRunSlots;

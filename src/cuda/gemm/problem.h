@@ -112,6 +112,7 @@ struct SparseProblem : Problem {
   Table table;
   Repeats repeats;
   const void* norm = nullptr;  ///< The data of `Epilogue::norm`. Every split multiplies by it, and the first adds.
+  int run_jobs = 0;            ///< Set by `multiply`: the jobs of features for each run of slots.
 };
 
 struct DenseProblem : Problem {

@@ -132,6 +132,9 @@ __global__ void __launch_bounds__(kLoadThreads, Tile::kBlocks)
   extern __shared__ __align__(1024) std::byte shared[];
   const auto base = ptx::keep(__cvta_generic_to_shared(shared));
   ptx::pdl_wait_and_trigger(pdl_skips_wait<Tile>(problem));
+  if constexpr (Tile::kAddressing == Addressing::kSparse) {
+    if (blockIdx.x >= job_count<Tile>(problem)) return;
+  }
   const typename Tile::Job job(problem, blockIdx.x);
   typename Tile::Loader loader(problem, threadIdx.x);
   loader.start(job);

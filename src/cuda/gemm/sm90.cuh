@@ -96,10 +96,10 @@ __device__ void load_stages(const typename Tile::Problem& problem, Ring<Tile> ri
   // Each iteration reads the map for one stage and copies the stage before it, so the first has nothing to copy.
   const auto turn = [&](const Step& step, Step& following) {
     const bool last = loader.done();
-    const bool more = !last || job_in<Tile>(round) < problem.jobs;
+    const bool more = !last || job_in<Tile>(round) < job_count<Tile>(problem);
     if (last && more) [[unlikely]] {
       loader.start(Job(problem, job_in<Tile>(round)));
-      if (job_in<Tile>(++round) < problem.jobs) loader.announce(Job(problem, job_in<Tile>(round)));
+      if (job_in<Tile>(++round) < job_count<Tile>(problem)) loader.announce(Job(problem, job_in<Tile>(round)));
     }
     following = loader.next();
     if (std::exchange(started, true)) fill_stage(loader, step, last, ring, warp);
@@ -182,7 +182,7 @@ __device__ void multiply_stages(const typename Tile::Problem& problem, Ring<Tile
     empty = 0;
   };
 
-  for (int round = 0; job_in<Tile>(round) < problem.jobs; ++round) {
+  for (int round = 0; job_in<Tile>(round) < job_count<Tile>(problem); ++round) {
     typename Tile::Job job(problem, job_in<Tile>(round));
     typename Tile::template Accumulator<Tile::kBlockN> accumulators[kOwnSlabs];
 #pragma unroll
@@ -267,6 +267,9 @@ __global__ void __launch_bounds__(kThreads<Tile>, Tile::kBlocks)
   extern __shared__ __align__(1024) std::byte shared[];
   const Ring<Tile> ring(shared);
   ptx::pdl_wait_and_trigger(pdl_skips_wait<Tile>(problem));
+  if constexpr (Tile::kAddressing == Addressing::kSparse) {
+    if (job_in<Tile>(0) >= job_count<Tile>(problem)) return;  // The splits of a cluster leave together.
+  }
   const int warpgroup = __shfl_sync(kWholeWarp, threadIdx.x / kWarpgroupThreads, 0);
   if (warpgroup == Tile::kMathWarpgroups) {
     if constexpr (kTrade) ptx::shrink_registers<kToLoad>();

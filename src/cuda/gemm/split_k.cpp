@@ -29,8 +29,9 @@ SplitKReduction::SplitKReduction(Queue& queue, const detail::Plan& plan, Problem
   if (dense) epilogue_.residual = std::exchange(problem.epilogue.residual, {});
 }
 
-void SplitKReduction::finish(bool pdl_skip_wait) const {
-  if (parts_ != nullptr) add_parts(queue_, parts_, splits_, pitch_, result_, {cells_, epilogue_, pdl_skip_wait});
+void SplitKReduction::finish(bool pdl_skip_wait, const int* used_rows) const {
+  if (parts_ != nullptr)
+    add_parts(queue_, parts_, splits_, pitch_, result_, {cells_, epilogue_, pdl_skip_wait, used_rows});
 }
 
 }  // namespace tapconv::cuda

@@ -18,8 +18,8 @@ class SplitKReduction {
 
   /// Whether `finish` launches a kernel.
   [[nodiscard]] bool has_parts() const { return parts_ != nullptr; }
-  /// To be called after the product's last launch. `pdl_skip_wait` is as in `Launch`.
-  void finish(bool pdl_skip_wait = false) const;
+  /// To be called after the product's last launch. The arguments are as in `Adding`.
+  void finish(bool pdl_skip_wait = false, const int* used_rows = nullptr) const;
 
  private:
   const Queue& queue_;

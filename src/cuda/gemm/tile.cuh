@@ -16,6 +16,7 @@
 #include <type_traits>
 
 #include "cuda/gemm/problem.h"
+#include "cuda/ptx/copy.cuh"
 
 namespace tapconv::cuda {
 
@@ -122,6 +123,17 @@ struct ConvJob {
     if (by_split) split = index;
   }
 };
+
+/// How many jobs there are, without those that have only padding. A register for this would be one too many in some
+/// kernels, so each call reads it anew.
+template <class Tile>
+__device__ int job_count(const typename Tile::Problem& problem) {
+  if constexpr (Tile::kAddressing == Addressing::kSparse && !Tile::kTransposed) {
+    if (problem.table.used_rows != nullptr)
+      return runs_for(ptx::load_again(problem.table.used_rows)) * problem.run_jobs;
+  }
+  return problem.jobs;
+}
 
 /// The tile scheduler: the job that one of `count` takers (blocks, clusters or warpgroups) has in a round. Maps put
 /// costly tiles first, so dealing them back and forth evens out the takers' work.

@@ -33,6 +33,7 @@ struct Side {
   RowOrder order;
   int slots = 0;
   int own_tap = -1;
+  bool ordered = true;  ///< If not, each slot has the row of its own number. Only a side without repeats may be so.
 
   // The table.
   int *inputs = nullptr, *outputs = nullptr, *depths = nullptr;
@@ -49,6 +50,7 @@ struct Side {
   int* run_costs = nullptr;
 
   [[nodiscard]] constexpr int count() const { return own.sites.count; }
+  [[nodiscard]] __device__ int used() const { return own.sites.used(); }
   [[nodiscard]] constexpr int stretches() const { return ceil_div(slots / kRunSlots, Halving::kRows / kRunSlots); }
   [[nodiscard]] constexpr std::uint32_t repeat_flag() const { return 1U << order.key_bits; }
   /// The unsorted keys borrow the table's memory, which is free because the table is written last.
@@ -92,6 +94,11 @@ __global__ void __launch_bounds__(kRunSlots, 4)
   const int row = sides.index();
   if (row >= side.count()) return;
   if (row == 0) *side.crowds.counts = {};
+  side.outputs[row] = row;
+  if (row >= side.used()) {
+    side.unsorted_keys()[row] = ~0U;  // A long sort takes the padding too, and must leave it last.
+    return;
+  }
   const detail::Site site = side.own.sites[row];
   const int lowest = side.repeat_count() > 0 && site.cell >= 0 ? static_cast<int>(*side.own.lowest(site)) : row;
   std::uint32_t mask = 0;
@@ -102,7 +109,6 @@ __global__ void __launch_bounds__(kRunSlots, 4)
   if (!side.order.by_place) walks[sides.which()].for_each_tap(side.other, site, every, note);
   side.unsorted_keys()[row] = lowest == row ? side.order.key(row, site, mask) : side.repeat_flag() | lowest;
   if (side.order.lost_bits > 0) side.unsorted_masks()[row] = mask;
-  side.outputs[row] = row;
 }
 
 /// The result of `combine` over a slab's threads, given its results over each of their two warps.
@@ -127,7 +133,7 @@ __global__ void __launch_bounds__(Halving::kThreads) group_rows(const __grid_con
   const bool second = blockIdx.x >= sides.at[0].stretches();
   const Side& side = sides.at[second ? 1 : 0];
   const int first = (static_cast<int>(blockIdx.x) - (second ? sides.at[0].stretches() : 0)) * Halving::kRows;
-  const int firsts = side.count() - side.repeat_count();
+  const int firsts = side.used() - side.repeat_count();
   const int count = side.order.by_place ? 0 : firsts - first;
   Halving::Rows rows;
 #pragma unroll
@@ -142,7 +148,7 @@ __global__ void __launch_bounds__(Halving::kThreads) group_rows(const __grid_con
       if (rows.numbers[item] >= 0) rows.taps[item] = side.unsorted_masks()[rows.numbers[item]];
     }
   }
-  if (side.count() >= kFewestGrouped) Halving::reorder(rows, count);
+  if (side.used() >= kFewestGrouped) Halving::reorder(rows, count);
 
   __shared__ int slab_costs[Halving::kRows / kSlabRows];
   std::uint32_t taps = 0;
@@ -166,11 +172,11 @@ __global__ void __launch_bounds__(Halving::kThreads) group_rows(const __grid_con
   }
 
   if (side.repeat_count() == 0) return;
-  for (int place = static_cast<int>(threadIdx.x); place < min(Halving::kRows, side.count() - first);
+  for (int place = static_cast<int>(threadIdx.x); place < min(Halving::kRows, side.used() - first);
        place += Halving::kThreads) {
     const std::uint32_t key = side.repeat_flag() | (first + place);
-    const int start = lower_bound(side.keys, firsts, side.count(), key);
-    const Repeats::Span span{start, lower_bound(side.keys, start, side.count(), key + 1) - start};
+    const int start = lower_bound(side.keys, firsts, side.used(), key);
+    const Repeats::Span span{start, lower_bound(side.keys, start, side.used(), key + 1) - start};
     side.spans[first + place] = span;
     if (span.count > Crowds::kLargestSmall) {
       side.crowds.large(atomicAdd(&side.crowds.counts->large, 1)) = first + place;
@@ -216,15 +222,16 @@ __global__ void __launch_bounds__(kRunSlots, 4)
   const Side& side = sides.mine();
   // The repeats start on a slab of their own.
   const int place = sides.index();
-  if (place == 0 && side.crowds.counts->small + side.crowds.counts->large == 0) side.crowds.none.raise();
-  const int firsts = side.count() - side.repeat_count();
+  if (place == 0 && side.ordered && side.crowds.counts->small + side.crowds.counts->large == 0)
+    side.crowds.none.raise();
+  const int firsts = side.used() - side.repeat_count();
   const int repeat = place - round_up(firsts, kSlabRows);
-  int row = place < firsts ? side.rows[place] : -1;
+  int row = place >= firsts ? -1 : side.ordered ? side.rows[place] : place;
   if (repeat >= 0 && repeat < side.repeat_count()) row = side.rows[firsts + repeat];
   const detail::Site site = side.own.sites[row];
-  const std::uint32_t key_mask = place < firsts && !side.order.by_place ? side.keys[place] : ~0U;
+  const std::uint32_t key_mask = place < firsts && side.ordered && !side.order.by_place ? side.keys[place] : ~0U;
 
-  const int slot = rank_run(side, place / kRunSlots) * kRunSlots + place % kRunSlots;
+  const int slot = side.ordered ? rank_run(side, place / kRunSlots) * kRunSlots + place % kRunSlots : place;
   const bool leads_slab = slot % kSlabRows == 0;
   side.outputs[slot] = row;
 
@@ -256,12 +263,19 @@ Side make_side(const SiteIndex& own, const SiteIndex& other, const Stencil& sten
           other,
           stencil,
           RowOrder(stencil, own.sites.grid, count, Halving::kRows, options.channelwise, own_tap),
-          count == 0 ? 0 : round_up(count + kSlabRows - 1, kRunSlots),
+          count == 0 ? 0 : runs_for(count) * kRunSlots,
           own_tap};
 }
 
 Table table_of(const Side& side) {
-  return {side.inputs, side.outputs, side.masks, side.patches, side.patch_ranking, side.stencil.taps(), side.slots};
+  return {.inputs = side.inputs,
+          .outputs = side.outputs,
+          .masks = side.masks,
+          .patches = side.patches,
+          .patch_ranking = side.patch_ranking,
+          .taps = side.stencil.taps(),
+          .slots = side.slots,
+          .used_rows = side.own.sites.used_rows};
 }
 
 /// `side` as the adjoint of the direction in which `other` fills the slots.
@@ -272,7 +286,8 @@ Adjoint adjoint_of(const Side& side, const Side& other) {
 void sort_rows(Queue& queue, std::span<const Side> sides) {
   std::array<SortList, 2> lists{};
   std::ranges::transform(sides, lists.begin(), [](const Side& side) {
-    return SortList{side.unsorted_keys(), side.keys, side.rows, side.count(), side.order.key_bits + 1};
+    return SortList{side.unsorted_keys(),    side.keys, side.rows, side.count(), side.order.key_bits + 1,
+                    side.own.sites.used_rows};
   });
   if (try_short_sort(queue, lists)) return;
   for (const Side& side : sides) {
@@ -284,10 +299,12 @@ template <class Walk>
 void fill_tables(Queue& queue, const Sides& sides) {
   const auto walk = [](const Side& side) { return Walk(side.stencil, side.other.sites.grid); };
   const Walks<Walk> walks{walk(sides.at[0]), walk(sides.at[sides.count - 1])};
-  queue.launch(make_keys<Walk>, sides.threads(), sides, walks);
-  sort_rows(queue, std::span(sides.at).first(sides.count));
-  const int blocks = sides.at[0].stretches() + (sides.count == 2 ? sides.at[1].stretches() : 0);
-  queue.launch_as({blocks, Halving::kThreads}, group_rows, sides);
+  if (sides.at[0].ordered) {
+    queue.launch(make_keys<Walk>, sides.threads(), sides, walks);
+    sort_rows(queue, std::span(sides.at).first(sides.count));
+    const int blocks = sides.at[0].stretches() + (sides.count == 2 ? sides.at[1].stretches() : 0);
+    queue.launch_as({blocks, Halving::kThreads}, group_rows, sides);
+  }
   queue.launch(write_table<Walk>, sides.threads(), sides, walks);
 }
 
@@ -345,9 +362,9 @@ std::shared_ptr<DeviceMap> make_map(const Queue& queue, const Side& side, Buffer
 
 __global__ void write_identity(const __grid_constant__ Side side) {
   const auto slot = static_cast<int>(thread_index());
-  side.outputs[slot] = slot < side.count() ? slot : -1;
+  side.outputs[slot] = slot < side.used() ? slot : -1;
   if (slot % kSlabRows != 0) return;
-  side.masks[slot / kSlabRows] = slot < side.count() ? 1 : 0;
+  side.masks[slot / kSlabRows] = slot < side.used() ? 1 : 0;
   side.depths[slot / kSlabRows] = 0;
 }
 
@@ -386,7 +403,9 @@ std::shared_ptr<const DeviceMap> conv_map(Queue& queue, const detail::SiteSet& i
   const auto& [inputs, outputs] = indexes;
   Sides sides{{make_side(outputs, inputs, stencil, options), make_side(inputs, outputs, stencil.reversed(), options)},
               count};
-  const auto& [forward, backward] = sides.at;
+  auto& [forward, backward] = sides.at;
+  if (!options.reversible && !options.channelwise && options.pair_products > 0)
+    forward.ordered = detail::repays_ordering(forward.count(), stencil.taps(), options.pair_products);
   Buffer memory = build(queue, sides);
   const auto map = make_map(queue, forward, std::move(memory));
   map->reversible = options.reversible;

@@ -23,10 +23,17 @@ struct DeviceSites {
   const int* coords = nullptr;
   int count = 0;
   detail::Grid grid;
+  const int* used_rows = nullptr;
 
   DeviceSites() = default;
   explicit DeviceSites(const detail::SiteSet& sites)
-      : coords(sites.coords.as<int>()), count(static_cast<int>(sites.coords.shape[0])), grid(sites.grid) {}
+      : coords(sites.coords.as<int>()),
+        count(static_cast<int>(sites.coords.shape[0])),
+        grid(sites.grid),
+        used_rows(sites.used_rows) {}
+
+  /// `count` without any padding.
+  [[nodiscard]] __device__ int used() const { return used_rows != nullptr ? __ldg(used_rows) : count; }
 
   /// A row that does not exist lies outside the grid.
   __device__ detail::Site operator[](std::int64_t row) const {

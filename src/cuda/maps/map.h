@@ -25,6 +25,9 @@ using detail::kSlabRows;
 /// Slots come in runs of this many, which every tile's `block_m` divides.
 inline constexpr int kRunSlots = 256;
 
+/// Repeats start on a slab of their own, which may leave up to a slab's slots free.
+constexpr int runs_for(int rows) { return static_cast<int>((0U + rows + kSlabRows - 1 + kRunSlots - 1) / kRunSlots); }
+
 struct Patch;
 
 struct Table {
@@ -39,6 +42,8 @@ struct Table {
   /// Whether each split of a sum has its own taps and its own order of the rows. `outputs` is then [splits, slots], and
   /// `masks` has a word for each split.
   bool regrouped = false;
+  /// If set, how many rows are not padding. They fill the first `runs_for` runs, and the other runs are empty.
+  const int* used_rows = nullptr;
 
   [[nodiscard]] constexpr int slabs() const { return slots / kSlabRows; }
   [[nodiscard]] constexpr int words() const { return (taps + 31) / 32; }

@@ -9,7 +9,9 @@
 #include "cuda/maps/reached.h"
 
 #include <bit>
+#include <stdexcept>
 
+#include "cuda/maps/block_sum.cuh"
 #include "cuda/maps/lines.cuh"
 #include "cuda/maps/sort.h"
 
@@ -47,8 +49,9 @@ struct Strips {
     if (is_bitmap) return bitmap[index];
     return cells[index] != kNone && (index == 0 || cells[index - 1] != cells[index]);
   }
-  /// Writes the coordinates of the lowest of a strip's `bits`.
-  __device__ void write_coords(std::int64_t index, std::uint32_t bits, int* coords) const {
+  /// Writes the coordinates of the one of a strip's `bits` that has this many `before` it.
+  __device__ void write_coords(std::int64_t index, std::uint32_t bits, int before, int* coords) const {
+    for (; before > 0; --before) bits &= bits - 1;
     grid.write_coords((is_bitmap ? index * 32 : static_cast<std::int64_t>(cells[index])) + __ffs(bits) - 1, coords);
   }
 };
@@ -71,7 +74,7 @@ struct Report {
 /// The inputs of the first level: a row to a thread.
 struct GivenInputs {
   DeviceSites sites;
-  Report* report;
+  Report* report;  ///< Null if rows outside the grid are padding.
 
   [[nodiscard]] constexpr std::int64_t threads() const { return sites.count; }
 
@@ -79,28 +82,38 @@ struct GivenInputs {
   __device__ void for_each(Visit visit) const {
     const detail::Site site = sites[thread_index()];
     if (site.cell >= 0) return visit(site);
-    if (thread_index() < sites.count) report->has_outside = true;
+    if (thread_index() < sites.count && report != nullptr) report->has_outside = true;
   }
 };
 
-/// The inputs of a later level. Small bitmaps tend to be full, so several threads share each of their words.
+/// The inputs of a later level. Most bits of a large bitmap are clear, so a warp deals its sites out to its lanes.
+/// Small bitmaps tend to be full, so several threads share each of their words.
 struct FoundInputs {
   Strips strips;
   detail::Grid grid;
   int sharing_bits =
-      strips.is_bitmap ? std::clamp(22 - static_cast<int>(std::bit_width<unsigned>(strips.count)), 0, 5) : 0;
+      strips.is_bitmap ? std::clamp(19 - static_cast<int>(std::bit_width<unsigned>(strips.count)), 0, 5) : 0;
 
   [[nodiscard]] constexpr std::int64_t threads() const { return std::int64_t{strips.count} << sharing_bits; }
 
   template <class Visit>
   __device__ void for_each(Visit visit) const {
-    if (thread_index() >= threads()) return;
-    const std::int64_t strip = thread_index() >> sharing_bits;
+    const int lane = static_cast<int>(threadIdx.x % 32);
     const int span = 32 >> sharing_bits;
-    const std::uint32_t own = ~0U >> (32 - span) << threadIdx.x * span % 32;
-    for (std::uint32_t bits = strips.bits(strip) & own; bits != 0; bits &= bits - 1) {
+    const std::uint32_t share = ~0U >> (32 - span) << threadIdx.x * span % 32;
+    const std::uint32_t own = thread_index() < threads() ? strips.bits(thread_index() >> sharing_bits) & share : 0;
+    const int end = warp_inclusive_sum(__popc(own));
+    const int sites = __shfl_sync(kWholeWarp, end, 31);
+    for (int site = lane; site - lane < sites; site += 32) {
+      int owner = 0;
+#pragma unroll
+      for (int step = 16; step > 0; step /= 2)
+        owner += __shfl_sync(kWholeWarp, end, owner + step - 1) <= site ? step : 0;
+      const std::uint32_t bits = __shfl_sync(kWholeWarp, own, owner);
+      const int before = site - __shfl_sync(kWholeWarp, end, owner) + __popc(bits);
+      if (site >= sites) continue;
       int coords[1 + kMaxDimensions];
-      strips.write_coords(strip, bits, coords);
+      strips.write_coords((thread_index() - lane + owner) >> sharing_bits, bits, before, coords);
       visit(grid.locate(coords));
     }
   }
@@ -140,14 +153,24 @@ __global__ void report_ends(const __grid_constant__ Chain chain, const int* ends
   report->ends[threadIdx.x] = ends[strips.first + strips.count - 1];
 }
 
-/// A thread finds the strip that its row is in, by the running count of sites in `ends`, which starts from `earlier`.
+/// Finds the strip that a row is in, by the running count of sites in `ends`.
+__device__ void write_site(const Strips& strips, const int* ends, int row, int* coords) {
+  const int strip = lower_bound(ends, 0, strips.count, row + 1);
+  const std::uint32_t bits = strips.bits(strip);
+  strips.write_coords(strip, bits, row - ends[strip] + __popc(bits), coords);
+}
+
+/// `ends` starts from `earlier`.
 __global__ void write_coords(Strips strips, const int* ends, int earlier, int rows, int* coords) {
   if (thread_index() >= rows) return;
-  const int row = earlier + static_cast<int>(thread_index());
-  const int strip = lower_bound(ends, 0, strips.count, row + 1);
-  std::uint32_t bits = strips.bits(strip);
-  for (int before = row - ends[strip] + __popc(bits); before > 0; --before) bits &= bits - 1;
-  strips.write_coords(strip, bits, coords + thread_index() * (1 + strips.grid.dimensions));
+  write_site(strips, ends, earlier + static_cast<int>(thread_index()),
+             coords + thread_index() * (1 + strips.grid.dimensions));
+}
+
+__global__ void write_level(Strips strips, const int* ends, detail::LevelRoom level) {
+  const std::int64_t row = thread_index();
+  if (row < level.capacity && level.settle(row, ends[strips.count - 1]))
+    write_site(strips, ends, static_cast<int>(row), level.at(row));
 }
 
 /// Chooses the method of each level, for as many as can go without knowing how many inputs they have.
@@ -197,6 +220,20 @@ void clear_bitmaps(Queue& queue, std::span<Strips> levels) {
   }
 }
 
+/// Finds the strips of all levels, and returns the running count of their sites.
+const int* find_chain(Queue& queue, const View& coords, std::span<const SiteStep> steps, Chain& chain, Report* report) {
+  const std::span<Strips> levels = std::span(chain.levels).first(chain.count);
+  clear_bitmaps(queue, levels);
+  find_strips(queue, GivenInputs{DeviceSites({coords, steps[0].input}), report}, steps[0], levels[0]);
+  for (int level = 1; level < chain.count; ++level) {
+    find_strips(queue, FoundInputs{levels[level - 1], steps[level].input}, steps[level], levels[level]);
+  }
+  int* ends = queue.scratch<int>(chain.strips());
+  queue.launch(count_bits, chain.strips(), chain, ends);
+  inclusive_sum(queue, ends, chain.strips());
+  return ends;
+}
+
 Array coords_for(const Queue& queue, int rows, const detail::Grid& grid) {
   Array coords{{nullptr, DType::kInt32, queue.device(), {rows, 1 + grid.dimensions}}, {}};
   if (rows > 0) coords.memory = queue.allocate(coords.view.bytes());
@@ -210,17 +247,10 @@ detail::ReachedSites::Result reached_sites(Queue& queue, const detail::ReachedSi
   const auto& [coords, steps] = job;
   if (coords.shape[0] == 0 || steps[0].output.samples == 0) return {{coords_for(queue, 0, steps[0].output)}};
   Chain chain = plan_chain(coords.shape[0], steps);
-  const std::span<Strips> levels = std::span(chain.levels).first(chain.count);
+  const std::span<const Strips> levels = chain.levels;
   Report* report = queue.mailbox<Report>();
   *report = {};
-  clear_bitmaps(queue, levels);
-  find_strips(queue, GivenInputs{DeviceSites({coords, steps[0].input}), report}, steps[0], levels[0]);
-  for (int level = 1; level < chain.count; ++level) {
-    find_strips(queue, FoundInputs{levels[level - 1], steps[level].input}, steps[level], levels[level]);
-  }
-  int* ends = queue.scratch<int>(chain.strips());
-  queue.launch(count_bits, chain.strips(), chain, ends);
-  inclusive_sum(queue, ends, chain.strips());
+  const int* ends = find_chain(queue, coords, steps, chain, report);
   queue.launch(report_ends, chain.count, chain, ends, report);
   queue.wait();
 
@@ -232,6 +262,15 @@ detail::ReachedSites::Result reached_sites(Queue& queue, const detail::ReachedSi
     queue.launch(write_coords, rows, levels[level], ends + levels[level].first, earlier, rows, view.as<int>());
   }
   return result;
+}
+
+void reach_level(Queue& queue, const detail::ReachLevel& job) {
+  const std::span steps(&job.step, 1);
+  Chain chain = plan_chain(job.coords.shape[0], steps);
+  if (chain.count == 0)
+    throw std::invalid_argument("a level's capacity is too large for a GPU to find the sites it reaches");
+  const int* ends = find_chain(queue, job.coords, steps, chain, nullptr);
+  queue.launch(write_level, job.level.capacity, chain.levels[0], ends, job.level);
 }
 
 }  // namespace tapconv::cuda

@@ -6,5 +6,6 @@
 namespace tapconv::cuda {
 
 detail::ReachedSites::Result reached_sites(Queue& queue, const detail::ReachedSites& job);
+void reach_level(Queue& queue, const detail::ReachLevel& job);
 
 }  // namespace tapconv::cuda

@@ -32,7 +32,7 @@ struct Share {
 
 struct Sort {
   std::array<Share, 2> shares;
-  int items = 0, passes = 0, digit_bits = 0;
+  int passes = 0, digit_bits = 0;
 };
 
 struct Shared {
@@ -101,8 +101,10 @@ __global__ void __launch_bounds__(kThreads, 1) sort_lists(const __grid_constant_
   const SortList& list = share.list;
   const int block = static_cast<int>(blockIdx.x) - share.first_block;
   const int warp = static_cast<int>(threadIdx.x / 32);
-  const int first = (block * kWarps + warp) * sort.items * 32 + static_cast<int>(threadIdx.x % 32);
-  const auto present = [&](int item) { return item < sort.items && first + 32 * item < list.count; };
+  const int keys = list.used != nullptr ? __ldg(list.used) : list.count;
+  const int items = ceil_div(keys, share.blocks * kThreads);
+  const int first = (block * kWarps + warp) * items * 32 + static_cast<int>(threadIdx.x % 32);
+  const auto present = [&](int item) { return item < items && first + 32 * item < keys; };
   const int bins = 1 << sort.digit_bits;
   const bool has_pair = 2 * threadIdx.x < bins;
   const auto team_count = [&](int pass) {
@@ -130,7 +132,7 @@ __global__ void __launch_bounds__(kThreads, 1) sort_lists(const __grid_constant_
     __syncwarp();
 #pragma unroll
     for (int item = 0; item < kMostItems; ++item) {
-      if (item < sort.items) ranks[item] = rank_in_warp(digit(pairs[item]), present(item), own_bins);
+      if (item < items) ranks[item] = rank_in_warp(digit(pairs[item]), present(item), own_bins);
     }
     pass == 0 && in_teams ? sync_grid() : __syncthreads();
 
@@ -177,13 +179,12 @@ bool try_short_sort(Queue& queue, std::span<const SortList> lists) {
       keys, (keys <= 4 * kThreads ? 1 : std::max(queue.chip().multiprocessors - 1, 1)) * kThreads);
   if (items > kMostItems) return false;
   Sort sort;
-  sort.items = static_cast<int>(items);
   sort.passes = ceil_div(bits, kMostDigitBits);
   sort.digit_bits = ceil_div(bits, sort.passes);
 
   int blocks = 0;
   for (std::size_t i = 0; i < lists.size(); ++i) {
-    const int own = ceil_div(lists[i].count, sort.items * kThreads);
+    const int own = ceil_div(lists[i].count, static_cast<int>(items) * kThreads);
     sort.shares[i] = {lists[i], blocks, own, ceil_div(own, kTeamBlocks)};
     blocks += own;
   }

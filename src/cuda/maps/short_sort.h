@@ -15,6 +15,7 @@ struct SortList {
   int* sorted_indices = nullptr;
   int count = 0;
   int bits = 0;
+  const int* used = nullptr;  ///< If set, only this many of the keys are sorted.
 };
 
 /// Sorts one or two lists. Returns false, having done nothing, if they are too long.

@@ -45,7 +45,8 @@ __device__ int leader_of(std::int64_t cell) {
 
 __device__ void mark_cells(const Draft& draft) {
   const SiteIndex& index = draft.index;
-  spread(index.sites.count, [&](std::int64_t row) {
+  const int count = index.sites.used();
+  spread(count, [&](std::int64_t row) {
     const detail::Site site = index.sites[row];
     const int leader = leader_of(site.cell);
     const bool leads = leader == threadIdx.x % 32;
@@ -62,7 +63,7 @@ __device__ void mark_cells(const Draft& draft) {
       break;
     }
     home = __shfl_sync(kWholeWarp, home, leader);
-    if (row >= index.sites.count) return;
+    if (row >= count) return;
     draft.homes[row] = home;
     draft.bits[row] = bit | (leads ? claim : kFollows);
   });
@@ -72,9 +73,10 @@ __device__ void mark_cells(const Draft& draft) {
 __device__ void allot_places(const Draft& draft) {
   const SiteIndex& index = draft.index;
   __shared__ unsigned places, first_place;
-  spread(index.sites.count, [&](std::int64_t row) {
-    const unsigned at = row < index.sites.count ? draft.homes[row] : kNone;
-    const bool claimed = row < index.sites.count && (draft.bits[row] & kClaimed) != 0;
+  const int count = index.sites.used();
+  spread(count, [&](std::int64_t row) {
+    const unsigned at = row < count ? draft.homes[row] : kNone;
+    const bool claimed = row < count && (draft.bits[row] & kClaimed) != 0;
     const int cells = claimed ? __popc(~index.entries[at].cells.vacant) : 0;
     if (threadIdx.x == 0) places = 0;
     __syncthreads();
@@ -91,8 +93,9 @@ __device__ void allot_places(const Draft& draft) {
 
 __device__ void place_rows(const Draft& draft) {
   const SiteIndex& index = draft.index;
-  spread(index.sites.count, [&](std::int64_t row) {
-    if (row >= index.sites.count) return;
+  const int count = index.sites.used();
+  spread(count, [&](std::int64_t row) {
+    if (row >= count) return;
     const unsigned at = draft.homes[row];
     const int bits = draft.bits[row];
     if (at == kNone || (bits & kFollows) != 0) return;

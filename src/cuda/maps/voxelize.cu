@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "core/generic/binning.h"
+#include "cuda/maps/lines.cuh"
 #include "cuda/maps/sort.h"
 #include "cuda/maps/voxelize.h"
 #include "cuda/support/runtime.h"
@@ -20,6 +21,7 @@ struct Points {
   const Real* values;
   int count;
   std::int64_t columns;
+  const int* used = nullptr;  ///< If set, only this many of the points are binned.
 };
 
 /// A double as an unsigned integer of the same order, on which atomics are exact. No finite value becomes zero.
@@ -77,7 +79,8 @@ template <class Real>
 __global__ void bin_points(Points<Real> points, Binning binning, std::uint64_t* cells, int* indices) {
   const std::int64_t index = thread_index();
   if (index >= points.count) return;
-  cells[index] = binning.cell_of(points.values + index * points.columns);
+  const bool used = points.used == nullptr || index < *points.used;
+  cells[index] = used ? binning.cell_of(points.values + index * points.columns) : binning.cells();
   indices[index] = static_cast<int>(index);
 }
 
@@ -128,6 +131,22 @@ __global__ void write_rows(Sorted sorted, Binning binning, const int* opened, in
   }
 }
 
+/// A thread for each feature of the level's capacity finds its voxel's points by the running count in `opened`.
+template <class Real>
+__global__ void write_level(Points<Real> points, Sorted sorted, Binning binning, const int* opened,
+                            detail::LevelRoom level, Real* features) {
+  const std::int64_t row = thread_index() / points.columns;
+  const std::int64_t column = thread_index() % points.columns;
+  const int found = sorted.count == 0 ? 0 : opened[sorted.count - 1];
+  if (row >= level.capacity || !(column == 0 ? level.settle(row, found) : row < level.usable(found))) return;
+  const int first = lower_bound(opened, 0, sorted.count, static_cast<int>(row) + 1);
+  int end = first + 1;
+  while (!sorted.closes_voxel(end - 1)) ++end;
+  if (column == 0) binning.write_coords(static_cast<std::int64_t>(sorted.cells[first]), level.at(row));
+  features[thread_index()] =
+      detail::mean_of(points.values + column, points.columns, sorted.indices + first, end - first);
+}
+
 template <class Real>
 __global__ void average(Points<Real> points, const int* indices, const int* starts, std::int64_t rows, Real* features) {
   const std::int64_t index = thread_index();
@@ -135,6 +154,14 @@ __global__ void average(Points<Real> points, const int* indices, const int* star
   if (row >= rows) return;
   features[index] = detail::mean_of(points.values + index % points.columns, points.columns, indices + starts[row],
                                     starts[row + 1] - starts[row]);
+}
+
+/// For each place, how many voxels there are up to it.
+const int* count_voxels(Queue& queue, const Sorted& sorted) {
+  auto* opened = queue.scratch<int>(sorted.count);
+  queue.launch(mark_voxels, sorted.count, sorted, opened);
+  inclusive_sum(queue, opened, sorted.count);
+  return opened;
 }
 
 Array make_array(const Queue& queue, DType dtype, const Shape& shape) {
@@ -157,9 +184,7 @@ Voxels voxelize_as(Queue& queue, const View& points, const Xyz& voxel_size, cons
   if (cloud.count == 0) return make_voxels(queue, points, binning, 0);
 
   const Sorted sorted = sort_points(queue, cloud, binning);
-  auto* opened = queue.scratch<int>(cloud.count);
-  queue.launch(mark_voxels, cloud.count, sorted, opened);
-  inclusive_sum(queue, opened, cloud.count);
+  const int* opened = count_voxels(queue, sorted);
   const std::int64_t rows = queue.read(opened + cloud.count - 1);
 
   Voxels voxels = make_voxels(queue, points, binning, rows);
@@ -171,7 +196,23 @@ Voxels voxelize_as(Queue& queue, const View& points, const Xyz& voxel_size, cons
   return voxels;
 }
 
+template <class Real>
+void voxelize_level_as(Queue& queue, const detail::VoxelizeLevel& job, const View& means) {
+  const auto& [points, used, binning, level] = job;
+  const Points<Real> cloud{points.as<const Real>(), static_cast<int>(points.shape[0]), points.shape[1], used};
+  const Sorted sorted = cloud.count > 0 ? sort_points(queue, cloud, binning) : Sorted{};
+  const int* opened = cloud.count > 0 ? count_voxels(queue, sorted) : nullptr;
+  queue.launch(write_level<Real>, means.shape.volume(), cloud, sorted, binning, opened, level, means.as<Real>());
+}
+
 }  // namespace
+
+Array voxelize_level(Queue& queue, const detail::VoxelizeLevel& job) {
+  // The means are allocated first, so that their place does not depend on the number of points.
+  Array means = make_array(queue, job.points.dtype, {job.level.capacity, job.points.shape[1]});
+  (job.points.dtype == DType::kFloat64 ? voxelize_level_as<double> : voxelize_level_as<float>)(queue, job, means.view);
+  return means;
+}
 
 Voxels voxelize(const Context& context, const View& points, const Xyz& voxel_size,
                 const std::optional<Bounds>& bounds) {

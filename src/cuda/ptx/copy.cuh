@@ -110,6 +110,12 @@ __device__ inline void reload_global(int (&to)[4], const void* from, bool presen
       : "+r"(to[0]), "+r"(to[1]), "+r"(to[2]), "+r"(to[3])
       : "l"(from), "r"(static_cast<int>(present)));
 }
+/// Loads a word that no kernel is writing, here and not earlier.
+__device__ inline int load_again(const int* from) {
+  int value;
+  asm volatile("ld.global.nc.b32 %0, [%1];" : "=r"(value) : "l"(from));
+  return value;
+}
 /// Loads words that no kernel is writing. If not `present`, each word becomes `otherwise`.
 __device__ inline void load_global(int (&to)[2], const void* from, bool present, int otherwise = 0) {
   to[0] = to[1] = otherwise;

@@ -85,8 +85,8 @@ class Machine {
 
   void clear(const View& view) const { queue_.fill(view.data, 0, view.bytes()); }
 
-  void upload(const void* from, const View& to) const {
-    check(cudaMemcpyAsync(to.data, from, to.bytes(), cudaMemcpyHostToDevice, queue_.stream()));
+  void transfer(const void* from, void* to, std::size_t bytes) const {
+    check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, queue_.stream()));
     queue_.wait();
   }
 

@@ -12,8 +12,10 @@ namespace {
 /// parts of each.
 template <class Element, class Chunk = Vector<SumOf<Element>>>
 __global__ void add_chunks(const Chunk* from, int parts, int lanes, std::int64_t count, Divisor chunks, int width,
-                           Divisor cells, detail::Activator activator, bool pdl_skip_wait, Element* to) {
+                           Divisor cells, detail::Activator activator, bool pdl_skip_wait, const int* used_rows,
+                           Element* to) {
   ptx::pdl_wait_and_trigger(pdl_skip_wait);
+  const std::int64_t used = used_rows != nullptr ? std::int64_t{*used_rows} * chunks.value : count;
   const int across = Queue::kThreads >> (__ffs(lanes) - 1);
   const std::int64_t index = std::int64_t{blockIdx.x} * across + (threadIdx.x & (across - 1));
   const int lane = static_cast<int>(threadIdx.x) >> (__ffs(across) - 1);
@@ -26,7 +28,7 @@ __global__ void add_chunks(const Chunk* from, int parts, int lanes, std::int64_t
   };
   const auto add = [&](auto load) {
     constexpr int kBatch = 10;
-    for (int first = index < count ? lane : parts; first < parts; first += kBatch * lanes) {
+    for (int first = index < used ? lane : parts; first < parts; first += kBatch * lanes) {
       Chunk batch[kBatch] = {};
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
@@ -61,7 +63,7 @@ __global__ void add_chunks(const Chunk* from, int parts, int lanes, std::int64_t
       add_chunk(shared[other]);
   }
   if (pdl_skip_wait) ptx::pdl_wait_before_exit();
-  if (index >= count || lane != 0) return;
+  if (index >= used || lane != 0) return;
 
   apply_epilogue(activator, sums.values);
   Vector<Element, Chunk::kSize> rounded;
@@ -213,7 +215,7 @@ void add_parts(const Queue& queue, const void* data, int parts, int pitch, const
     queue.launch_as({.blocks = blocks, .threads = Queue::kThreads, .pdl_skip_wait = adding.pdl_skip_wait},
                     add_chunks<Element>, static_cast<const Chunk*>(data), parts, lanes, count, Divisor(chunks),
                     static_cast<int>(result.shape.back()), Divisor(adding.cells), adding.epilogue.activator,
-                    adding.pdl_skip_wait, result.as<Element>());
+                    adding.pdl_skip_wait, adding.used_rows, result.as<Element>());
   });
 }
 

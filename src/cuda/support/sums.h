@@ -10,9 +10,10 @@ namespace tapconv::cuda {
 constexpr DType sum_dtype(DType dtype) { return dtype == DType::kFloat64 ? dtype : DType::kFloat32; }
 
 struct Adding {
-  int cells = 1;               ///< If above 1, each sample of this many rows is stored with its channels first.
-  DeviceEpilogue epilogue{};   ///< It has no bias, and any residual is laid out as the result is.
-  bool pdl_skip_wait = false;  ///< As in `Launch`.
+  int cells = 1;                   ///< If above 1, each sample of this many rows is stored with its channels first.
+  DeviceEpilogue epilogue{};       ///< It has no bias, and any residual is laid out as the result is.
+  bool pdl_skip_wait = false;      ///< As in `Launch`.
+  const int* used_rows = nullptr;  ///< If set, later rows are padding.
 };
 
 /// Adds up `parts` matrices of `sum_dtype(result.dtype)` into `result`, taken as rows of its last axis.

@@ -162,7 +162,7 @@ class Slabs {
   [[nodiscard]] __device__ int index(int ahead = 0) const {
     return dealt(round_ + ahead, taker_, Tile::kMathWarpgroups * gridDim.x);
   }
-  [[nodiscard]] __device__ bool done() const { return index() >= problem_.jobs; }
+  [[nodiscard]] __device__ bool done() const { return depth() == kBeyond; }
   [[nodiscard]] __device__ unsigned first_mask() const { return __shfl_sync(kWholeWarp, masks_, round_); }
   [[nodiscard]] __device__ int depth() const { return __shfl_sync(kWholeWarp, depths_, round_); }
 
@@ -179,10 +179,13 @@ class Slabs {
   }
 
  private:
+  static constexpr int kBeyond = -2;  // The depth of a slab that there is no job for.
+
   __device__ void look_ahead() {
     const int slab = index(static_cast<int>(threadIdx.x % 32));
-    masks_ = slab < problem_.jobs ? problem_.table.mask(0, slab) : 0;
-    depths_ = slab < problem_.jobs && problem_.repeats.depths != nullptr ? __ldg(problem_.repeats.depths + slab) : 0;
+    const bool exists = slab < job_count<Tile>(problem_);
+    masks_ = exists ? problem_.table.mask(0, slab) : 0;
+    depths_ = !exists ? kBeyond : problem_.repeats.depths != nullptr ? __ldg(problem_.repeats.depths + slab) : 0;
   }
 
   const SparseProblem& problem_;

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <fstream>
+#include <stdexcept>
+#include <vector>
+
+/// A file of float32 points without a header, as KITTI and nuScenes have them.
+inline std::vector<float> read_scan(const std::filesystem::path& path, std::int64_t columns) {
+  const std::size_t bytes = std::filesystem::file_size(path);
+  if (bytes % (columns * sizeof(float)) != 0) throw std::runtime_error("the scan's points are not the network's");
+  std::vector<float> values(bytes / sizeof(float));
+  std::ifstream file(path, std::ios::binary);
+  if (!file.read(reinterpret_cast<char*>(values.data()), bytes)) throw std::runtime_error("cannot read the scan");
+  return values;
+}

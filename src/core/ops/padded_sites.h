@@ -1,0 +1,25 @@
+// The operations of tapconv/sites.h, for sites that may end in padding. `SiteSet` explains `used_rows`.
+#pragma once
+
+#include <cstdint>
+
+#include "core/generic/level.h"
+#include "tapconv/sites.h"
+
+namespace tapconv::detail {
+
+struct PaddedSites : Sites {
+  const std::int32_t* used_rows = nullptr;
+};
+
+/// `reached_sites` on a GPU, without its wait.
+void reach_level(const Context& context, const Sites& input, const Geometry& geometry, std::int64_t batch_size,
+                 const LevelRoom& level);
+
+Map padded_submanifold_map(const Context& context, const PaddedSites& sites, const Shape& kernel, const Shape& dilation,
+                           const MapOptions& options);
+
+Map padded_conv_map(const Context& context, const PaddedSites& input, const PaddedSites& output,
+                    const Geometry& geometry, const MapOptions& options);
+
+}  // namespace tapconv::detail
