@@ -1,7 +1,7 @@
 """All that the benchmark takes from beyond tapconv's public interface.
 
-That is the float64 reference, the timers and tolerances that it shares with `tapconv run`, and two things that users
-cannot do: force a kernel, and build a map without running a layer.
+That is the float64 reference, the timers and tolerances that it shares with `tapconv run`, and three things that
+Python's users cannot do: force a kernel, build a map without running a layer, and capture a network's frame.
 """
 
 import tapconv
@@ -24,6 +24,7 @@ from tapconv._testing.measure import (
     worst_error,
     worst_errors,
 )
+from tapconv._testing.replay import Replay
 from tapconv._testing.table import format_table
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "PRECISIONS",
     "Geometry",
     "Precision",
+    "Replay",
     "Work",
     "batch_ms",
     "build_map",

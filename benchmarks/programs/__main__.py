@@ -14,7 +14,7 @@ import torch
 from benchmarks import provenance
 from benchmarks.programs import LIBRARIES, SAVED, TITLES
 from benchmarks.programs.measure import measure
-from benchmarks.programs.models import CLONES
+from benchmarks.programs.models import require
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -26,13 +26,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     add("--libraries", nargs="+", choices=LIBRARIES, default=LIBRARIES, help="default: all")
     add("--save", action="store_true", help="keep a whole run for benchmarks.publish")
     options = parser.parse_args(arguments)
-    for folder, address, commit in (CLONES[name.split("-")[0]] for name in options.cases):
-        if not (options.clones / folder).is_dir():
-            parser.error(f"{options.clones} has no {folder}: clone {address} there, and check out {commit}")
     if options.save and (set(options.cases), set(options.libraries)) != (set(TITLES), set(LIBRARIES)):
         parser.error("--save needs all cases and all libraries")
-    if not torch.cuda.is_available():
-        parser.error("the programs need a GPU, and PyTorch finds none")
+    require(parser, options.clones, (name.split("-")[0] for name in options.cases))
 
     cases: dict[str, dict[str, Any]] = {name: {} for name in options.cases}
     for name, library in itertools.product(options.cases, options.libraries):

@@ -1,9 +1,10 @@
 """Imports each model from its project's clone, without the rest of that project, and gives it an input."""
 
+import argparse
 import importlib
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,15 @@ class Program(NamedTuple):
     call: Callable[[torch.nn.Module], Tensor]
 
 
+def require(parser: argparse.ArgumentParser, clones: Path, kinds: Iterable[str]) -> None:
+    """Ends the program unless these models can run."""
+    for folder, address, commit in map(CLONES.__getitem__, kinds):
+        if not (clones / folder).is_dir():
+            parser.error(f"{clones} has no {folder}: clone {address} there, and check out {commit}")
+    if not torch.cuda.is_available():
+        parser.error("the programs need a GPU, and PyTorch finds none")
+
+
 def detector(clone: Path, coordinates: Coordinates, training: bool) -> Program:
     _provide("SharedArray")
     source = _import(clone, "pcdet.models.backbones_3d.spconv_backbone")
@@ -40,13 +50,13 @@ def detector(clone: Path, coordinates: Coordinates, training: bool) -> Program:
 def segmenter(clone: Path, coordinates: Coordinates, training: bool) -> Program:
     coords = coordinates("room", 4)
     _provide("pointcept.models.builder", MODELS=types.SimpleNamespace(register_module=lambda *_: lambda model: model))
-    _provide("pointcept.models.utils", offset2batch=lambda _: coords[:, 0].long())
+    _provide("pointcept.models.utils", offset2batch=lambda samples: samples.long())
     _provide("torch_geometric.utils", scatter=None)
     _provide("timm.layers", trunc_normal_=torch.nn.init.trunc_normal_)
     source = _import(clone, "pointcept.models.sparse_unet.spconv_unet_v1m1_base")
 
     def call(model: torch.nn.Module, features: Tensor) -> Any:
-        return model({"grid_coord": coords[:, 1:], "feat": features, "offset": None})
+        return model({"grid_coord": coords[:, 1:], "feat": features, "offset": coords[:, 0]})
 
     return _in_fp16(source.SpUNetBase(6, 20), call, coords, 6, training)
 

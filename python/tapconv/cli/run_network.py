@@ -12,6 +12,7 @@ from tapconv import _core
 from tapconv._network.file import MAGIC
 from tapconv._network.load import shape_in_frame
 from tapconv._testing import measure
+from tapconv._testing.replay import Replay
 from tapconv._testing.table import format_table
 from tapconv.cli.run import say
 from tapconv.cli.sweep import generate_sweep
@@ -67,9 +68,8 @@ def run(path: Path, scan: Path | None, voxel_size: float | None, device: str | N
     ms = measure.wall_ms(lambda: engine.result(network._enqueue(inputs)), network.device, FRAMES)
     say("Frame", f"{ms:.2f} ms for the whole network, sites and maps included")
     if network.device.type == "cuda":
-        with torch.cuda.device(network.device), torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            network._enqueue(inputs)
-        say("Graph", f"{measure.wall_ms(graph.replay, network.device, FRAMES):.2f} ms as one replay of a CUDA graph")
+        ms = measure.wall_ms(Replay(network, inputs).launch, network.device, FRAMES)
+        say("Graph", f"{ms:.2f} ms as one replay of a CUDA graph")
 
 
 def _voxels(points: Tensor, coords: _core.NodeInfo, voxel_size: float | None) -> tuple[Tensor, Tensor]:

@@ -12,6 +12,7 @@ import torch
 
 import tapconv
 from deployed import GRID, TOLERANCES, assert_same, make_frame
+from tapconv._testing.replay import Replay
 
 # The first format's files. They are stored data: never write them again.
 STORED = Path(__file__).parents[2] / "data"
@@ -78,6 +79,19 @@ def test_threads_share_a_network_each_on_its_stream(device):
 
     with ThreadPoolExecutor(2) as threads:
         assert list(threads.map(repeat, range(2))) == [True, True]
+
+
+def test_one_graph_serves_frames_of_every_size(expected, device):
+    if device != "cuda":
+        pytest.skip("graphs are CUDA's")
+    net, (frame, result) = tapconv.load(SEGMENTER, device), expected["segmenter"]
+    replay = Replay(net, make_frame(400, device=device))
+    logits = [info.name for info in net._outputs].index("logits")
+    for inputs in (make_frame(0), make_frame(300, 3), frame):
+        replay.set_inputs(moved(inputs, device))
+        replay.launch()
+        assert len(replay.outputs()[logits]) == len(inputs[0])
+    assert_same(replay.outputs()[logits], result["logits"], TOLERANCES[torch.float32])
 
 
 def test_inputs_may_be_int64_strided_or_need_gradients(expected):

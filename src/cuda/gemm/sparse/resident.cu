@@ -162,7 +162,6 @@ class Slabs {
   [[nodiscard]] __device__ int index(int ahead = 0) const {
     return dealt(round_ + ahead, taker_, Tile::kMathWarpgroups * gridDim.x);
   }
-  [[nodiscard]] __device__ bool done() const { return depth() == kBeyond; }
   [[nodiscard]] __device__ unsigned first_mask() const { return __shfl_sync(kWholeWarp, masks_, round_); }
   [[nodiscard]] __device__ int depth() const { return __shfl_sync(kWholeWarp, depths_, round_); }
 
@@ -179,13 +178,10 @@ class Slabs {
   }
 
  private:
-  static constexpr int kBeyond = -2;  // The depth of a slab that there is no job for.
-
   __device__ void look_ahead() {
     const int slab = index(static_cast<int>(threadIdx.x % 32));
-    const bool exists = slab < job_count<Tile>(problem_);
-    masks_ = exists ? problem_.table.mask(0, slab) : 0;
-    depths_ = !exists ? kBeyond : problem_.repeats.depths != nullptr ? __ldg(problem_.repeats.depths + slab) : 0;
+    masks_ = slab < problem_.jobs ? problem_.table.mask(0, slab) : 0;
+    depths_ = slab < problem_.jobs && problem_.repeats.depths != nullptr ? __ldg(problem_.repeats.depths + slab) : 0;
   }
 
   const SparseProblem& problem_;
@@ -201,6 +197,7 @@ __global__ void __launch_bounds__(Tile::kMathWarpgroups* kWarpgroupThreads, 1)
   static_assert(AccumulatingTile<Tile, Tile::kBlockN>);
   extern __shared__ __align__(128) std::byte shared[];
   __shared__ __align__(8) float bias[Tile::kBlockN];
+  __shared__ volatile int jobs;  // There is no register to spare for it.
   const std::uint32_t weights = ptx::keep(__cvta_generic_to_shared(shared));
   const Table& table = problem.table;
   const Lane lane(problem.source);
@@ -212,12 +209,13 @@ __global__ void __launch_bounds__(Tile::kMathWarpgroups* kWarpgroupThreads, 1)
       given != nullptr && threadIdx.x < problem.width ? given[threadIdx.x] : typename Tile::ElementOutput{};
   load_weights<Tile>(problem, lane, reinterpret_cast<int*>(shared));
   if (threadIdx.x < Tile::kBlockN) bias[threadIdx.x] = own_bias;
+  if (threadIdx.x == 0) jobs = job_count<Tile>(problem);
   ptx::fence_async_proxy();
   __syncthreads();
 
   // One job serves every slab, since slabs differ only in their rows.
   const typename Tile::Job job(problem, 0);
-  for (; !slabs.done(); slabs.advance()) {
+  for (; slabs.index() < jobs; slabs.advance()) {
     const int slot = slabs.index() * kSlabRows + static_cast<int>(threadIdx.x % kWarpgroupThreads / 4 * 2);
     slabs.announce_next();
     typename Tile::template Accumulator<Tile::kBlockN> accumulator;
