@@ -3,6 +3,8 @@
 #include <array>
 #include <optional>
 #include <span>
+#include <utility>
+#include <vector>
 
 #include "cuda/conv/narrow.h"
 #include "cuda/gemm/split_k.h"
@@ -33,20 +35,23 @@ bool is_narrow(const DenseCall& call) {
 }
 
 /// With its channels first, a pointwise layer is a plain GEMM of the weights and each sample, and needs no copy.
+bool is_pointwise(const DenseCall& call, const DenseArray& source, const DenseArray& result) {
+  const DenseShape& shape = call.shape;
+  const int side = kChunkBytes / size_of(call.method.dtype);
+  const bool pointwise =
+      shape.taps() == 1 && shape.groups == 1 && shape.stride == DenseAxes{1, 1, 1} && shape.input == shape.output;
+  const bool in_chunks =
+      shape.input_cells() % side == 0 && shape.input_channels % side == 0 && lies_on_chunk(source.data);
+  // A tile lies within one sample, so small samples would leave it mostly empty.
+  return pointwise && in_chunks && !source.channels_last && !result.channels_last && shape.input_cells() >= kSlabRows;
+}
+
 class Pointwise {
  public:
   /// Returns the product from the input to the output, or if `adjoint` the reverse, if the layer is of this kind.
   static std::optional<Pointwise> find(const DenseCall& call, const DenseArray& source, const DenseArray& result,
                                        bool adjoint) {
-    const DenseShape& shape = call.shape;
-    const int side = kChunkBytes / size_of(call.method.dtype);
-    const bool pointwise =
-        shape.taps() == 1 && shape.groups == 1 && shape.stride == DenseAxes{1, 1, 1} && shape.input == shape.output;
-    const bool in_chunks =
-        shape.input_cells() % side == 0 && shape.input_channels % side == 0 && lies_on_chunk(source.data);
-    // A tile lies within one sample, so small samples would leave it mostly empty.
-    if (!pointwise || !in_chunks || source.channels_last || result.channels_last || shape.input_cells() < kSlabRows)
-      return {};
+    if (!is_pointwise(call, source, result)) return {};
     return Pointwise(call, source, result, adjoint);
   }
 
@@ -72,6 +77,35 @@ class Pointwise {
   Strided weights_, source_, result_;
   Samples samples_;
 };
+
+/// Whether the weight gradient should be a tiled product too. In a small layer, the copies that this spares cost less
+/// than its slower start.
+bool has_pointwise_weight_grad(const DenseCall& call) {
+  constexpr std::int64_t kFewestValues = 1 << 20;
+  const DenseShape& shape = call.shape;
+  const std::int64_t cells = std::int64_t{shape.samples} * shape.input_cells();
+  return is_pointwise(call, call.input, call.output) && lies_on_chunk(call.output.data) &&
+         cells * (shape.input_channels + shape.output_channels) >= kFewestValues;
+}
+
+/// Its sum has a piece for each sample.
+void pointwise_weight_grad(Queue& queue, const DenseCall& call, const DenseArray& weight_grad) {
+  const DenseShape& shape = call.shape;
+  const int cells = shape.input_cells();
+  const auto planes = [&](const DenseArray& array, std::int64_t first) {
+    return static_cast<std::byte*>(array.data) + first * cells * size_of(call.method.dtype);
+  };
+  std::vector<Strided> grads, inputs;
+  for (std::int64_t sample = 0; sample < shape.samples; ++sample) {
+    grads.push_back({planes(call.output, sample * shape.output_channels), cells, 1});
+    inputs.push_back({planes(call.input, sample * shape.input_channels), 1, cells});
+  }
+  const std::vector<int> depths(shape.samples, cells);
+  const Strided result{weight_grad.data, shape.input_channels, 1};
+  tiled_matmul(
+      queue,
+      {call.method, {&shape.output_channels, 1}, {&shape.input_channels, 1}, depths, grads, inputs, {&result, 1}});
+}
 
 Operand input_of(const DenseCall& call) {
   return {call.input, call.shape.samples, call.shape.input_channels, call.shape.input_cells()};
@@ -104,52 +138,110 @@ detail::Plan plan_for(const detail::Chip& chip, const detail::ProductShape& shap
   return plan_product(chip, shape, {.kernel = method.kernel, .splits = method.splits});
 }
 
-/// Runs a product whose operands are set, over each window in turn. `channels` are those of a group of its source.
-void run(Queue& queue, const DenseCall& call, Product product, DenseProblem& problem, std::span<const Window> windows,
-         int channels, const Operand& result) {
-  const Method& method = call.method;
-  problem.taps = call.shape.taps();
-  problem.groups = call.shape.groups;
-  problem.width = (product == Product::kFeatures ? result.channels : result.samples) / problem.groups;
-  const detail::ProductShape shape = shape_of(call, product, windows, channels, problem.width);
-  const detail::Plan plan = plan_for(queue.chip(), shape, method);
-  queue.log([&] { return describe(queue.chip(), shape, plan); });
-  const View rows{result.array.data, method.dtype, method.device, {result.samples, result.cells, result.channels}};
-  const SplitKReduction reduction(queue, plan, problem, method.dtype, rows,
-                                  result.array.channels_last ? 1 : result.cells);
-  for (const Window& window : windows) {
-    problem.window = window;
-    multiply(queue, plan, math_for(method.dtype, method.allow_tf32), problem);
+/// An implicit GEMM whose operands are set. It is launched over each window in turn.
+class DenseProduct {
+ public:
+  /// `channels` are those of a group of its source. The windows must outlive the product.
+  DenseProduct(Queue& queue, const DenseCall& call, Product product, const DenseProblem& operands,
+               std::span<const Window> windows, int channels, const Operand& result)
+      : queue_(queue),
+        windows_(windows),
+        shape_(shape_of(call, product, windows, channels,
+                        (product == Product::kFeatures ? result.channels : result.samples) / call.shape.groups)),
+        plan_(plan_for(queue.chip(), shape_, call.method)),
+        problem_(problem_of(call, shape_, operands)),
+        reduction_(
+            queue, plan_, problem_, call.method.dtype,
+            {result.array.data, call.method.dtype, call.method.device, {result.samples, result.cells, result.channels}},
+            result.array.channels_last ? 1 : result.cells) {
+    queue.log([&] { return describe(queue.chip(), shape_, plan_); });
   }
-  reduction.finish();
+
+  /// The product must live until the work has run.
+  void add_to(SideBySide& work) {
+    work.add([this](bool pdl_skip_wait) { start(pdl_skip_wait); }, reduction_.finisher());
+  }
+
+  void run() { start(false), reduction_.finish(); }
+
+ private:
+  static DenseProblem problem_of(const DenseCall& call, const detail::ProductShape& shape, DenseProblem problem) {
+    problem.taps = call.shape.taps();
+    problem.groups = shape.groups;
+    problem.width = static_cast<int>(shape.width);
+    return problem;
+  }
+
+  void start(bool pdl_skip_wait) {
+    for (const Window& window : windows_) {
+      problem_.window = window;
+      problem_.pdl_skip_wait = std::exchange(pdl_skip_wait, false);
+      multiply(queue_, plan_, shape_.math, problem_);
+    }
+  }
+
+  Queue& queue_;
+  std::span<const Window> windows_;
+  detail::ProductShape shape_;
+  detail::Plan plan_;
+  DenseProblem problem_;
+  SplitKReduction reduction_;
+};
+
+/// Adds the bias's gradient to the others' `work`, and runs it all.
+void finish_grads(Queue& queue, SideBySide& work, const DenseCall& call, void* bias_grad) {
+  const DenseShape& shape = call.shape;
+  const auto view = [&](void* data, const Shape& extents) {
+    return View{data, call.method.dtype, call.method.device, extents};
+  };
+  const View sums = view(bias_grad, {shape.output_channels});
+  if (bias_grad != nullptr && call.output.channels_last) {
+    const View rows =
+        view(call.output.data, {std::int64_t{shape.samples} * shape.output_cells(), shape.output_channels});
+    add_rows(queue, work, as_matrix(queue, rows), rows, sums);
+  } else if (bias_grad != nullptr) {
+    add_planes(queue, work, view(call.output.data, {shape.samples, shape.output_channels, shape.output_cells()}), sums);
+  }
+  work.run(queue);
 }
 
-void multiply_for_grads(Queue& queue, const DenseCall& call, DenseArray input_grad, const DenseArray& weight_grad) {
+void multiply_for_grads(Queue& queue, const DenseCall& call, const detail::DenseGrads& grads) {
   const DenseShape& shape = call.shape;
-  if (const auto pointwise = Pointwise::find(call, call.output, input_grad, true);
-      pointwise && input_grad.data != nullptr) {
-    tiled_matmul(queue, pointwise->call(), pointwise->samples());
-    input_grad = {};
+  SideBySide work;
+  bool of_input = grads.input.data != nullptr, of_weight = grads.weight.data != nullptr;
+  if (const auto pointwise = Pointwise::find(call, call.output, grads.input, true); pointwise && of_input) {
+    work.add(
+        [&queue, layer = *pointwise](bool /*pdl_skip_wait*/) { tiled_matmul(queue, layer.call(), layer.samples()); });
+    of_input = false;
   }
-  if (input_grad.data == nullptr && weight_grad.data == nullptr) return;
+  if (of_weight && has_pointwise_weight_grad(call)) {
+    work.add([&](bool /*pdl_skip_wait*/) { pointwise_weight_grad(queue, call, grads.weight); });
+    of_weight = false;
+  }
+  if (!of_input && !of_weight) return finish_grads(queue, work, call, grads.bias);
 
-  DenseProblem features;
-  DenseProblem weights;
+  DenseProblem for_input, for_weight;
   OperandPacker packer(call.method.dtype, call.method.allow_tf32);
-  features.source_rounded = packer.add_features(features.source, output_of(call, call.output), shape.groups);
-  if (input_grad.data != nullptr) packer.add_adjoint(features.dense, weight_of(call, call.weight), shape.groups);
-  if (weight_grad.data != nullptr) packer.add_rows(weights.source, input_of(call), shape.groups);
+  for_input.source_rounded = packer.add_features(for_input.source, output_of(call, call.output), shape.groups);
+  if (of_input) packer.add_adjoint(for_input.dense, weight_of(call, call.weight), shape.groups);
+  if (of_weight) packer.add_rows(for_weight.source, input_of(call), shape.groups);
   packer.run(queue);
+  for_weight.dense = for_input.source;
 
-  if (input_grad.data != nullptr) {
-    run(queue, call, Product::kFeatures, features, adjoint_windows(shape), shape.group_outputs(),
-        {input_grad, shape.samples, shape.input_channels, shape.input_cells()});
+  const std::vector<Window> adjoint = of_input ? adjoint_windows(shape) : std::vector<Window>{};
+  const std::array forward{forward_window(shape)};
+  std::optional<DenseProduct> input_product, weight_product;
+  if (of_input) {
+    const Operand result{grads.input, shape.samples, shape.input_channels, shape.input_cells()};
+    input_product.emplace(queue, call, Product::kFeatures, for_input, adjoint, shape.group_outputs(), result)
+        .add_to(work);
   }
-  if (weight_grad.data != nullptr) {
-    weights.dense = features.source;
-    run(queue, call, Product::kWgrad, weights, std::array{forward_window(shape)}, shape.group_inputs(),
-        weight_of(call, weight_grad));
+  if (of_weight) {
+    const Operand result = weight_of(call, grads.weight);
+    weight_product.emplace(queue, call, Product::kWgrad, for_weight, forward, shape.group_inputs(), result)
+        .add_to(work);
   }
+  finish_grads(queue, work, call, grads.bias);
 }
 
 }  // namespace
@@ -171,29 +263,17 @@ void dense_conv(Queue& queue, const DenseCall& call) {
                     shape.groups);
   }
   packer.run(queue);
-  run(queue, call, Product::kFeatures, problem, std::array{forward_window(shape)}, shape.group_inputs(),
-      output_of(call, call.output));
+  const std::array windows{forward_window(shape)};
+  DenseProduct(queue, call, Product::kFeatures, problem, windows, shape.group_inputs(), output_of(call, call.output))
+      .run();
 }
 
 void dense_conv_grads(Queue& queue, const DenseCall& call, const detail::DenseGrads& grads) {
-  if (is_narrow(call)) {
-    if (grads.input.data != nullptr) narrow_input_grad(queue, call, grads.input);
-    if (grads.weight.data != nullptr) narrow_weight_grad(queue, call, grads.weight);
-  } else {
-    multiply_for_grads(queue, call, grads.input, grads.weight);
-  }
-  if (grads.bias == nullptr) return;
-  const DenseShape& shape = call.shape;
-  const auto view = [&](void* data, const Shape& extents) {
-    return View{data, call.method.dtype, call.method.device, extents};
-  };
-  const View bias_grad = view(grads.bias, {shape.output_channels});
-  if (call.output.channels_last) {
-    add_rows(queue, view(call.output.data, {std::int64_t{shape.samples} * shape.output_cells(), shape.output_channels}),
-             bias_grad);
-  } else {
-    add_planes(queue, view(call.output.data, {shape.samples, shape.output_channels, shape.output_cells()}), bias_grad);
-  }
+  if (!is_narrow(call)) return multiply_for_grads(queue, call, grads);
+  SideBySide work;
+  if (grads.input.data != nullptr) narrow_input_grad(queue, work, call, grads.input);
+  if (grads.weight.data != nullptr) narrow_weight_grad(queue, work, call, grads.weight);
+  finish_grads(queue, work, call, grads.bias);
 }
 
 std::string dense_kernel(const detail::Chip& chip, const DenseCall& call) {

@@ -115,10 +115,9 @@ void log_launch(const Queue& queue, const DenseCall& call, detail::Product produ
   });
 }
 
-void convolve(Queue& queue, const DenseCall& call, const DenseArray& inputs, std::span<const Window> windows,
-              bool adjoint) {
+void convolve(const Queue& queue, const DenseCall& call, const DenseArray& inputs, Weights weights,
+              std::span<const Window> windows, bool adjoint) {
   const bool channels_last = (adjoint ? call.output : inputs).channels_last;
-  Weights weights = readable_weights(queue, call, channels_last);
   if (adjoint) std::swap(weights.result_pitch, weights.source_pitch);
   for (const Window& window : windows) {
     with_pass(queue, call, inputs, window, adjoint, [&]<class Element, class Box>(Element, Box, const Pass& pass) {
@@ -138,14 +137,18 @@ std::string_view narrow_kernel(const detail::Chip& chip, const DenseCall& call) 
 }
 
 void narrow_conv(Queue& queue, const DenseCall& call) {
-  convolve(queue, call, call.input, std::array{forward_window(call.shape)}, false);
+  const Weights weights = readable_weights(queue, call, call.input.channels_last);
+  convolve(queue, call, call.input, weights, std::array{forward_window(call.shape)}, false);
 }
 
-void narrow_input_grad(Queue& queue, const DenseCall& call, const DenseArray& input_grad) {
-  convolve(queue, call, input_grad, adjoint_windows(call.shape), true);
+void narrow_input_grad(Queue& queue, SideBySide& work, const DenseCall& call, const DenseArray& input_grad) {
+  const Weights weights = readable_weights(queue, call, call.output.channels_last);
+  work.add([=, &queue, &call](bool /*pdl_skip_wait*/) {
+    convolve(queue, call, input_grad, weights, adjoint_windows(call.shape), true);
+  });
 }
 
-void narrow_weight_grad(Queue& queue, const DenseCall& call, const DenseArray& weight_grad) {
+void narrow_weight_grad(Queue& queue, SideBySide& work, const DenseCall& call, const DenseArray& weight_grad) {
   constexpr int kBlocksPerMultiprocessor = 16;
   constexpr int kFewestBoxes = 4;  // For each thread.
   const DenseShape& shape = call.shape;
@@ -162,10 +165,14 @@ void narrow_weight_grad(Queue& queue, const DenseCall& call, const DenseArray& w
         const int shares = std::min(ceil_div(kBlocksPerMultiprocessor * queue.chip().multiprocessors, blocks),
                                     (pass.boxes() - 1) / (Queue::kThreads / near * kFewestBoxes) + 1);
         log_launch(queue, call, detail::Product::kWgrad, pass, Box::kColumns > 1, shares);
-        auto* parts = queue.scratch<SumOf<Element>>(std::int64_t{shares} * pitch);
-        queue.launch(narrow::correlate<Element, Box>, std::int64_t{blocks} * shares * Queue::kThreads, pass, near,
-                     shares, weights_in(weight_grad, shape), pitch, parts);
-        add_parts(queue, parts, shares, pitch, {weight_grad.data, call.method.dtype, call.method.device, {count}});
+        auto* parts = shares > 1 ? queue.scratch<SumOf<Element>>(std::int64_t{shares} * pitch) : nullptr;
+        const Weights weights = weights_in(weight_grad, shape);
+        const auto start = [=, &queue](bool pdl_skip_wait) {
+          queue.launch_as({.blocks = blocks * shares, .threads = Queue::kThreads, .pdl_skip_wait = pdl_skip_wait},
+                          narrow::correlate<Element, Box>, pass, near, shares, weights, pitch, pdl_skip_wait, parts);
+        };
+        const View result{weight_grad.data, call.method.dtype, call.method.device, {count}};
+        work.add(start, shares > 1 ? parts_adder(queue, parts, shares, pitch, result) : nullptr);
       });
 }
 

@@ -7,6 +7,7 @@
 
 #include "core/dense_call.h"
 #include "cuda/support/runtime.h"
+#include "cuda/support/side_by_side.h"
 
 namespace tapconv::cuda {
 
@@ -17,7 +18,9 @@ inline constexpr std::array<std::string_view, 2> kNarrowKernels{"direct/8x1", "d
 std::string_view narrow_kernel(const detail::Chip& chip, const detail::DenseCall& call);
 
 void narrow_conv(Queue& queue, const detail::DenseCall& call);
-void narrow_input_grad(Queue& queue, const detail::DenseCall& call, const detail::DenseArray& input_grad);
-void narrow_weight_grad(Queue& queue, const detail::DenseCall& call, const detail::DenseArray& weight_grad);
+void narrow_input_grad(Queue& queue, SideBySide& work, const detail::DenseCall& call,
+                       const detail::DenseArray& input_grad);
+void narrow_weight_grad(Queue& queue, SideBySide& work, const detail::DenseCall& call,
+                        const detail::DenseArray& weight_grad);
 
 }  // namespace tapconv::cuda

@@ -228,11 +228,12 @@ __global__ void __launch_bounds__(Queue::kThreads, 2)
 }
 
 /// The weights' gradient. A block sums one box of taps for `near` channels, a power of two up to a warp's, over every
-/// `shares`-th batch of boxes of results. It writes its part of the weights, which lie as `weights` says.
+/// `shares`-th batch of boxes of results. It writes its part of the weights, which lie as `weights` says, or
+/// without `parts` the weights themselves.
 template <class Element, class Box>
 __global__ void __launch_bounds__(Queue::kThreads, 2)
     correlate(const __grid_constant__ Pass pass, int near, int shares, Weights weights, std::int64_t part_pitch,
-              SumOf<Element>* parts) {
+              bool pdl_skip_wait, SumOf<Element>* parts) {
   using Sum = SumOf<Element>;
   constexpr int kTaps = Box::kAcross * Box::kDown;
   const auto& [first, middle, last] = pass.window.axes;
@@ -248,7 +249,7 @@ __global__ void __launch_bounds__(Queue::kThreads, 2)
   const int channel = take(pass.channels, near) + static_cast<int>(threadIdx.x) % near;
   int group = channel;
   const int own = pass.group_results.take(group);
-  ptx::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger(pdl_skip_wait);
 
   Sum sums[kTaps];
   const unsigned batch = Queue::kThreads / near;
@@ -306,8 +307,14 @@ __global__ void __launch_bounds__(Queue::kThreads, 2)
     Sum total = 0;
     for (int thread = lane; thread < Queue::kThreads; thread += 32) total += by_thread[i][thread];
     const int index = down * first.tap_pitch + tap[1] * middle.tap_pitch + across * last.tap_pitch;
-    parts[block * part_pitch + weights.at(group, own, source, index)] = total;
+    const std::int64_t place = weights.at(group, own, source, index);
+    if (parts != nullptr) {
+      parts[block * part_pitch + place] = total;
+    } else {
+      static_cast<Element*>(const_cast<void*>(weights.data))[place] = total;
+    }
   }
+  if (pdl_skip_wait) ptx::pdl_wait_before_exit();
 }
 
 }  // namespace tapconv::cuda::narrow

@@ -63,7 +63,7 @@ struct Planned {
   }
 };
 
-/// An implicit GEMM in three steps (set up, multiply, reduce), so that two of them can run side by side.
+/// An implicit GEMM that is set up before it is launched, so that two of them can run side by side.
 class SparseProduct {
  public:
   /// `operands` has all that is not gathered. The constructor queues the kernels that make any other table or matrix
@@ -86,16 +86,19 @@ class SparseProduct {
     }
   }
 
-  /// `pdl_skip_wait` is as in `Launch`.
-  void start(bool pdl_skip_wait = false) {
-    problem_.pdl_skip_wait = pdl_skip_wait;
-    multiply(queue_, plan_, math_, problem_);
+  /// The product must live until the work has run.
+  void add_to(SideBySide& work) {
+    const auto start = [this](bool pdl_skip_wait) {
+      problem_.pdl_skip_wait = pdl_skip_wait;
+      multiply(queue_, plan_, math_, problem_);
+    };
+    work.add(start, reduction_.finisher());
   }
-  [[nodiscard]] bool has_parts() const { return reduction_.has_parts(); }
-  void finish(bool pdl_skip_wait = false) const { reduction_.finish(pdl_skip_wait, problem_.table.used_rows); }
+
   void run(const std::optional<View>& norm = {}) {
     if (norm) problem_.norm = norm->data;
-    start(), finish();
+    multiply(queue_, plan_, math_, problem_);
+    reduction_.finish(false, problem_.table.used_rows);
   }
 
  private:
@@ -138,7 +141,6 @@ void explicit_input_grad(Queue& queue, const DeviceMap& map, const View& output_
   add_terms(queue, map.adjoint, terms, input_grad);
 }
 
-/// None of the gradients needs another, so each starts on whatever multiprocessors the one before it has left.
 void multiply_for_grads(Queue& queue, const DeviceMap& map, const View& input, const View& weight,
                         const View& output_grad, const ConvGrads& grads, const ConvOptions& options) {
   const Table& table = map.adjoint.table;
@@ -165,7 +167,6 @@ void multiply_for_grads(Queue& queue, const DeviceMap& map, const View& input, c
   // since its blocks then fill whichever multiprocessors fall free.
   const bool weights_first = input_plan && !input_plan->plan.persistent;
   std::optional<SparseProduct> of_input, of_weight;
-  std::optional<RowSum> of_bias;
   if (input_plan && grads.input) {
     const Repeats repeats = sum_repeats(queue, map.adjoint, output_rows, map.output_rows, dtype);
     of_input.emplace(queue, *input_plan, Gathered{table, repeats, output_rows}, for_input, *grads.input, options);
@@ -175,24 +176,14 @@ void multiply_for_grads(Queue& queue, const DeviceMap& map, const View& input, c
                           {.followed = weights_first});
     of_weight.emplace(queue, planned, Gathered{map.table, {}, input_rows}, for_weight, *grads.weight, options);
   }
-  if (grads.bias)
-    of_bias.emplace(queue, options.groups == 1 ? output_rows : as_matrix(queue, output_grad), output_grad);
 
-  std::array products{&of_input, &of_weight};
-  if (weights_first) std::swap(products[0], products[1]);
-  bool pdl_skip_wait = false;
-  if (int{of_input.has_value()} + int{of_weight.has_value()} + int{of_bias.has_value()} > 1) queue.pdl_fence();
-  for (auto* product : products) {
-    if (*product) (*product)->start(std::exchange(pdl_skip_wait, true));
-  }
-  if (of_bias) of_bias->start(pdl_skip_wait);
-  pdl_skip_wait = false;
-  const auto adds = [](const std::optional<SparseProduct>& product) { return product && product->has_parts(); };
-  if (int{adds(of_input)} + int{adds(of_weight)} + int{of_bias.has_value()} > 1) queue.pdl_fence();
-  for (const auto* product : products) {
-    if (*product && (*product)->has_parts()) (*product)->finish(std::exchange(pdl_skip_wait, true));
-  }
-  if (of_bias && grads.bias) of_bias->finish(*grads.bias, pdl_skip_wait);
+  SideBySide work;
+  if (of_weight && weights_first) of_weight->add_to(work);
+  if (of_input) of_input->add_to(work);
+  if (of_weight && !weights_first) of_weight->add_to(work);
+  if (grads.bias)
+    add_rows(queue, work, options.groups == 1 ? output_rows : as_matrix(queue, output_grad), output_grad, *grads.bias);
+  work.run(queue);
 }
 
 }  // namespace

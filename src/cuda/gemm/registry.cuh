@@ -11,10 +11,10 @@ namespace tapconv::cuda {
 
 inline constexpr int kMaths = static_cast<int>(Math::kFloat64) + 1;
 
-/// Whether a kernel skips PDL's wait. Only a sparse product is ever launched so.
+/// Whether a kernel skips PDL's wait. A tiled product never does.
 template <class Tile>
 __device__ bool pdl_skips_wait(const typename Tile::Problem& problem) {
-  if constexpr (Tile::kAddressing == Addressing::kSparse) return problem.pdl_skip_wait;
+  if constexpr (Tile::kAddressing != Addressing::kTiled) return problem.pdl_skip_wait;
   return false;
 }
 

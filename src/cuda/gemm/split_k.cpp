@@ -34,4 +34,9 @@ void SplitKReduction::finish(bool pdl_skip_wait, const int* used_rows) const {
     add_parts(queue_, parts_, splits_, pitch_, result_, {cells_, epilogue_, pdl_skip_wait, used_rows});
 }
 
+SideBySide::Launcher SplitKReduction::finisher() const {
+  if (parts_ == nullptr) return {};
+  return [*this](bool pdl_skip_wait) { finish(pdl_skip_wait); };
+}
+
 }  // namespace tapconv::cuda

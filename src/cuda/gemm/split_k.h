@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/gemm/problem.h"
+#include "cuda/support/side_by_side.h"
 
 namespace tapconv::cuda {
 
@@ -16,10 +17,10 @@ class SplitKReduction {
   SplitKReduction(Queue& queue, const detail::Plan& plan, Problem& problem, DType dtype, const View& result,
                   int cells = 1);
 
-  /// Whether `finish` launches a kernel.
-  [[nodiscard]] bool has_parts() const { return parts_ != nullptr; }
   /// To be called after the product's last launch. The arguments are as in `Adding`.
   void finish(bool pdl_skip_wait = false, const int* used_rows = nullptr) const;
+  /// `finish`, or nothing if that would launch no kernel.
+  [[nodiscard]] SideBySide::Launcher finisher() const;
 
  private:
   const Queue& queue_;

@@ -164,8 +164,8 @@ __global__ void add_bands(const Chunk* from, std::int64_t rows, int chunks, int 
 /// A block sums every `parts`-th batch of one channel's vectors into [parts, pitch], or alone into the result.
 template <class Element, int kCount, class Cells = Vector<Element, kCount>>
 __global__ void add_cells(const Cells* from, int samples, int channels, Divisor vectors, int parts, int pitch,
-                          SumOf<Element>* sums, Element* result) {
-  ptx::pdl_wait_and_trigger();
+                          bool pdl_skip_wait, SumOf<Element>* sums, Element* result) {
+  ptx::pdl_wait_and_trigger(pdl_skip_wait);
   const int channel = static_cast<int>(blockIdx.x / parts);
   const int part = static_cast<int>(blockIdx.x % parts);
   SumOf<Element> sum = 0;
@@ -189,6 +189,25 @@ __global__ void add_cells(const Cells* from, int samples, int channels, Divisor 
   } else {
     sums[part * pitch + channel] = sum;
   }
+  if (pdl_skip_wait) ptx::pdl_wait_before_exit();
+}
+
+template <class Element, int kCount>
+void add_vectors(Queue& queue, SideBySide& work, const View& planes, const View& result) {
+  constexpr int kVectorsPerThread = 16;
+  const auto samples = static_cast<int>(planes.shape[0]);
+  const auto channels = static_cast<int>(planes.shape[1]);
+  const auto vectors = static_cast<int>(planes.shape[2] / kCount);
+  const int parts = std::min((samples * vectors - 1) / (Queue::kThreads * kVectorsPerThread) + 1,
+                             ceil_div(8 * queue.chip().multiprocessors, channels));
+  const int pitch = round_up(channels, 4);
+  auto* sums = parts > 1 ? queue.scratch<SumOf<Element>>(std::int64_t{parts} * pitch) : nullptr;
+  const auto start = [=, &queue](bool pdl_skip_wait) {
+    queue.launch_as({.blocks = channels * parts, .threads = Queue::kThreads, .pdl_skip_wait = pdl_skip_wait},
+                    add_cells<Element, kCount>, planes.as<Vector<Element, kCount>>(), samples, channels,
+                    Divisor(vectors), parts, pitch, pdl_skip_wait, sums, result.as<Element>());
+  };
+  work.add(start, parts > 1 ? parts_adder(queue, sums, parts, pitch, result) : nullptr);
 }
 
 }  // namespace
@@ -219,53 +238,45 @@ void add_parts(const Queue& queue, const void* data, int parts, int pitch, const
   });
 }
 
-RowSum::RowSum(Queue& queue, const Matrix& rows, const View& array)
-    : queue_(queue),
-      rows_(rows),
-      array_(array),
-      across_(std::min(rows.chunks(), 32)),
-      pitch_(rows.row_bytes / size_of(array.dtype)) {
-  constexpr int kRowsPerThread = 8;
-  parts_ = static_cast<int>(
-      std::min<std::int64_t>(ceil_div<std::int64_t>(array.shape[0], Queue::kThreads / across_ * kRowsPerThread),
-                             ceil_div(4 * queue.chip().multiprocessors, ceil_div(rows.chunks(), across_))));
-  sums_ = queue.scratch(std::int64_t{parts_} * pitch_ * size_of(sum_dtype(array.dtype)));
+SideBySide::Launcher parts_adder(const Queue& queue, const void* data, int parts, int pitch, const View& result) {
+  return [=, &queue](bool pdl_skip_wait) {
+    add_parts(queue, data, parts, pitch, result, {.pdl_skip_wait = pdl_skip_wait});
+  };
 }
 
-void RowSum::start(bool pdl_skip_wait) const {
-  with_element(array_.dtype, [&]<class Element>(Element) {
-    const Launch launch{.blocks = ceil_div(rows_.chunks(), across_) * parts_,
-                        .threads = Queue::kThreads,
-                        .pdl_skip_wait = pdl_skip_wait};
-    queue_.launch_as(launch, add_bands<Element>, reinterpret_cast<const Vector<Element>*>(rows_.data), array_.shape[0],
-                     rows_.chunks(), across_, parts_, pdl_skip_wait, static_cast<SumOf<Element>*>(sums_));
+void add_rows(Queue& queue, SideBySide& work, const Matrix& rows, const View& array, const View& result) {
+  constexpr int kRowsPerThread = 8;
+  const std::int64_t count = array.shape[0];
+  const int across = std::min(rows.chunks(), 32);
+  const int bands = ceil_div(rows.chunks(), across);
+  const int pitch = rows.row_bytes / size_of(array.dtype);
+  const auto parts =
+      static_cast<int>(std::min<std::int64_t>(ceil_div<std::int64_t>(count, Queue::kThreads / across * kRowsPerThread),
+                                              ceil_div(4 * queue.chip().multiprocessors, bands)));
+  with_element(array.dtype, [&]<class Element>(Element) {
+    auto* sums = queue.scratch<SumOf<Element>>(std::int64_t{parts} * pitch);
+    const auto start = [=, &queue](bool pdl_skip_wait) {
+      queue.launch_as({.blocks = bands * parts, .threads = Queue::kThreads, .pdl_skip_wait = pdl_skip_wait},
+                      add_bands<Element>, reinterpret_cast<const Vector<Element>*>(rows.data), count, rows.chunks(),
+                      across, parts, pdl_skip_wait, sums);
+    };
+    work.add(start, parts_adder(queue, sums, parts, pitch, result));
   });
 }
 
-void add_rows(Queue& queue, const View& matrix, const View& result) {
-  const RowSum sum(queue, as_matrix(queue, matrix), matrix);
-  sum.start();
-  sum.finish(result);
+void add_rows(Queue& queue, const View& array, const View& result) {
+  SideBySide work;
+  add_rows(queue, work, as_matrix(queue, array), array, result);
+  work.run(queue);
 }
 
-void add_planes(Queue& queue, const View& planes, const View& result) {
-  constexpr int kVectorsPerThread = 16;
-  const auto samples = static_cast<int>(planes.shape[0]);
-  const auto channels = static_cast<int>(planes.shape[1]);
-  const auto cells = static_cast<int>(planes.shape[2]);
+void add_planes(Queue& queue, SideBySide& work, const View& planes, const View& result) {
   with_element(planes.dtype, [&]<class Element>(Element) {
-    const auto add = [&]<int kCount>(const Vector<Element, kCount>* from) {
-      const int vectors = cells / kCount;
-      const int parts = std::min((samples * vectors - 1) / (Queue::kThreads * kVectorsPerThread) + 1,
-                                 ceil_div(8 * queue.chip().multiprocessors, channels));
-      const int pitch = round_up(channels, 4);
-      auto* sums = parts > 1 ? queue.scratch<SumOf<Element>>(std::int64_t{parts} * pitch) : nullptr;
-      queue.launch(add_cells<Element, kCount>, std::int64_t{channels} * parts * Queue::kThreads, from, samples,
-                   channels, Divisor(vectors), parts, pitch, sums, result.as<Element>());
-      if (parts > 1) add_parts(queue, sums, parts, pitch, result);
-    };
-    const bool in_chunks = cells % Vector<Element>::kSize == 0 && lies_on_chunk(planes.data);
-    in_chunks ? add(planes.as<Vector<Element>>()) : add(planes.as<Vector<Element, 1>>());
+    constexpr int kWhole = Vector<Element>::kSize;
+    const auto fits = [&](int count) { return planes.shape[2] % count == 0 && lies_on_chunk(planes.data); };
+    if (fits(kWhole)) return add_vectors<Element, kWhole>(queue, work, planes, result);
+    if (fits(kWhole / 2)) return add_vectors<Element, kWhole / 2>(queue, work, planes, result);
+    add_vectors<Element, 1>(queue, work, planes, result);
   });
 }
 

@@ -3,6 +3,7 @@
 
 #include "cuda/gemm/problem.h"
 #include "cuda/support/runtime.h"
+#include "cuda/support/side_by_side.h"
 
 namespace tapconv::cuda {
 
@@ -21,29 +22,13 @@ struct Adding {
 void add_parts(const Queue& queue, const void* data, int parts, int pitch, const View& result,
                const Adding& adding = {});
 
-/// Adds up the rows of an array that is not empty, in two launches.
-class RowSum {
- public:
-  /// `rows` is the packed form of `array`.
-  RowSum(Queue& queue, const Matrix& rows, const View& array);
-
-  /// `pdl_skip_wait` is as in `Launch`.
-  void start(bool pdl_skip_wait = false) const;
-  void finish(const View& result, bool pdl_skip_wait = false) const {
-    add_parts(queue_, sums_, parts_, pitch_, result, {.pdl_skip_wait = pdl_skip_wait});
-  }
-
- private:
-  const Queue& queue_;
-  Matrix rows_;
-  View array_;
-  int across_, parts_, pitch_;
-  void* sums_;
-};
-
-/// Adds up the rows of `matrix`, with both launches of a `RowSum`.
-void add_rows(Queue& queue, const View& matrix, const View& result);
+/// Adds up the rows of an array that is not empty. `rows` is its packed form.
+void add_rows(Queue& queue, SideBySide& work, const Matrix& rows, const View& array, const View& result);
+/// The same, alone.
+void add_rows(Queue& queue, const View& array, const View& result);
 /// Adds up each channel of [samples, channels, cells].
-void add_planes(Queue& queue, const View& planes, const View& result);
+void add_planes(Queue& queue, SideBySide& work, const View& planes, const View& result);
+/// `add_parts`, to be launched later.
+SideBySide::Launcher parts_adder(const Queue& queue, const void* data, int parts, int pitch, const View& result);
 
 }  // namespace tapconv::cuda

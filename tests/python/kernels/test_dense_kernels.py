@@ -135,6 +135,7 @@ def test_awkward_geometry(case, device):
     Case((6, 64, 83, 96), 136, 3, padding=1),
     Case((2, 32, 9, 77, 61), 24, 3, stride=(1, 2, 2), padding=1),
     Case((3, 136, 20_008), 264, 1),
+    Case((70, 72, 9, 16), 51, 1),
     Case((2, 3, 6, 112, 112), 64, 3, padding=1),
     Case((8, 64, 56, 56), 128, 3, padding=1, groups=16),
     Case((16, 96, 56, 56), 96, 7, padding=3, groups=96),
