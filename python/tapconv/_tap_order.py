@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from tapconv._ops.listed_conv import Listing
+from tapconv._tracing import memoized
+
 LISTED_LAYOUTS = "minkowski", "torchsparse1", "torchsparse2"
 
 
@@ -19,9 +22,19 @@ def kernel_shape(
 
 def as_weight(kernel: Tensor, kernel_size: Sequence[int], layout: str) -> Tensor:
     """A view as `[C_out, *kernel_size, C_in]`."""
-    axes = _axes(kernel_size, layout)
-    boxed = kernel.reshape(*[kernel_size[axis] for axis in axes], *kernel.shape[-2:])
-    return boxed.permute(-1, *axes, -2)
+    return listing_of(kernel.shape, kernel_size, layout).weight(kernel)
+
+
+@memoized
+def listing_of(shape: Sequence[int], kernel_size: Sequence[int], layout: str) -> Listing:
+    """That of a kernel with this `shape`."""
+    axes, (inputs, outputs) = _axes(kernel_size, layout), shape[-2:]
+    return Listing(
+        box=(*[kernel_size[axis] for axis in axes], inputs, outputs),
+        to_weight=(-1, *axes, -2),
+        to_box=(*[1 + axis for axis in axes], -1, 0),
+        weight_shape=(outputs, *kernel_size, inputs),
+    )
 
 
 def as_kernel(weight: Tensor, layout: str) -> Tensor:

@@ -1,15 +1,16 @@
 """What the adapters on open grids share: coordinates that carry a stride, cropping, and pointwise kernels."""
 
+import functools
+import operator
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from tapconv import functional
 from tapconv._grid import Geometry
+from tapconv._ops.prune_sites import prune_sites
 from tapconv._ops.sites import shifted
 from tapconv._sites import Sites
-from tapconv._tensor import SparseTensor
 
 
 def in_cells(coords: Tensor, stride: Sequence[int]) -> Tensor:
@@ -46,10 +47,12 @@ def cropped(sites: Sites, least: Sequence[int], greatest: Sequence[float]) -> Si
             conditions.append(coords[:, 1 + axis] >= least[axis] - first)
         if greatest[axis] < first + extent - 1:
             conditions.append(coords[:, 1 + axis] <= greatest[axis] - first)
-    if not conditions:
-        return sites
-    blank = SparseTensor._on(sites, coords.new_zeros(len(coords), 1, dtype=torch.float32))
-    return functional.prune(blank, torch.stack(conditions).all(0)).sites
+    return pruned(sites, functools.reduce(operator.and_, conditions)) if conditions else sites
+
+
+def pruned(sites: Sites, keep: Tensor) -> Sites:
+    """`functional.prune` without features."""
+    return Sites._on(sites._grid, prune_sites(sites._grid_coords, sites.spatial_shape, keep)[0], sites._batch_size)
 
 
 def multiply_pointwise(features: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:

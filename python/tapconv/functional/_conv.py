@@ -11,9 +11,12 @@ from tapconv._arguments import autocast_dtype, checked_groups, may_autocast, per
 from tapconv._grid import Geometry
 from tapconv._ops.conv import ALGORITHMS, Layer, conv, native_conv
 from tapconv._ops.epilogue import NO_EPILOGUE, Epilogue, activate
+from tapconv._ops.listed_conv import listed_conv
 from tapconv._ops.maps import submanifold_map
 from tapconv._ops.operation import is_recorded
+from tapconv._ops.schema import Map
 from tapconv._sites import Sites
+from tapconv._tap_order import listing_of
 from tapconv._tensor import SparseTensor, require_sparse
 from tapconv._tracing import is_tracing, is_watched, may_need_gradient, memoized
 from tapconv.functional._resample import add
@@ -136,14 +139,7 @@ def convolve(
         dimensions, features.shape[1], weight.shape, stride, padding, dilation, groups, algorithm, transposed
     )
     plain = not is_watched() and type(features) is Tensor  # Asked once here, and not by each operation.
-    if transposed is None and math.prod(geometry.kernel) % 2:
-        target, request = source, (source._coords, source._grid.shape, geometry.kernel, geometry.dilation, channelwise)
-        map = submanifold_map.run(request) if plain else submanifold_map(*request)
-    else:
-        reversible = features.requires_grad and torch.is_grad_enabled() if plain else may_need_gradient(features)
-        if transposed is None:  # A submanifold map is its own adjoint, which an even kernel's is not.
-            geometry, sites = same_padding(geometry), "floor"
-        target, map = map_onto(source, sites, geometry, reversible, channelwise)
+    target, map = _route(features, source, sites, geometry, transposed is None, channelwise, plain)
 
     if residual is not None and not _fits(residual, target, features, weight):
         output = conv(features, weight, bias, None, Layer(map, groups, algorithm), NO_EPILOGUE)
@@ -157,6 +153,44 @@ def convolve(
     else:
         output = native_conv(features, weight, bias, addend, (map, groups, algorithm), epilogue)
     return SparseTensor._on(target, output)
+
+
+def convolve_listed(
+    x: SparseTensor, kernel: Tensor, bias: Tensor | None, geometry: Geometry, sites: Sites, layout: str
+) -> Tensor:
+    """The features on `sites`, from a `kernel` of `[taps, C_in, C_out]` in one of the `LISTED_LAYOUTS`.
+
+    A layer that has an odd kernel and stays on its input's sites is a submanifold one, whatever its padding.
+    """
+    source, (size, stride, padding, dilation, transposed) = x._sites, geometry
+    is_submanifold = sites is source and not transposed and max(stride) == 1 and math.prod(size) % 2 == 1
+    direction, listing = None if is_submanifold else transposed, listing_of(kernel.shape, size, layout)
+    if is_watched() or type(x._features) is not Tensor or type(kernel) not in (torch.nn.Parameter, Tensor):
+        weight = listing.weight(kernel)
+        return convolve(x, weight, bias, stride, padding, dilation, 1, sites, "auto", direction)._features
+    features = _checked_features(x, kernel, bias)
+    _core.check_conv_widths(features.shape[1], listing.weight_shape, 1)
+    _, map = _route(features, source, sites, geometry, is_submanifold, False, True)
+    return listed_conv(features, kernel, bias, Layer(map), listing)
+
+
+def _route(
+    features: Tensor,
+    source: Sites,
+    sites: Target,
+    geometry: Geometry,
+    is_submanifold: bool,
+    channelwise: bool,
+    plain: bool,
+) -> tuple[Sites, Map]:
+    """The output sites, and the map onto them."""
+    if is_submanifold and math.prod(geometry.kernel) % 2:
+        request = source._coords, source._grid.shape, geometry.kernel, geometry.dilation, channelwise
+        return source, submanifold_map.run(request) if plain else submanifold_map(*request)
+    reversible = features.requires_grad and torch.is_grad_enabled() if plain else may_need_gradient(features)
+    if is_submanifold:  # A submanifold map is its own adjoint, which an even kernel's is not.
+        geometry, sites = same_padding(geometry), "floor"
+    return map_onto(source, sites, geometry, reversible, channelwise)
 
 
 def _fits(residual: SparseTensor, sites: Sites, features: Tensor, weight: Tensor) -> bool:

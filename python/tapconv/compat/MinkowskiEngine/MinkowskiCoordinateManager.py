@@ -10,8 +10,8 @@ from torch import Tensor
 from tapconv import functional
 from tapconv._arguments import per_axis
 from tapconv._sites import Sites
-from tapconv._tensor import SparseTensor, rows_by_sample
-from tapconv.compat._strided import in_cells, in_finest_units
+from tapconv._tensor import rows_by_sample
+from tapconv.compat._strided import in_cells, in_finest_units, pruned
 from tapconv.functional._targets import floored
 
 
@@ -121,5 +121,4 @@ def distinct_sites(coords: Tensor) -> tuple[Sites, Tensor, Tensor]:
     firsts = is_first.nonzero()[:, 0]
     if len(firsts) == len(lowest):
         return sites, firsts, lowest
-    blank = SparseTensor._on(sites, coords.new_zeros(len(lowest), 1, dtype=torch.float32))
-    return functional.prune(blank, is_first).sites, firsts, (is_first.cumsum(0) - 1)[lowest]
+    return pruned(sites, is_first), firsts, (is_first.cumsum(0) - 1)[lowest]

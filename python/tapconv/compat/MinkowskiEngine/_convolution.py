@@ -13,7 +13,7 @@ from tapconv.compat.MinkowskiEngine.MinkowskiCommon import MinkowskiModuleBase
 from tapconv.compat.MinkowskiEngine.MinkowskiKernelGenerator import Coordinates, KernelGenerator
 from tapconv.compat.MinkowskiEngine.MinkowskiSparseTensor import SparseTensor
 from tapconv.compat.MinkowskiEngine.MinkowskiTensor import require_input
-from tapconv.functional._conv import convolve
+from tapconv.functional._conv import convolve_listed
 
 
 class MinkowskiConvolutionBase(MinkowskiModuleBase):
@@ -55,15 +55,12 @@ class MinkowskiConvolutionBase(MinkowskiModuleBase):
         if self.use_mm:
             return input._under(input._key, multiply_pointwise(input._features, self.kernel, self.bias))
         generator, bias = self.kernel_generator, None if self.bias is None else self.bias.view(-1)
-        key, (kernel, stride, padding, dilation, transposed) = generator._route(input, coordinates, self.is_transpose)
+        key, geometry = generator._route(input, coordinates, self.is_transpose)
         x, sites = input._native(), input._manager._sites_of(key)
-        if generator._cross is not None:
-            weight = self.kernel.permute(2, 0, 1)
-            y = functional.offset_conv(x, weight, generator._cross, bias, stride, sites, transposed)
-        else:
-            is_submanifold = sites is x._sites and not transposed and max(stride) == 1 and generator.kernel_volume % 2
-            weight, direction = as_weight(self.kernel, kernel, "minkowski"), None if is_submanifold else transposed
-            y = convolve(x, weight, bias, stride, padding, dilation, 1, sites, "auto", direction)
+        if generator._cross is None:
+            return input._under(key, convolve_listed(x, self.kernel, bias, geometry, sites, "minkowski"))
+        weight = self.kernel.permute(2, 0, 1)
+        y = functional.offset_conv(x, weight, generator._cross, bias, geometry.stride, sites, geometry.transposed)
         return input._under(key, y._features)
 
     def extra_repr(self) -> str:

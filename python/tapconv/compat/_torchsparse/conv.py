@@ -8,15 +8,18 @@ import torch
 from torch import Tensor
 
 from tapconv._arguments import autocast_dtype, per_axis
+from tapconv._grid import Geometry
 from tapconv._sites import Sites
-from tapconv._tap_order import as_weight, kernel_shape
+from tapconv._tap_order import kernel_shape
 from tapconv._tensor import SparseTensor, _checked
+from tapconv._tracing import memoized
 from tapconv.compat._strided import multiply_pointwise
 from tapconv.compat._torchsparse.tensor import AnySparse, Axes, Level, make_ntuple
-from tapconv.functional._conv import convolve
+from tapconv.functional._conv import convolve_listed
 from tapconv.nn._hooks import FeatureHooks
 
 ONES = (1, 1, 1)
+_per_axis = memoized(per_axis)
 
 
 class Rule(Protocol):
@@ -41,7 +44,7 @@ class _Link(NamedTuple):
     rule: Rule
     fine: Level
     coarse: Level
-    padding: tuple[int, ...]
+    geometry: Geometry
 
 
 def conv3d(x: AnySparse, kernel: Tensor, bias: Tensor | None, rule: Rule, transposed: bool) -> AnySparse:
@@ -62,11 +65,9 @@ def conv3d(x: AnySparse, kernel: Tensor, bias: Tensor | None, rule: Rule, transp
         tensor_stride = x.stride if stride == ONES else tuple(a * b for a, b in zip(x.stride, stride, strict=True))
         link = _link(x, tensor_stride, rule)
         source, target = link.fine, link.coarse
-    direction = None if source is target and taps % 2 and not transposed else transposed
     native = SparseTensor._on(source.sites, _checked(features, source.sites))
-    weight = as_weight(kernel, size, "torchsparse1")
-    y = convolve(native, weight, bias, stride, link.padding, 1, 1, target.sites, "auto", direction)
-    output = x._with_features(y._features)
+    geometry = link.geometry.reversed() if transposed else link.geometry
+    output = x._with_features(convolve_listed(native, kernel, bias, geometry, target.sites, "torchsparse1"))
     output.coords, output.stride = target.coords, tensor_stride
     x._kernel_maps()[tensor_stride] = target
     return output
@@ -80,7 +81,8 @@ def _link(x: AnySparse, tensor_stride: tuple[int, ...], rule: Rule) -> _Link:
         if rule.stride != ONES:
             sites = rule.coarse_sites(fine.sites)
             coarse = Level.of(x._coords_of(sites, tensor_stride), sites)
-        link = maps[key] = _Link(rule, fine, coarse, rule.lookup_padding())
+        geometry = Geometry(rule.kernel_size, rule.stride, rule.lookup_padding(), ONES)
+        link = maps[key] = _Link(rule, fine, coarse, geometry)
     return link
 
 
@@ -146,4 +148,4 @@ class Conv3dBase(FeatureHooks):
 
 
 def three_axes(value: Axes, name: str, allow_zero: bool = False) -> tuple[int, ...]:
-    return per_axis(make_ntuple(value, 3) if isinstance(value, Tensor) else value, 3, name, allow_zero)
+    return _per_axis(make_ntuple(value, 3) if isinstance(value, Tensor) else value, 3, name, allow_zero)
