@@ -29,11 +29,16 @@ def as_weight(kernel: Tensor, kernel_size: Sequence[int], layout: str) -> Tensor
 def listing_of(shape: Sequence[int], kernel_size: Sequence[int], layout: str) -> Listing:
     """That of a kernel with this `shape`."""
     axes, (inputs, outputs) = _axes(kernel_size, layout), shape[-2:]
+    box, to_weight = (*[kernel_size[axis] for axis in axes], inputs, outputs), (-1, *axes, -2)
+    if math.prod(shape) != math.prod(box):
+        raise ValueError(f"a kernel of {tuple(kernel_size)} must have {math.prod(kernel_size)} taps, not {list(shape)}")
+    strides = [math.prod(box[axis + 1 :]) for axis in range(len(box))]
     return Listing(
-        box=(*[kernel_size[axis] for axis in axes], inputs, outputs),
-        to_weight=(-1, *axes, -2),
+        box=box,
+        to_weight=to_weight,
         to_box=(*[1 + axis for axis in axes], -1, 0),
         weight_shape=(outputs, *kernel_size, inputs),
+        weight_strides=tuple(strides[axis] for axis in to_weight),
     )
 
 

@@ -24,6 +24,7 @@ class Listing(NamedTuple):
     to_weight: tuple[int, ...]  # The permutation that makes a weight of that.
     to_box: tuple[int, ...]  # Its inverse.
     weight_shape: tuple[int, ...]
+    weight_strides: tuple[int, ...]  # Those of that view, if the kernel is contiguous.
 
     def weight(self, kernel: Tensor) -> Tensor:
         return kernel.reshape(*self.box).permute(*self.to_weight)
@@ -37,7 +38,8 @@ def listed_conv(input: Tensor, kernel: Tensor, bias: Tensor | None, layer: Layer
 
 def _convolved(input: Tensor, kernel: Tensor, bias: Any, layer: Layer, listing: Listing) -> tuple[Tensor, Tensor]:
     """The output, and the weight that the library has read."""
-    weight = listing.weight(kernel).to(input.dtype, copy=True, memory_format=torch.contiguous_format)
+    view = kernel.contiguous().as_strided(listing.weight_shape, listing.weight_strides)
+    weight = view.to(input.dtype, copy=True, memory_format=torch.contiguous_format)
     return conv.run((input, weight, bias, None, layer, NO_EPILOGUE)), weight
 
 

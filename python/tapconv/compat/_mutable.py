@@ -22,5 +22,6 @@ class MutableTensor(FeatureHolder):
 
     def _with_features(self: _Self, features: Tensor) -> _Self:
         result = object.__new__(type(self))
-        vars(result).update(vars(self), _features=features)
+        result.__dict__ = self.__dict__.copy()
+        result._features = features
         return result

@@ -1,14 +1,17 @@
 """What the adapters on open grids share: coordinates that carry a stride, cropping, and pointwise kernels."""
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from tapconv import _grid
 from tapconv._grid import Geometry
 from tapconv._ops.prune_sites import prune_sites
+from tapconv._ops.reached_sites import reached_sites
 from tapconv._ops.sites import shifted
 from tapconv._sites import Sites
 
@@ -37,6 +40,25 @@ def mirrored(geometry: Geometry) -> Geometry:
     kernel, stride, padding, dilation, _ = geometry
     far = tuple((size - 1) * step - near for size, step, near in zip(kernel, dilation, padding, strict=True))
     return Geometry(kernel, stride, far, dilation)
+
+
+def reached_within(sites: Sites, geometry: Geometry, least: Sequence[int], greatest: Sequence[int]) -> Sites:
+    """The sites between two corners that a forward layer reaches.
+
+    Cropping waits for the GPU again. So where it can, this ends the input's grid where the last output ends instead.
+    """
+    grid = _grid.reached(sites._grid, geometry)
+    whole, _, padded, _ = _grid.pair(sites._grid, grid, geometry)
+    extents = [last - first + 1 for first, last in zip(grid.origin, greatest, strict=True)]
+    shape = tuple(
+        min(cells, extent * step + (size - 1) * spread - 2 * padding)
+        for cells, extent, size, step, padding, spread in zip(whole, extents, *padded[:4], strict=True)
+    )
+    # With a stride or more of padding, the last output would read beyond that end.
+    if shape == whole or min(*extents, *shape) < 1 or any(map(operator.ge, padded.padding, padded.stride)):
+        return cropped(sites._reached(geometry), least, greatest)
+    coords = reached_sites(sites._grid_coords, shape, padded, sites._batch_size)
+    return cropped(Sites._on(grid, coords, sites._batch_size), least, [math.inf] * len(shape))
 
 
 def cropped(sites: Sites, least: Sequence[int], greatest: Sequence[float]) -> Sites:

@@ -85,6 +85,22 @@ def test_version_2(device, size, stride, padding, mode):
     assert sites == expected.tolist()
 
 
+@pytest.mark.parametrize(("size", "stride", "padding"), [(2, 2, 0), (3, 2, 0), (3, 2, 1), (2, 3, 0), (5, 2, 2)])
+@pytest.mark.parametrize(("low", "high"), [(0, 14), (0, 15), (1, 16), (5, 18), (-3, 12)])
+@pytest.mark.parametrize("spatial_range", [None, (8, 13, 12, 20)])
+def test_version_2_bounds_the_sites_of_each_level(device, size, stride, padding, low, high, spatial_range):
+    coords = lattice.signed_sites(60, low=low, high=high)
+    x = torchsparse2.SparseTensor(torch.ones(len(coords), 1, device=device), coords.to(device), 1, spatial_range)
+    layer, taps = torchsparse2.nn.Conv3d(1, 1, size, stride, padding).to(device), offsets([size] * 3, [padding] * 3)
+    for _ in range(2):
+        greatest = coords[:, 1:].amax(0) if spatial_range is None else torch.tensor(x.spatial_range[1:]) - 1
+        coords = multiples_near(coords, lattice.negated(taps), stride)
+        coords = coords[((coords[:, 1:] >= 0) & (coords[:, 1:] + size - 1 <= greatest + 2 * padding)).all(1)]
+        coords[:, 1:] //= stride
+        x = layer(x)
+        assert x.C.tolist() == coords.tolist()
+
+
 def test_coordinates_may_be_changed_between_layers(device):
     coords = lattice.signed_sites(200, low=0, high=8)
     x = torchsparse2.SparseTensor(leaf(len(coords), 3, device=device), coords.to(device))

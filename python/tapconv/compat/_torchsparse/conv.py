@@ -34,7 +34,7 @@ class Rule(Protocol):
     def lookup_padding(self) -> tuple[int, ...]:
         """In `input = output * stride - padding + tap`. Neither version lets a dilation spread the taps."""
 
-    def coarse_sites(self, sites: Sites) -> Sites:
+    def coarse_sites(self, fine: Level) -> Sites:
         """The output sites of a strided layer."""
 
 
@@ -79,7 +79,7 @@ def _link(x: AnySparse, tensor_stride: tuple[int, ...], rule: Rule) -> _Link:
     if link is None or link.fine is not fine or link.rule != rule or not link.coarse.holds(link.coarse.coords):
         coarse = fine
         if rule.stride != ONES:
-            sites = rule.coarse_sites(fine.sites)
+            sites = rule.coarse_sites(fine)
             coarse = Level.of(x._coords_of(sites, tensor_stride), sites)
         geometry = Geometry(rule.kernel_size, rule.stride, rule.lookup_padding(), ONES)
         link = maps[key] = _Link(rule, fine, coarse, geometry)
@@ -99,13 +99,6 @@ def _earlier_link(x: AnySparse, tensor_stride: tuple[int, ...], rule: Rule) -> _
 def centred(kernel_size: Sequence[int]) -> tuple[int, ...]:
     """The padding of torchsparse's offsets, which on an even axis reach one cell further up than down."""
     return tuple((size - 1) // 2 for size in kernel_size)
-
-
-def corners_of(sites: Sites) -> tuple[list[int], list[int]]:
-    """The least and the greatest position on each axis, of sites that are not empty. Waits for the GPU."""
-    extremes = torch.stack(sites._grid_coords[:, 1:].aminmax(dim=0)).tolist()
-    least, greatest = ([a + b for a, b in zip(corner, sites.origin, strict=True)] for corner in extremes)
-    return least, greatest
 
 
 class Conv3dBase(FeatureHooks):

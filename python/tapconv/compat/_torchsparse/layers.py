@@ -44,7 +44,8 @@ class _OnFeatures(FeatureHooks):
     """Goes before one of PyTorch's layers among a class's bases, and gives that one the features."""
 
     def forward(self, input: Any) -> Any:
-        return fapply(input, super().forward)
+        require_input(input)
+        return input._with_features(super().forward(input._features))
 
 
 class ReLU(_OnFeatures, torch.nn.ReLU):

@@ -30,13 +30,24 @@ class Level(NamedTuple):
     coords: Tensor
     version: int | None
     sites: Sites
+    fills_box: bool  # Whether the sites are known to touch every face of their box.
 
     @staticmethod
-    def of(coords: Tensor, sites: Sites) -> "Level":
-        return Level(coords, None if coords.is_inference() else coords._version, sites)
+    def of(coords: Tensor, sites: Sites, fills_box: bool = False) -> "Level":
+        return Level(coords, None if coords.is_inference() else coords._version, sites, fills_box)
 
     def holds(self, coords: Tensor) -> bool:
         return coords is self.coords and (self.version is None or coords._version == self.version)
+
+    def corners(self) -> tuple[list[int], list[int]]:
+        """The least and the greatest position on each axis, of sites that are not empty. May wait for the GPU."""
+        sites = self.sites
+        if self.fills_box:
+            extremes = [[0, 0, 0], [extent - 1 for extent in sites.spatial_shape]]
+        else:
+            extremes = torch.stack(sites._grid_coords[:, 1:].aminmax(dim=0)).tolist()
+        least, greatest = ([a + b for a, b in zip(corner, sites.origin, strict=True)] for corner in extremes)
+        return least, greatest
 
 
 class _Located(MutableTensor):
@@ -139,7 +150,7 @@ class SparseTensorBase(_Located):
             require_tensor(self.coords, "coords")
             if self.coords.shape[1:] != (4,):
                 raise ValueError(f"coords must be [N, 4], with the sample's index, not {list(self.coords.shape)}")
-            level = maps[self.stride] = Level.of(self.coords, Sites(self._cells()))
+            level = maps[self.stride] = Level.of(self.coords, Sites(self._cells()), fills_box=True)
         return level
 
     def _native(self) -> _tensor.SparseTensor:

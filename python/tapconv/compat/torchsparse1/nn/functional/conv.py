@@ -9,7 +9,7 @@ from tapconv._grid import Geometry
 from tapconv._sites import Sites
 from tapconv.compat._strided import cropped, mirrored
 from tapconv.compat._torchsparse import conv
-from tapconv.compat._torchsparse.tensor import Axes, require_input
+from tapconv.compat._torchsparse.tensor import Axes, Level, require_input
 from tapconv.compat.torchsparse1.tensor import SparseTensor
 from tapconv.functional._targets import floored
 
@@ -21,12 +21,13 @@ class _Rule(NamedTuple):
     def lookup_padding(self) -> tuple[int, ...]:
         return conv.centred(self.kernel_size)
 
-    def coarse_sites(self, sites: Sites) -> Sites:
+    def coarse_sites(self, fine: Level) -> Sites:
         """The floored inputs, if each stride is 1 or the kernel's size. Otherwise each input plus an offset."""
+        sites = fine.sites
         if not len(sites) or all(step in (1, size) for size, step in zip(*self, strict=True)):
             return floored(sites, self.stride)
         reached = sites._reached(mirrored(Geometry(*self, self.lookup_padding(), conv.ONES)))
-        least = [-(-first // step) for first, step in zip(conv.corners_of(sites)[0], self.stride, strict=True)]
+        least = [-(-first // step) for first, step in zip(fine.corners()[0], self.stride, strict=True)]
         return cropped(reached, least, [math.inf] * 3)
 
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from tapconv._grid import Geometry
 from tapconv._sites import Sites
-from tapconv.compat._strided import cropped
+from tapconv.compat._strided import reached_within
 from tapconv.compat._torchsparse import conv
-from tapconv.compat._torchsparse.tensor import Axes, require_input
+from tapconv.compat._torchsparse.tensor import Axes, Level, require_input
 from tapconv.compat.torchsparse2.nn.functional.conv_config import site_modes
 from tapconv.compat.torchsparse2.tensor import SparseTensor, get_allow_negative_coordinates
 from tapconv.functional._targets import floored
@@ -31,20 +31,27 @@ class _Rule(NamedTuple):
             return self.padding
         return conv.centred(self.kernel_size) if math.prod(self.kernel_size) % 2 else (0, 0, 0)
 
-    def coarse_sites(self, sites: Sites) -> Sites:
+    def coarse_sites(self, fine: Level) -> Sites:
         """The floored inputs, or else the reached sites within bounds that depend on the whole batch."""
+        sites = fine.sites
         fills_cells = all(step in (1, size) for size, step in zip(self.kernel_size, self.stride, strict=True))
         if not len(sites) or (self.kmap_mode == "hashmap" and (fills_cells or self.downsample_mode == "minkowski")):
             return floored(sites, self.stride)
-        least, greatest = conv.corners_of(sites)
+        geometry = Geometry(self.kernel_size, self.stride, self.padding, conv.ONES)
+        return reached_within(sites, geometry, *self.bounds(fine))
+
+    def bounds(self, fine: Level) -> tuple[list[int], list[int]]:
+        """The least and the greatest position that an output may have."""
+        output_range = self.output_range()
+        last = None if output_range is None else [extent - 1 for extent in output_range[1:]]
+        if last and not self.allow_negative:
+            return [0, 0, 0], last
+        least, greatest = fine.corners()
         for axis, (size, step, padding) in enumerate(zip(self.kernel_size, self.stride, self.padding, strict=True)):
             overhang = size - 1 - 2 * padding
             least[axis] = math.trunc((least[axis] + overhang) / step) if self.allow_negative else 0
             greatest[axis] = (greatest[axis] - overhang) // step
-        if (output_range := self.output_range()) is not None:
-            greatest = [extent - 1 for extent in output_range[1:]]
-        reached = sites._reached(Geometry(self.kernel_size, self.stride, self.padding, conv.ONES))
-        return cropped(reached, least, greatest)
+        return least, last or greatest
 
     def output_range(self) -> tuple[int, ...] | None:
         if self.input_range is None or self.kernel_size == self.stride == conv.ONES:
