@@ -8,15 +8,18 @@ import torch
 from torch import Tensor
 
 from tapconv._arguments import autocast_dtype, per_axis
+from tapconv._grid import Geometry
 from tapconv._sites import Sites
-from tapconv._tap_order import as_weight, kernel_shape
+from tapconv._tap_order import kernel_shape
 from tapconv._tensor import SparseTensor, _checked
+from tapconv._tracing import memoized
 from tapconv.compat._strided import multiply_pointwise
 from tapconv.compat._torchsparse.tensor import AnySparse, Axes, Level, make_ntuple
-from tapconv.functional._conv import convolve
+from tapconv.functional._conv import convolve_listed
 from tapconv.nn._hooks import FeatureHooks
 
 ONES = (1, 1, 1)
+_per_axis = memoized(per_axis)
 
 
 class Rule(Protocol):
@@ -31,7 +34,7 @@ class Rule(Protocol):
     def lookup_padding(self) -> tuple[int, ...]:
         """In `input = output * stride - padding + tap`. Neither version lets a dilation spread the taps."""
 
-    def coarse_sites(self, sites: Sites) -> Sites:
+    def coarse_sites(self, fine: Level) -> Sites:
         """The output sites of a strided layer."""
 
 
@@ -41,7 +44,7 @@ class _Link(NamedTuple):
     rule: Rule
     fine: Level
     coarse: Level
-    padding: tuple[int, ...]
+    geometry: Geometry
 
 
 def conv3d(x: AnySparse, kernel: Tensor, bias: Tensor | None, rule: Rule, transposed: bool) -> AnySparse:
@@ -62,11 +65,9 @@ def conv3d(x: AnySparse, kernel: Tensor, bias: Tensor | None, rule: Rule, transp
         tensor_stride = x.stride if stride == ONES else tuple(a * b for a, b in zip(x.stride, stride, strict=True))
         link = _link(x, tensor_stride, rule)
         source, target = link.fine, link.coarse
-    direction = None if source is target and taps % 2 and not transposed else transposed
     native = SparseTensor._on(source.sites, _checked(features, source.sites))
-    weight = as_weight(kernel, size, "torchsparse1")
-    y = convolve(native, weight, bias, stride, link.padding, 1, 1, target.sites, "auto", direction)
-    output = x._with_features(y._features)
+    geometry = link.geometry.reversed() if transposed else link.geometry
+    output = x._with_features(convolve_listed(native, kernel, bias, geometry, target.sites, "torchsparse1"))
     output.coords, output.stride = target.coords, tensor_stride
     x._kernel_maps()[tensor_stride] = target
     return output
@@ -78,9 +79,10 @@ def _link(x: AnySparse, tensor_stride: tuple[int, ...], rule: Rule) -> _Link:
     if link is None or link.fine is not fine or link.rule != rule or not link.coarse.holds(link.coarse.coords):
         coarse = fine
         if rule.stride != ONES:
-            sites = rule.coarse_sites(fine.sites)
+            sites = rule.coarse_sites(fine)
             coarse = Level.of(x._coords_of(sites, tensor_stride), sites)
-        link = maps[key] = _Link(rule, fine, coarse, rule.lookup_padding())
+        geometry = Geometry(rule.kernel_size, rule.stride, rule.lookup_padding(), ONES)
+        link = maps[key] = _Link(rule, fine, coarse, geometry)
     return link
 
 
@@ -97,13 +99,6 @@ def _earlier_link(x: AnySparse, tensor_stride: tuple[int, ...], rule: Rule) -> _
 def centred(kernel_size: Sequence[int]) -> tuple[int, ...]:
     """The padding of torchsparse's offsets, which on an even axis reach one cell further up than down."""
     return tuple((size - 1) // 2 for size in kernel_size)
-
-
-def corners_of(sites: Sites) -> tuple[list[int], list[int]]:
-    """The least and the greatest position on each axis, of sites that are not empty. Waits for the GPU."""
-    extremes = torch.stack(sites._grid_coords[:, 1:].aminmax(dim=0)).tolist()
-    least, greatest = ([a + b for a, b in zip(corner, sites.origin, strict=True)] for corner in extremes)
-    return least, greatest
 
 
 class Conv3dBase(FeatureHooks):
@@ -146,4 +141,4 @@ class Conv3dBase(FeatureHooks):
 
 
 def three_axes(value: Axes, name: str, allow_zero: bool = False) -> tuple[int, ...]:
-    return per_axis(make_ntuple(value, 3) if isinstance(value, Tensor) else value, 3, name, allow_zero)
+    return _per_axis(make_ntuple(value, 3) if isinstance(value, Tensor) else value, 3, name, allow_zero)
