@@ -93,6 +93,20 @@ def may_have_rows(tensor: torch.Tensor) -> bool:
     return tensor.shape[0] != 0
 
 
+def has_rows(tensor: torch.Tensor) -> bool:
+    """As `may_have_rows`, but a graph of `tapconv.compile` then serves only calls in which there are some."""
+    if is_dynamo_compiling():
+        if is_compiling_model():
+            assume_rows(tensor)
+        return may_have_rows(tensor)
+    return tensor.shape[0] != 0
+
+
+def assume_rows(tensor: torch.Tensor) -> int:
+    """The tracer of `tapconv.compile` makes a node of this call, and so learns of the assumption."""
+    return tensor.shape[0]
+
+
 def memoized(function: Callable[..., _T]) -> Callable[..., _T]:
     """For a pure function of shapes and options, which a small layer cannot afford to work out on every call."""
     cached = functools.lru_cache(maxsize=1024, typed=True)(function)

@@ -9,7 +9,17 @@ from torch.fx import Graph, Node
 from torch.nn import functional as F
 
 from tapconv._graph import nodes
-from tapconv._graph.nodes import WRITES, arguments, calls, example, is_matrix, memory_of, replace, written_by
+from tapconv._graph.nodes import (
+    COUNTS_EMPTY,
+    WRITES,
+    arguments,
+    calls,
+    example,
+    is_matrix,
+    memory_of,
+    replace,
+    written_by,
+)
 from tapconv._graph.report import Entry
 from tapconv._ops.batch_norm import BatchNorm, batch_norm
 from tapconv._ops.conv import conv
@@ -149,11 +159,12 @@ def _take_norm_tail(block: _Block) -> tuple[Any, Any, BatchNorm]:
 def _take_count(norm: Node) -> Any:
     """Removes the increment of `num_batches_tracked` that comes with the norm, and returns that buffer."""
     count = norm.prev
-    if not calls(count, "add_") or count.args[1:] != (1,) or count.users or nodes.is_true(example(norm).shape[0] == 0):
+    if not nodes.is_count(count) or norm.meta.get(COUNTS_EMPTY):
         return None
     batches = _args(count)[0]
     value = example(batches)
-    if len(batches.users) > 1 or value.ndim or value.dtype is not torch.int64 or value.device != example(norm).device:
+    is_read = not all(nodes.is_count(user) or calls(user, batch_norm, conv_block) for user in batches.users)
+    if is_read or value.ndim or value.dtype is not torch.int64 or value.device != example(norm).device:
         return None
     norm.graph.erase_node(count)
     return batches
@@ -213,7 +224,7 @@ def _is_batch_norm(node: Node) -> bool:
 
 
 def _is_layer_norm(node: Node) -> bool:
-    if not calls(node, F.layer_norm):
+    if not calls(node, F.layer_norm, torch.layer_norm):
         return False
     input, shape, weight, bias, eps = _layer_norm_arguments(node)
     return len(example(shape)) == 1 and not isinstance(eps, Node) and _can_normalize(node, input, [weight, bias])

@@ -4,7 +4,7 @@ import math
 import operator
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from tapconv._ops.epilogue import Epilogue
 WRITES = "tapconv_writes"  # In a node's `meta`, if that is known: the tensors that it writes to.
 # Whether the tracer merely assumes that a sum's terms have one shape. It can put no guard on a number of created sites.
 ASSUMED = "tapconv_assumed"
+# Whether a batch norm may get no rows and must count that batch, as PyTorch's does. tapconv's and a fused one do not.
+COUNTS_EMPTY = "tapconv_counts_empty"
 
 _RELUS = F.relu, torch.relu, torch.relu_, "relu", "relu_"
 _SUMS = operator.add, operator.iadd, torch.add, "add", "add_"
@@ -92,6 +94,11 @@ def addend_of(node: Node, value: Node) -> Node | None:
     return other if isinstance(other, Node) and other is not value and are_alike(other, value) else None
 
 
+def is_count(node: Node) -> bool:
+    """Whether it is an increment such as that of `num_batches_tracked`, which comes just before a batch norm."""
+    return calls(node, "add_") and node.args[1:] == (1,) and not node.users
+
+
 def is_cast(node: Any) -> bool:
     """Whether it changes the dtype of features at most."""
     if not calls(node, *_CASTS) or not is_matrix(node) or not is_matrix(node.args[0]):
@@ -133,6 +140,11 @@ def between(first: Node, last: Node) -> Iterator[Node]:
 def replace(node: Node, target: Any, args: tuple[Any, ...]) -> None:
     """Makes the node another call that has the same result."""
     node.op, node.target, node.args, node.kwargs = "call_function", target, args, {}
+
+
+def refuse(what: str, why: str) -> NoReturn:
+    """Ends the graph before the code that is being traced."""
+    torch._dynamo.exc.unimplemented(gb_type=what, context="", explanation=why, hints=[])
 
 
 def module_of(node: Node) -> str:

@@ -13,8 +13,10 @@ from tapconv._ops.operation import OPERATIONS
 from tapconv._ops.reached_sites import reached_levels, reached_sites
 from tapconv._ops.schema import NO_MAP, MapNode, replaced
 from tapconv._ops.sites import own_sites
+from tapconv._tracing import assume_rows
 
 _MAPS = submanifold_map, strided_map
+_PURE = getattr, operator.getitem, operator.not_, assume_rows, indices_from, version_of
 _SYMBOLS = torch.SymInt, torch.SymBool, torch.SymFloat
 
 
@@ -50,8 +52,7 @@ def drop_unused(graph: Graph) -> None:
     """FX's own pass would drop calls that work in place."""
     for node in reversed(graph.nodes):
         is_query = _is_symbol(node) or isinstance(example(node), torch.Size)
-        is_pure = is_query or calls(node, getattr, operator.getitem, operator.not_, indices_from, version_of)
-        if is_pure and not node.users and node.op != "placeholder":
+        if (is_query or calls(node, *_PURE)) and not node.users and node.op != "placeholder":
             graph.erase_node(node)
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import logging
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,26 +17,33 @@ from torch import Tensor
 from torch._C._dynamo.eval_frame import _FrameAction as FrameAction
 from torch._C._dynamo.eval_frame import _FrameExecStrategy as FrameExecStrategy
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo import convert_frame
+from torch._dynamo import convert_frame, trace_rules
+from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.resume_execution import ContinueExecutionCache
+from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import counters
+from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch.fx import Node
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.nn import functional as F
 
+from tapconv._graph import checkpoints, contexts, empty
 from tapconv._graph.guards import add_short_cut
-from tapconv._graph.nodes import ASSUMED, WRITES, are_alike, example
+from tapconv._graph.handlers import may_catch
+from tapconv._graph.nodes import ASSUMED, COUNTS_EMPTY, WRITES, are_alike, example, is_count, is_true, refuse
 from tapconv._graph.passes import optimize
 from tapconv._graph.report import Compilation
 from tapconv._graph.resume import resume, with_tail_calls
 from tapconv._ops.indices import follow_indices, indices_from, version_of
-from tapconv._tracing import this_thread
+from tapconv._tracing import assume_rows, this_thread
 
 _PACKAGE = Path(__file__).parents[1]
 _CONTAINERS = _PACKAGE / "nn" / "_containers.py", _PACKAGE / "compat" / "_sequential.py"
+_NORMS = _PACKAGE / "nn" / "_norm.py", _PACKAGE / "compat" / "_norm.py"
+_LAYER_NORM = F.layer_norm.__code__  # It may gain even by itself, where its caller runs eagerly.
 _MOST_TRACINGS = 32  # Of one function, for one model. The blocks of a model share their `forward`.
 _SETTINGS = {
     "assume_static_by_default": False,  # One graph serves all sizes from the first call on.
@@ -51,7 +59,7 @@ _SETTINGS = {
     "suppress_errors": False,
 }
 
-torch.compiler.allow_in_graph([follow_indices, indices_from, version_of])
+torch.compiler.allow_in_graph([assume_rows, follow_indices, indices_from, version_of])
 
 
 class Tracer:
@@ -63,6 +71,7 @@ class Tracer:
         self._gainful: set[CodeType] = set()  # Functions in which something has been fused.
         self._on_trial: dict[CodeType, bool] = {}  # Others that this call has traced, and whether they may yet gain.
         self._traced: list[CodeType] = []  # In this call.
+        self._has_given_up = False  # Whether a graph found no sites in this call, which then traces nothing more.
         context: Any = torch._dynamo.optimize(self._compile_graph)
         # By this name Dynamo finds the back end, under which it keeps a frame's graphs.
         self._torchdynamo_orig_backend, context.callback = context.callback, self
@@ -87,6 +96,7 @@ class Tracer:
         finally:
             self._on_trial.clear()
             self._traced.clear()
+            self._has_given_up = False
 
     def __call__(self, frame: Any, *state: Any) -> ConvertFrameReturn:
         code = frame.f_code
@@ -96,9 +106,9 @@ class Tracer:
             # A single layer is quicker without guards. Only containers go on to call the model's own code.
             calls_model = path in _CONTAINERS or code is resume.__code__
             return _leave(code, FrameAction.DEFAULT if calls_model else FrameAction.SKIP)
-        if code is function and not _is_of_module(frame):
+        if code is function and code is not _LAYER_NORM and not _is_of_module(frame):
             return _leave(code, FrameAction.DEFAULT)
-        if code not in self._gainful and not self._on_trial.get(code, True):
+        if self._has_given_up or (code not in self._gainful and not self._on_trial.get(code, True)):
             return ConvertFrameReturn(apply_to_code=False)
         with convert_frame.compile_lock:
             title = function.co_name if code is function else f"the rest of {function.co_name}"
@@ -144,11 +154,22 @@ class Tracer:
             is_branch = end.reason.startswith("generic_jump")
             compilation.reasons.append("A branch depends on a tensor" if is_branch else _summary(end.reason))
         unchanged = torch.fx.GraphModule(module, module.graph)  # Its code is generated at once.
+        module.graph.owning_module = module
+        has_marks = checkpoints.are_in(module.graph)
         optimize(module, compilation)
         compilation.is_fused = compilation.gains or self._has_gained or (self._is_model and not end.graph_break)
         if compilation.may_gain and not compilation.is_fused:
             compilation.reasons.append("Its tensors are too small to repay a graph")
-        return (module if compilation.is_fused else unchanged).forward
+        if empty.may_give_up(module.graph):
+            return functools.partial(self._attempt, contexts.function_of(module))
+        return contexts.function_of(module if compilation.is_fused or has_marks else unchanged)
+
+    def _attempt(self, graph: Callable[..., Any], *inputs: Any) -> Any:
+        try:
+            return graph(*inputs)
+        except empty.NoRowsError:
+            self._has_given_up = True
+            return None
 
 
 def _copied(function: Any) -> Any:
@@ -194,6 +215,10 @@ def _tracing_model() -> Iterator[None]:
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]  # Equal sizes may differ next time.
         mock.patch.object(torch._dynamo.utils, "run_node", _run_node),
         mock.patch.object(AutogradFunctionVariable, "call_apply", _apply_function),
+        mock.patch.object(CheckpointHigherOrderVariable, "call_function", checkpoints.trace),
+        mock.patch.object(SideEffects, "check_allowed_side_effect", checkpoints.check_change),
+        mock.patch.object(PyCodegen, "make_call_generated_code", empty.call_graph),
+        mock.patch.object(trace_rules, "check", _is_skipped),
         mock.patch.object(this_thread, "compiles_model", True),
         convert_frame.register_bytecode_hook(with_tail_calls),
         _quietly(),
@@ -215,19 +240,33 @@ def _quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
+def _is_skipped(code: Any, *args: Any, check: Any = trace_rules.check, **kwargs: Any) -> bool:
+    """Dynamo would not start a graph in one of PyTorch's own functions."""
+    return code is not _LAYER_NORM and check(code, *args, **kwargs)
+
+
 def _apply_function(function: Any, *arguments: Any, apply: Any = AutogradFunctionVariable.call_apply) -> Any:
     """A traced `autograd.Function` would lose its second derivative."""
     if torch.is_grad_enabled():
-        torch._dynamo.exc.unimplemented(
-            gb_type="Custom autograd function", context="", explanation=function.fn_cls.__name__, hints=[]
-        )
+        refuse("Custom autograd function", function.fn_cls.__name__)
     return apply(function, *arguments)
+
+
+def _is_our_norm(caller: Any) -> bool:
+    return caller is not None and Path(caller.f_code.co_filename) in _NORMS
 
 
 def _run_node(
     tracer: Any, node: Node, args: Any, kwargs: Any, module: Any, run: Any = torch._dynamo.utils.run_node
 ) -> Any:
     """Runs a node on fake tensors, and notes which of them it writes to."""
+    if may_catch(tracer.current_tx):
+        refuse("An operation within a try", "a graph could not hand its error to the except")
+    if node.target is assume_rows and not empty.expect_rows(node.graph, args[0].shape[0]):
+        refuse("A layer may create no sites", "that is known only after other work")
+    if node.target is F.batch_norm and args and is_count(node.prev) and not _is_our_norm(tracer.current_tx.parent):
+        rows = args[0].shape[0]
+        node.meta[COUNTS_EMPTY] = is_true(rows == 0) or not empty.expect_rows(node.graph, rows)
     tensors = [source for source in node.all_input_nodes if isinstance(example(source), Tensor)]
     versions = [example(source)._version for source in tensors]
     node.meta[ASSUMED] = (

@@ -131,6 +131,7 @@ class IndiceDict(dict[Hashable, IndiceData]):
     """
 
     placement: Placement | None = None
+    _remembers_sites = True  # `tapconv.compile` lets a checkpointed function set the placement.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return IndiceDict, (dict(self),)

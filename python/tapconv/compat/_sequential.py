@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.nn import Module
 
-from tapconv._tracing import may_have_rows
+from tapconv._tracing import has_rows
 from tapconv.compat._indexed import IndexedTensor
 
 
@@ -40,6 +40,6 @@ class Sequential(Module):
         for layer in self:
             if isinstance(layer, self._sparse_types) or not isinstance(input, IndexedTensor):
                 input = layer(input)
-            elif may_have_rows(input.indices):
+            elif has_rows(input.indices):
                 input = input.replace_feature(layer(input._features))
         return input

@@ -15,35 +15,14 @@ from networks import FlexGemm, Native, NativeBlock, Spconv, make_network, make_s
 from tapconv import SparseTensor, nn
 from tapconv._graph import report
 from tapconv.compat.spconv import pytorch as spconv
+from twins import assert_close, needs_compile, step, tracings, twins
 
-pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="older tracers cannot follow the sparse layers")
+pytestmark = needs_compile
 with_batch_norms = pytest.mark.parametrize("kind", [Native, Spconv])
-
-
-def twins(network):
-    return network, tapconv.compile(copy.deepcopy(network))
-
-
-def step(network, features, *sites):
-    """Everything that a training step gives or changes."""
-    network.zero_grad()
-    features = features.detach().requires_grad_()
-    output = network(features, *sites)
-    output.sin().sum().backward()
-    grads = {name: parameter.grad for name, parameter in network.named_parameters()}
-    return {"output": output, "features": features.grad, **grads, **dict(network.named_buffers())}
-
-
-def assert_close(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9)
 
 
 def names_in(node):
     return "" if node is None else node.name() + "".join(names_in(source) for source, _ in node.next_functions)
-
-
-def tracings(network):
-    return tapconv.explain(network).count(": compiled")
 
 
 @pytest.mark.parametrize("kind", [Native, Spconv, FlexGemm])
@@ -73,15 +52,6 @@ def test_autocast_is_as_near_to_float64_as_without_compiling(kind, device):
         return torch.cat([(results[name] - exact[name]).flatten() for name in exact]).norm()
 
     assert error(actual) < 2 * error(expected)
-
-
-@with_batch_norms
-def test_checkpointing_recomputes(kind, device):
-    eager, compiled = twins(make_network(kind, device))
-    eager.checkpoints = compiled.checkpoints = True
-    scan = make_scan(150, device)
-    assert_close(step(compiled, *scan), step(eager, *scan))
-    assert max(int(count) for name, count in compiled.named_buffers() if name.endswith("tracked")) == 2
 
 
 def changing_scans(steps, device):
@@ -320,6 +290,24 @@ def test_every_change_to_a_layer_is_seen():
                 change(network)
             assert not torch.allclose(before, eager(*scan))
             assert_close(compiled(*scan), eager(*scan))
+
+
+@pytest.mark.parametrize("norm", [torch.nn.LayerNorm(4).double(), lambda x: F.layer_norm(x, x.shape[-1:])])
+def test_a_large_layer_norm_is_fused_in_a_function_that_runs_eagerly(norm, monkeypatch):
+    class Network(torch.nn.Module):
+        def forward(self, x):
+            for _ in range(2):
+                torch._dynamo.graph_break()  # Within a loop, it leaves the whole function to run eagerly.
+            return norm(x)
+
+    monkeypatch.setattr(report, "FEWEST_VALUES", 100)
+    torch.compiler.reset()
+    eager, compiled = twins(Network())
+    for rows in 30, 40:
+        x = torch.randn(rows, 4, dtype=torch.float64)
+        assert_close(results := step(compiled, x), step(eager, x))
+        assert results["output"].grad_fn.name() == "_LayerNormBackward"
+    assert tracings(compiled) == 1
 
 
 def test_small_tensors_between_graph_breaks_are_left_alone(device):

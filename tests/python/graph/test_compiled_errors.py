@@ -1,0 +1,110 @@
+"""Errors that bad input raises within a compiled model."""
+
+import contextlib
+
+import pytest
+import torch
+
+import tapconv
+from networks import Spconv, make_network, make_scan
+from tapconv.compat.spconv import pytorch as spconv
+from twins import assert_close, needs_compile, step, twins
+
+pytestmark = needs_compile
+
+
+def scans(device):
+    features, coords, grid, batch_size = make_scan(150, device)
+    outside = coords.clone()
+    outside[7, 2] = grid[1]
+    return [(features, sites, grid, batch_size) for sites in (coords, outside, coords)]
+
+
+class Ways(Spconv):
+    def forward(self, *scan):
+        return self.way(spconv.SparseConvTensor(*scan))
+
+    def named(self, x):
+        try:
+            return self.block(self.down(x)).features
+        except ValueError:
+            return x.features * 2
+
+    def bare(self, x):
+        try:
+            y = self.down(x)
+        except:  # noqa: E722
+            return x.features * 2
+        return self.block(y).features
+
+    def around_other_blocks(self, x):
+        try:
+            with torch.autocast(x.features.device.type, enabled=False):
+                try:
+                    return self.block(self.down(x)).features
+                finally:
+                    self.is_done = True
+        except ValueError as error:
+            return x.features * len(str(error))
+
+    def suppressed(self, x):
+        with contextlib.suppress(ValueError):
+            x = self.block(self.down(x))
+        return x.features * 2
+
+
+@pytest.mark.parametrize("way", [name for name in vars(Ways) if not name.startswith(("_", "forward"))])
+def test_a_try_catches_them_and_its_modules_stay_fused(way, device):
+    eager, compiled = twins(make_network(type(way, (Ways,), {"way": getattr(Ways, way)}), device))
+    widths = []
+    for scan in scans(device):
+        assert_close(results := step(compiled, *scan), step(eager, *scan))
+        widths.append(results["output"].shape[1])
+    assert widths == [8, 4, 8]
+    assert "convolution + batch norm + residual + relu" in tapconv.explain(compiled)
+
+
+def test_a_try_catches_those_of_pytorch_too():
+    class Network(torch.nn.Module):
+        def forward(self, x, rows):
+            try:
+                return x[rows]
+            except IndexError:
+                return x
+
+    compiled, x = tapconv.compile(Network()), torch.randn(5, 4)
+    assert torch.equal(compiled(x, torch.tensor([1, 2])), x[1:3])
+    assert compiled(x, torch.tensor([1, 9])) is x
+
+
+def test_code_that_catches_nothing_stays_in_one_graph():
+    class Network(Spconv):
+        def forward(self, *scan):
+            try:
+                scale = self.scale
+            except AttributeError:
+                scale = 2
+            try:
+                return super().forward(*scan) * scale
+            finally:
+                self.is_done = True
+
+    eager, compiled = twins(make_network(Network))
+    assert_close(step(compiled, *make_scan()), step(eager, *make_scan()))
+    assert "left" not in tapconv.explain(compiled)
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_they_leave_no_context_switched_on(context):
+    class Network(Spconv):
+        def forward(self, features, coords, *grid):
+            with context():
+                x = spconv.SparseConvTensor(features, coords, *grid)
+                return self.block.conv1(x.replace_feature(features.repeat(1, 2))).features
+
+    compiled, (usual, bad, _) = tapconv.compile(make_network(Network)), scans("cpu")
+    compiled(*usual)
+    with pytest.raises(ValueError, match="row 7") as error:
+        compiled(*bad)
+    assert error.tb  # It keeps the graph's frame alive.
+    assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled() and not torch.is_autocast_enabled("cpu")
