@@ -6,12 +6,14 @@ and maps, and is cut out only after the other passes.
 """
 
 import contextlib
+import functools
 import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._dynamo.current_scope_id import enter_new_scope
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables import TupleVariable
@@ -19,7 +21,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from tapconv._graph.contexts import function_of
-from tapconv._graph.nodes import between, calls, memory_of, refuse, written_by
+from tapconv._graph.nodes import between, calls, example, memory_of, refuse, written_by
 from tapconv._ops.indices import follow_indices
 
 _OPTIONS = {"preserve_rng_state", *inspect.signature(checkpoint).parameters} - {"function", "args", "kwargs"}
@@ -83,21 +85,32 @@ def cut_out(module: GraphModule) -> None:
         [first] = last.all_input_nodes
         nodes = dict.fromkeys(between(first, last))
         inputs = dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in nodes)
+        # `checkpoint` refuses an argument that the function changes, as a norm does its buffers.
+        written = set().union(*map(written_by, nodes))
+        saved = [node for node in inputs if _is_saved(node, written)]
+        bound = [node for node in inputs if node not in saved]
         outputs = [node for node in nodes if not node.users.keys() <= nodes.keys()]
         body = Graph()
-        copies: dict[Node, Node] = {node: body.placeholder(f"input_{index}") for index, node in enumerate(inputs)}
+        copies = {node: body.placeholder(f"input_{index}") for index, node in enumerate(bound + saved)}
         for node in nodes:
             copies[node] = body.node_copy(node, copies.__getitem__)
         body.output(tuple(copies[node] for node in outputs))
         setattr(module, first.name, function_of(GraphModule(module, body)))
         with graph.inserting_before(last):
             function = graph.create_node("get_attr", first.name)
-            results = graph.call_function(_checkpoint, (dict(first.kwargs), function, *inputs))
+            results = graph.call_function(_checkpoint, (dict(first.kwargs), function, bound, *saved))
             for index, node in enumerate(outputs):
                 node.replace_all_uses_with(graph.call_function(operator.getitem, (results, index)))
         for node in last, *reversed(nodes), first:
             graph.erase_node(node)
 
 
-def _checkpoint(options: dict[str, Any], body: Callable[..., Any], *arguments: Any) -> Any:
-    return checkpoint(body, *arguments, **options)
+def _is_saved(node: Node, written: set[int]) -> bool:
+    value = example(node)
+    if not isinstance(value, Tensor) or not (value.is_floating_point() or value.is_complex()):
+        return False
+    return value.requires_grad or not memory_of([node]) & written
+
+
+def _checkpoint(options: dict[str, Any], body: Callable[..., Any], bound: list[Any], *saved: Tensor) -> Any:
+    return checkpoint(functools.partial(body, *bound), *saved, **options)

@@ -101,6 +101,22 @@ def test_the_recomputation_repeats_changes_to_objects(device):
     assert compiled.calls == eager.calls == 4
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_function_may_write_to_buffers(reentrant, device):
+    class Network(Spconv):
+        def __init__(self):
+            super().__init__()
+            self.dense = torch.nn.Sequential(torch.nn.BatchNorm3d(8), torch.nn.Tanh())
+
+        def forward(self, *scan):
+            y = self.down(spconv.SparseConvTensor(*scan)).dense()
+            return checkpoint(self.dense, checkpoint(self.dense, y, use_reentrant=reentrant), use_reentrant=reentrant)
+
+    eager, compiled = twins(make_network(Network, device))
+    assert_close(step(compiled, *make_scan(150, device)), step(eager, *make_scan(150, device)))
+    assert "left" not in tapconv.explain(compiled)
+
+
 def test_the_recomputation_builds_no_map():
     _, compiled = compared("first_on_its_sites", "cpu")
     with mock.patch.object(_core, "submanifold_map", wraps=_core.submanifold_map) as build:
