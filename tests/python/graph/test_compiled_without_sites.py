@@ -89,11 +89,20 @@ def test_spconv_gives_the_eager_results(way, device):
 
 
 def test_a_first_call_without_sites_skips_the_plain_layers_and_leaves_the_model_compiled(device):
-    eager, compiled = twins(make_network(type("Plain", (Ways,), {"way": Ways.plain}), device).eval())
+    seen = []
+
+    class Network(Ways):
+        def forward(self, features, coords, *grid):
+            with torch.no_grad():
+                seen.append(y := super().plain(features, coords, grid))
+            return (lambda: y + features.sum())()
+
+    eager, compiled = twins(make_network(Network, device).eval())
     _, edge, usual = scans(device)
-    with torch.no_grad():
-        assert compiled(*edge).shape == (0, 4)
-        assert_close(compiled(*usual), eager(*usual))
+    assert compiled(*edge).shape == (0, 4)
+    assert len(seen) == 1
+    assert torch.is_grad_enabled()
+    assert_close(compiled(*usual), eager(*usual))
     assert tracings(compiled) == 1
 
 
