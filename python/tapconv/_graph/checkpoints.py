@@ -21,7 +21,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.utils.checkpoint import checkpoint
 
 from tapconv._graph.contexts import function_of
-from tapconv._graph.nodes import between, calls, example, memory_of, refuse, written_by
+from tapconv._graph.nodes import between, calls, example, is_differentiable, memory_of, refuse, written_by
 from tapconv._ops.indices import follow_indices
 
 _OPTIONS = {"preserve_rng_state", *inspect.signature(checkpoint).parameters} - {"function", "args", "kwargs"}
@@ -107,9 +107,7 @@ def cut_out(module: GraphModule) -> None:
 
 def _is_saved(node: Node, written: set[int]) -> bool:
     value = example(node)
-    if not isinstance(value, Tensor) or not (value.is_floating_point() or value.is_complex()):
-        return False
-    return value.requires_grad or not memory_of([node]) & written
+    return is_differentiable(value) and (value.requires_grad or not memory_of([node]) & written)
 
 
 def _checkpoint(options: dict[str, Any], body: Callable[..., Any], bound: list[Any], *saved: Tensor) -> Any:

@@ -18,11 +18,11 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
 
 from tapconv._graph import checkpoints, contexts
-from tapconv._graph.nodes import calls, example, is_barrier, memory_of, written_by
+from tapconv._graph.nodes import calls, example, is_barrier, is_differentiable, memory_of, written_by
 
 _EXPECTED = "tapconv_expects_rows"  # In a node's `meta`: the graph is right only if its tensor has rows.
 _SWITCHES = *contexts.SWITCHES, checkpoints.begin, checkpoints.end
-_RANDOM = re.compile("rand|multinomial")
+_UNREPEATABLE = re.compile("rand|multinomial|c10d")  # Drawing numbers, and talking to other ranks.
 _JUMP_IF_FALSE = "POP_JUMP_IF_FALSE" if "POP_JUMP_IF_FALSE" in dis.opmap else "POP_JUMP_FORWARD_IF_FALSE"
 
 
@@ -79,8 +79,8 @@ def _free_nodes(graph: Graph) -> list[Node]:
         written |= writes
         if (
             all(source in free or source.op == "placeholder" for source in sources)
-            and not (writes or memory_of(sources) & written or _RANDOM.search(str(node.target)))
-            and not any(isinstance(value, Tensor) and value.is_floating_point() for value in tree_leaves(example(node)))
+            and not (writes or memory_of(sources) & written or _UNREPEATABLE.search(str(node.target)))
+            and not any(map(is_differentiable, tree_leaves(example(node))))
         ):
             free[node] = None
     return list(free)

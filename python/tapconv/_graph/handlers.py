@@ -1,9 +1,13 @@
-"""Finding the code that lies under an `except`. A graph has no handlers, so it must not hold such code."""
+"""Finding the code whose errors may be caught. A graph has no handlers, so it must not hold such code."""
 
 import contextlib
+import dis
+import functools
+import inspect
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import torch
@@ -17,13 +21,42 @@ def may_catch(frame: Any) -> bool:
     """Whether a frame that Dynamo is tracing, or one of its callers, could catch an error raised now."""
     if frame is None:
         return False
-    if any(isinstance(manager.cm_obj, contextlib.suppress) for manager in frame.active_generic_context_managers):
+    if any(_manager_may_catch(frame, manager) for manager in frame.active_generic_context_managers):
         return True
-    if any(_is_except(frame, handler) for handler in _handlers(frame)):
-        path = Path(frame.f_code.co_filename)
-        if not any(map(path.is_relative_to, _LIBRARIES)):
-            return True
+    if any(_is_except(frame, handler) for handler in _handlers(frame)) and not _is_of_library(frame.f_code):
+        return True
     return may_catch(frame.parent)
+
+
+def _is_of_library(code: CodeType) -> bool:
+    return any(map(Path(code.co_filename).is_relative_to, _LIBRARIES))
+
+
+def _manager_may_catch(frame: Any, manager: Any) -> bool:
+    """Whether its generator has an `except`, or its `__exit__` looks at the error or may return true."""
+    effects = frame.output.side_effects
+    is_generator = isinstance(manager.cm_obj, contextlib._GeneratorContextManager)
+    if is_generator and effects.has_pending_mutation_of_attr(manager, "gen"):
+        code = effects.load_attr(manager, "gen").get_code()
+        return not _is_of_library(code) and any(step.opname in _CATCHES for step in dis.get_instructions(code))
+    code = manager.cm_obj.__exit__.__code__
+    return not _is_of_library(code) and not _ignores_error(code)
+
+
+@functools.cache
+def _ignores_error(code: CodeType) -> bool:
+    """Of an `__exit__`."""
+    error = set(code.co_varnames[1 : code.co_argcount + bool(code.co_flags & inspect.CO_VARARGS)])
+    steps = list(dis.get_instructions(code))
+    for before, step in zip([steps[0], *steps], steps, strict=False):
+        names = step.argval if isinstance(step.argval, tuple) else [step.argval]  # An instruction may load two.
+        if step.opcode in (*dis.haslocal, *dis.hasfree) and not error.isdisjoint(names):
+            return False
+        if step.opname == "RETURN_CONST" and step.argval:
+            return False
+        if step.opname == "RETURN_VALUE" and (before.opname != "LOAD_CONST" or before.argval or step.is_jump_target):
+            return False
+    return True
 
 
 def _handlers(frame: Any) -> Iterator[Instruction]:

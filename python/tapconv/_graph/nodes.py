@@ -41,6 +41,11 @@ def is_matrix(node: Any) -> bool:
     )
 
 
+def is_differentiable(value: Any) -> bool:
+    """Whether it is a tensor of a dtype that can have a gradient."""
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
 def values_in(node: Node) -> int:
     """How many its tensor had in the call that was traced, or 0 if that is unknown."""
     value = example(node)

@@ -1,4 +1,4 @@
-"""Dynamo, set up for sparse networks. All use of its internals is here, and applies only while a model is traced."""
+"""Dynamo, set up for sparse networks. All patches of its internals are made here, and last while a model is traced."""
 
 import collections
 import contextlib
@@ -261,7 +261,7 @@ def _run_node(
 ) -> Any:
     """Runs a node on fake tensors, and notes which of them it writes to."""
     if may_catch(tracer.current_tx):
-        refuse("An operation within a try", "a graph could not hand its error to the except")
+        refuse("An operation within a try or a with", "a graph could not hand its error to the handler")
     if node.target is assume_rows and not empty.expect_rows(node.graph, args[0].shape[0]):
         refuse("A layer may create no sites", "that is known only after other work")
     if node.target is F.batch_norm and args and is_count(node.prev) and not _is_our_norm(tracer.current_tx.parent):

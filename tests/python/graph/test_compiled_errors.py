@@ -20,6 +20,41 @@ def scans(device):
     return [(features, sites, grid, batch_size) for sites in (coords, outside, coords)]
 
 
+@contextlib.contextmanager
+def forgiving():
+    try:  # noqa: SIM105
+        yield
+    except IndexError:
+        pass
+
+
+@contextlib.contextmanager
+def finishing(network):
+    try:
+        yield
+    finally:
+        network.is_done = True
+
+
+class Section:
+    def __enter__(self):
+        self.is_open = True
+
+    def __exit__(self, *error):
+        self.is_open = False
+
+
+class Swallowing(Section):
+    def __exit__(self, *error):
+        return True
+
+
+class Translating(Section):
+    def __exit__(self, kind, error, traceback):
+        if error is not None:
+            raise RuntimeError("no such row") from error
+
+
 class Ways(Spconv):
     def forward(self, *scan):
         return self.way(spconv.SparseConvTensor(*scan))
@@ -64,6 +99,31 @@ def test_a_try_catches_them_and_its_modules_stay_fused(way, device):
     assert "convolution + batch norm + residual + relu" in tapconv.explain(compiled)
 
 
+class Rows(torch.nn.Module):
+    def __init__(self, context):
+        super().__init__()
+        self.context = context
+
+    def forward(self, x, rows):
+        with self.context():
+            x = x[rows]
+        return x
+
+
+@pytest.mark.parametrize("context", [forgiving, Swallowing, lambda: contextlib.suppress(IndexError)])
+def test_a_context_manager_catches_them(context):
+    compiled, x = tapconv.compile(Rows(context)), torch.randn(5, 4)
+    assert torch.equal(compiled(x, torch.tensor([1, 2])), x[1:3])
+    assert compiled(x, torch.tensor([1, 9])) is x
+
+
+def test_a_context_manager_replaces_them():
+    compiled, x = tapconv.compile(Rows(Translating)), torch.randn(5, 4)
+    assert torch.equal(compiled(x, torch.tensor([1, 2])), x[1:3])
+    with pytest.raises(RuntimeError, match="no such row"):
+        compiled(x, torch.tensor([1, 9]))
+
+
 def test_a_try_catches_those_of_pytorch_too():
     class Network(torch.nn.Module):
         def forward(self, x, rows):
@@ -85,7 +145,8 @@ def test_code_that_catches_nothing_stays_in_one_graph():
             except AttributeError:
                 scale = 2
             try:
-                return super().forward(*scan) * scale
+                with finishing(self), Section():
+                    return super().forward(*scan) * scale
             finally:
                 self.is_done = True
 

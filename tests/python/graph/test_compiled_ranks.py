@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import tapconv
 from networks import Native, Spconv, make_network, make_scan
+from tapconv.compat.spconv import pytorch as spconv
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="older tracers cannot follow the sparse layers")
 
@@ -23,6 +24,26 @@ def train(network, rank, device):
         output.sin().mean().backward()
         optimizer.step()
     return output, [parameter.grad for parameter in network.parameters()], network.state_dict()
+
+
+class Counting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.down = spconv.SparseSequential(spconv.SparseConv3d(4, 4, 2, 2), torch.nn.ReLU())
+
+    def forward(self, features, coords, *grid):
+        rows = coords.new_ones(len(coords)).sum()
+        distributed.all_reduce(rows)
+        return self.down(spconv.SparseConvTensor(features, coords, *grid)).features, rows
+
+
+def check_that_a_rank_without_sites_repeats_no_collective(rank, device):
+    features, coords, grid, batch_size = make_scan(120, device)
+    grid = (grid[0] | 1, *grid[1:])
+    if rank:
+        coords[:, 1] = grid[0] - 1  # Beyond the last window.
+    output, rows = tapconv.compile(make_network(Counting, device))(features, coords, grid, batch_size)
+    assert (len(output) == 0, int(rows)) == (bool(rank), 240)
 
 
 def run_rank(rank, folder, device):
@@ -39,6 +60,7 @@ def run_rank(rank, folder, device):
         expected, actual = (train(DistributedDataParallel(n), rank, device) for n in (networks[0], compiled))
         torch.testing.assert_close(actual, expected, rtol=1e-9, atol=1e-9)
         assert shares_statistics or "convolution + batch norm + residual + relu" in tapconv.explain(compiled)
+    check_that_a_rank_without_sites_repeats_no_collective(rank, device)
     distributed.destroy_process_group()
 
 

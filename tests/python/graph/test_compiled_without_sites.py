@@ -100,7 +100,7 @@ def test_a_first_call_without_sites_skips_the_plain_layers_and_leaves_the_model_
     eager, compiled = twins(make_network(Network, device).eval())
     _, edge, usual = scans(device)
     assert compiled(*edge).shape == (0, 4)
-    assert len(seen) == 1
+    assert seen.pop().shape == (0, 4) and not seen  # A list of another length would be traced anew.
     assert torch.is_grad_enabled()
     assert_close(compiled(*usual), eager(*usual))
     assert tracings(compiled) == 1
