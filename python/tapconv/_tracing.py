@@ -102,9 +102,9 @@ def has_rows(tensor: torch.Tensor) -> bool:
     return tensor.shape[0] != 0
 
 
-def assume_rows(tensor: torch.Tensor) -> int:
+def assume_rows(tensor: torch.Tensor) -> torch.Tensor:
     """The tracer of `tapconv.compile` makes a node of this call, and so learns of the assumption."""
-    return tensor.shape[0]
+    return tensor.new_empty(())  # Nothing reads it. A number that is constant would break the graph.
 
 
 def memoized(function: Callable[..., _T]) -> Callable[..., _T]:
