@@ -79,13 +79,13 @@ void bind_sites(nb::module_& module) {
   module.def(
       "conv_map",
       [](const Tensor& input_coords, const Extents& input_grid, const Tensor& output_coords, const Extents& output_grid,
-         const GeometryFields& geometry, bool reversible, bool channelwise) {
+         const GeometryFields& geometry, bool reversible, bool channelwise, std::int64_t pair_products) {
         const Sites input = to_sites(input_coords, input_grid);
         return run(input.coords.device, conv_map, input, to_sites(output_coords, output_grid), to_geometry(geometry),
-                   MapOptions{reversible, channelwise});
+                   MapOptions{reversible, channelwise, pair_products});
       },
       "input_coords"_a, "input_grid"_a, "output_coords"_a, "output_grid"_a, "geometry"_a, "reversible"_a,
-      "channelwise"_a);
+      "channelwise"_a, "pair_products"_a = 0);
 
   module.def(
       "count_pairs", [](const Map& map) { return run_unlocked(current_context(map.device()), count_pairs, map); },

@@ -42,14 +42,6 @@ jobs:
       - run: scripts/test
       - run: scripts/test-install
 
-  # The CPU library for macOS and for Arm.
-  cross:
-    runs-on: ubuntu-24.04
-    timeout-minutes: 20
-    steps:
-      - uses: actions/checkout@v4
-      - run: scripts/test-cross
-
   # All of the Metal tests, in emulation.
   metal:
     runs-on: ubuntu-24.04

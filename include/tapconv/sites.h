@@ -99,8 +99,8 @@ struct MapOptions {
   /// Lays the map out for work on each channel alone (depthwise convolution, pooling) and not for matrix products.
   /// Either layout serves every operation; only the speed differs.
   bool channelwise = false;
-  /// If known: C_in times C_out, summed over the layers that will read the map. A GPU orders the rows of a `conv_map`
-  /// that is not reversible only if that much work repays it.
+  /// If known: C_in times C_out, summed over the layers that will read the map. A GPU then orders the map's rows
+  /// only if that much work repays it.
   std::int64_t pair_products = 0;
 };
 

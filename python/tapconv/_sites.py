@@ -158,12 +158,14 @@ class Sites:
     def _submanifold_map(self, kernel: tuple[int, ...], dilation: tuple[int, ...], channelwise: bool = False) -> Map:
         return submanifold_map(self._coords, self._grid.shape, kernel, dilation, channelwise)
 
-    def _map_onto(self, output: "Sites", geometry: Geometry, reversible: bool, channelwise: bool) -> Map:
+    def _map_onto(
+        self, output: "Sites", geometry: Geometry, reversible: bool, channelwise: bool, pair_products: int = 0
+    ) -> Map:
         if self._grid.is_open or output._grid.is_open:
             pairing = _grid.pair(self._grid, output._grid, geometry)
         else:
             pairing = Pairing(self._grid.shape, output._grid.shape, geometry)
-        return strided_map(self._coords, output._coords, pairing, reversible, channelwise)
+        return strided_map(self._coords, output._coords, pairing, reversible, pair_products, channelwise)
 
     def _reached(self, geometry: Geometry) -> "Sites":
         """The sites that a layer of this geometry creates. Finding them waits for the GPU once."""

@@ -39,6 +39,8 @@ struct SiteSet {
   Grid grid;
   /// If set, the device holds here how many rows are in use. The rest are padding, and their results are unspecified.
   const std::int32_t* used_rows = nullptr;
+  /// If set, the back end may keep here what later maps of the same sites, on the same stream, can use again.
+  std::shared_ptr<const void>* index = nullptr;
 };
 
 /// What one pass over the coordinates finds.

@@ -22,7 +22,7 @@ target_precompile_headers(tapconv_tests PRIVATE support.h <algorithm>)
 target_link_libraries(tapconv_tests PRIVATE tapconv_test_support GTest::gtest_main)
 gtest_discover_tests(tapconv_tests DISCOVERY_MODE PRE_TEST)
 
-if(TAPCONV_CUDA)  # The tests of networks then also run on any GPU.
+if(TAPCONV_CUDA)  # The tests of networks and of maps' orders then also run on any GPU.
   find_package(CUDAToolkit REQUIRED)
   target_compile_definitions(tapconv_tests PRIVATE TAPCONV_TEST_CUDA)
   target_link_libraries(tapconv_tests PRIVATE CUDA::cudart_static)

@@ -21,11 +21,20 @@ using namespace detail;
 constexpr Chip kH100{.multiprocessors = 132, .architecture = &kHopper, .shared_bytes = 228 * 1024};
 constexpr Chip kRtx3060{.multiprocessors = 28, .architecture = &kAmpere, .shared_bytes = 100 * 1024};
 
+/// The warps of an `sm80` variant that share a multiprocessor. A weight gradient's stage has whole panels of 64
+/// columns.
+int warps_on(const Chip& chip, const Variant& variant) {
+  const int columns = variant.product == Product::kWgrad ? round_up(variant.block_n, 64) : variant.block_n;
+  const int block_bytes = variant.stages * (variant.block_m + columns) * kLineBytes + 1024;
+  return std::min(chip.shared_bytes / block_bytes, variant.blocks) * variant.math_warpgroups * 4;
+}
+
 bool is_usable(const Variant& variant, const Chip& chip, const ProductShape& shape) {
   const bool narrow = shape.channels * size_of(shape.math) <= kBundleBytes && shape.width <= variant.block_n &&
                       shape.taps * shape.channels * size_of(shape.math) * variant.block_n < chip.shared_bytes;
-  return variant.addressing == shape.addressing && variant.product == shape.product && variant.supports(shape.math) &&
-         (chip.architecture->wgmma || variant.pipeline == Pipeline::kSm80) &&
+  const bool few_warps = variant.pipeline == Pipeline::kSm80 && size_of(shape.math) == 2 && warps_on(chip, variant) < 8;
+  return !few_warps && variant.addressing == shape.addressing && variant.product == shape.product &&
+         variant.supports(shape.math) && (chip.architecture->wgmma || variant.pipeline == Pipeline::kSm80) &&
          (narrow || variant.pipeline != Pipeline::kResident);
 }
 
@@ -205,6 +214,30 @@ TEST(Plan, CountsOnlyTheBlocksWhoseStagesFitTheChip) {
   }
 }
 
+TEST(Plan, KeepsEightWarpsOnAChipWith100KB) {
+  for (const Addressing addressing : {Addressing::kSparse, Addressing::kDense, Addressing::kTiled}) {
+    for (const std::int64_t rows : {100, 10000, 1000000}) {
+      for (const std::int64_t width : {8, 32, 64, 96, 128, 256, 1024}) {
+        for_each_product({rows, 27, width, width}, [&](const Chip& /*chip*/, ProductShape shape) {
+          if (size_of(shape.math) > 2 || (addressing == Addressing::kTiled && shape.product == Product::kWgrad)) return;
+          shape.addressing = addressing;
+          const Variant& variant = kVariants.at(plan_product(kRtx3060, shape, {}).variant);
+          EXPECT_EQ(variant.addressing, addressing);
+          EXPECT_GE(warps_on(kRtx3060, variant), 8) << variant.name;
+        });
+      }
+    }
+  }
+}
+
+TEST(Plan, GivesAPaddedProductTilesThatSuitSmallerFramesToo) {
+  ProductShape shape{.rows = 21500, .taps = 27, .channels = 128, .width = 128};
+  const Variant& exact = kVariants.at(plan_product(kH100, shape, {}).variant);
+  shape.padded = true;
+  const Variant& padded = kVariants.at(plan_product(kH100, shape, {}).variant);
+  EXPECT_LT(padded.block_m * padded.block_n, exact.block_m * exact.block_n);
+}
+
 TEST(Architecture, OnlyHopperRunsWgmmaAndPdlAndIsFitted) {
   for (const auto& [major, minor, name] : {std::tuple{8, 0, "ampere"},
                                            {8, 6, "ampere"},
@@ -277,6 +310,12 @@ constexpr std::array kKernels{Axes{1, 1, 1, 1}, Axes{1, 1, 1, 3}, Axes{1, 2, 2, 
                               Axes{1, 1, 4, 7}, Axes{1, 5, 5, 5}, Axes{3, 3, 3, 3}, Axes{1, 32, 32, 32}};
 constexpr int kGranule = 256;
 constexpr Grid kGrid{.dimensions = 3};
+
+TEST(RowOrder, RepaysItselfSoonerForWiderLayers) {
+  EXPECT_EQ(fewest_ordered_rows(27, 16), kMaxRows);
+  EXPECT_LT(fewest_ordered_rows(27, 1 << 14), kMaxRows);
+  EXPECT_LT(fewest_ordered_rows(27, 1 << 20), fewest_ordered_rows(27, 1 << 14));
+}
 
 TEST(RowOrder, GivesEachRunOfTapsItsOwnBit) {
   for (const Axes& size : kKernels) {

@@ -74,7 +74,7 @@ def _pair_opposite_maps(graph: Graph) -> None:
     """One reversible map is quicker to build than a strided layer's and its inverse layer's."""
     earlier: dict[str, Node] = {}
     for node in graph.find_nodes(op="call_function", target=strided_map):
-        inputs, outputs, pairing, _, channelwise = node.args
+        inputs, outputs, pairing, *_, channelwise = node.args
         if opposite := earlier.get(repr((outputs, inputs, pairing.geometry.reversed(), channelwise))):
             opposite.update_arg(3, True)
         earlier[repr((inputs, outputs, pairing.geometry, channelwise))] = node

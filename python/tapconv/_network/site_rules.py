@@ -177,7 +177,9 @@ def _(net: Builder, call: Call, coords: Any, grid: Axes, kernel: Axes, dilation:
 
 
 @rule(strided_map)
-def _(net: Builder, call: Call, coords: Any, output_coords: Any, pairing: Pairing, _: bool, channelwise: bool) -> Any:
+def _(
+    net: Builder, call: Call, coords: Any, output_coords: Any, pairing: Pairing, _: bool, __: int, channelwise: bool
+) -> Any:
     input, output, geometry = sites_of(coords).node, sites_of(output_coords).node, pairing.geometry
 
     def make() -> Node:

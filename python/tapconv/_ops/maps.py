@@ -66,7 +66,7 @@ class _StridedMap(_MapOperation[_P]):
     """A reversible map serves every request, and a native one serves the opposite direction too."""
 
     def run(self, arguments: tuple[Any, ...]) -> Any:
-        coords, output_coords, pairing, reversible, channelwise = arguments
+        coords, output_coords, pairing, reversible, _, channelwise = arguments
         inputs, outputs = cache_of(coords), cache_of(output_coords)
         if inputs.copies or outputs.copies:
             inputs.require_unchanged()
@@ -125,24 +125,33 @@ def _strided(shapes: Callable[_P, Map]) -> Operation[_P, Map]:
 
 
 @_strided
-def strided_map(coords: Tensor, output_coords: Tensor, pairing: Pairing, reversible: bool, channelwise: bool) -> Map:
-    """Between any two sets of sites. Only a `reversible` map gives the input a gradient."""
+def strided_map(
+    coords: Tensor, output_coords: Tensor, pairing: Pairing, reversible: bool, pair_products: int, channelwise: bool
+) -> Map:
+    """Between any two sets of sites. Only a `reversible` map gives the input a gradient.
+
+    `pair_products` is the layer's `C_in * C_out`, or 0. A GPU orders the rows of a one-way map only if that repays it.
+    """
     return _handle(coords)
 
 
 @strided_map.native
-def _(coords: Tensor, output_coords: Tensor, pairing: Pairing, reversible: bool, channelwise: bool) -> Map:
-    return _core.conv_map(*_sides(coords, output_coords, pairing), reversible, channelwise)
+def _(
+    coords: Tensor, output_coords: Tensor, pairing: Pairing, reversible: bool, products: int, channelwise: bool
+) -> Map:
+    return _core.conv_map(
+        *_sides(coords, output_coords, pairing), reversible, channelwise, 0 if reversible else products
+    )
 
 
 @strided_map.pytorch
-def _(meta: _core.Map, coords: Tensor, output_coords: Tensor, pairing: Pairing, *_: bool) -> Map:
+def _(meta: _core.Map, coords: Tensor, output_coords: Tensor, pairing: Pairing, *_: int) -> Map:
     return pair_map(meta, *_sides(coords, output_coords, pairing))
 
 
 @strided_map.metal
 def _(
-    meta: _core.Map, coords: Tensor, output_coords: Tensor, pairing: Pairing, _: bool, channelwise: bool
+    meta: _core.Map, coords: Tensor, output_coords: Tensor, pairing: Pairing, _: bool, __: int, channelwise: bool
 ) -> Map | None:
     return None if channelwise else metal.strided_map(meta, *_sides(coords, output_coords, pairing))
 

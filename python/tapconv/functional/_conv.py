@@ -134,12 +134,12 @@ def convolve(
     if not usual or may_autocast(features):
         features = _checked_features(x, weight, bias)
     source = x._sites
-    dimensions = len(source._grid.shape)
+    dimensions, shape = len(source._grid.shape), weight.shape
     geometry, channelwise = _plan(
-        dimensions, features.shape[1], weight.shape, stride, padding, dilation, groups, algorithm, transposed
+        dimensions, features.shape[1], shape, stride, padding, dilation, groups, algorithm, transposed
     )
     plain = not is_watched() and type(features) is Tensor  # Asked once here, and not by each operation.
-    target, map = _route(features, source, sites, geometry, transposed is None, channelwise, plain)
+    target, map = _route(features, source, sites, geometry, transposed is None, channelwise, shape, plain)
 
     if residual is not None and not _fits(residual, target, features, weight):
         output = conv(features, weight, bias, None, Layer(map, groups, algorithm), NO_EPILOGUE)
@@ -170,7 +170,7 @@ def convolve_listed(
         return convolve(x, weight, bias, stride, padding, dilation, 1, sites, "auto", direction)._features
     features = _checked_features(x, kernel, bias)
     _core.check_conv_widths(features.shape[1], listing.weight_shape, 1)
-    _, map = _route(features, source, sites, geometry, is_submanifold, False, True)
+    _, map = _route(features, source, sites, geometry, is_submanifold, False, listing.weight_shape, True)
     return listed_conv(features, kernel, bias, Layer(map), listing)
 
 
@@ -181,6 +181,7 @@ def _route(
     geometry: Geometry,
     is_submanifold: bool,
     channelwise: bool,
+    weight_shape: Sequence[int],
     plain: bool,
 ) -> tuple[Sites, Map]:
     """The output sites, and the map onto them."""
@@ -189,8 +190,8 @@ def _route(
         return source, submanifold_map.run(request) if plain else submanifold_map(*request)
     reversible = features.requires_grad and torch.is_grad_enabled() if plain else may_need_gradient(features)
     if is_submanifold:  # A submanifold map is its own adjoint, which an even kernel's is not.
-        geometry, sites = same_padding(geometry), "floor"
-    return map_onto(source, sites, geometry, reversible, channelwise)
+        return map_onto(source, "floor", same_padding(geometry), reversible, channelwise)
+    return map_onto(source, sites, geometry, reversible, channelwise, weight_shape[0] * weight_shape[-1])
 
 
 def _fits(residual: SparseTensor, sites: Sites, features: Tensor, weight: Tensor) -> bool:

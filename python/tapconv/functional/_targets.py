@@ -13,7 +13,7 @@ Target = Sites | SparseTensor | Literal["floor"] | None
 
 
 def map_onto(
-    source: Sites, sites: Target, geometry: Geometry, reversible: bool, channelwise: bool
+    source: Sites, sites: Target, geometry: Geometry, reversible: bool, channelwise: bool, pair_products: int = 0
 ) -> tuple[Sites, Map]:
     """The sites that a `sites` argument stands for, and the map onto them."""
     if sites is None:
@@ -24,8 +24,8 @@ def map_onto(
         require_floor(sites, geometry.transposed)
         target = floored(source, geometry.stride)
         if target is source:  # A given grid would have to be the dense layer's, which an even kernel's cannot be.
-            return source, source._map_onto(_opened(source), geometry, reversible, channelwise)
-    return target, source._map_onto(target, geometry, reversible, channelwise)
+            return source, source._map_onto(_opened(source), geometry, reversible, channelwise, pair_products)
+    return target, source._map_onto(target, geometry, reversible, channelwise, pair_products)
 
 
 def require_floor(sites: object, transposed: bool = False) -> None:

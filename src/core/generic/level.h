@@ -83,7 +83,7 @@ struct AdmitSite {
 
 template <class Machine>
 void execute(Machine& machine, const AdmitSites& job) {
-  const auto& [coords, grid, used_rows] = job.sites;
+  const auto& [coords, grid, used_rows, index] = job.sites;
   const auto rows = static_cast<int>(coords.shape[0]);
   machine.each(job.pads ? job.level.capacity : std::clamp(rows, 1, job.level.capacity),
                AdmitSite{coords.as<const std::int32_t>(), used_rows, rows, grid, job.level, job.has_outside});

@@ -58,8 +58,8 @@ class Frame {
   [[nodiscard]] const std::int32_t* used_rows(NodeId id) const;
 
   [[nodiscard]] View view(NodeId id) const;
-  [[nodiscard]] PaddedSites sites(NodeId id) const {
-    return {{view(id), program_.nodes[id].value.grid}, used_rows(id)};
+  [[nodiscard]] PaddedSites sites(NodeId id) {
+    return {{view(id), program_.nodes[id].value.grid}, used_rows(id), &slots_[id].index};
   }
   [[nodiscard]] const Map& map(NodeId id) const { return slots_[id].map.value(); }
   /// What a node kept beside its result.
@@ -83,6 +83,7 @@ class Frame {
   struct Slot {
     Array byproduct;
     std::optional<Map> map;
+    std::shared_ptr<const void> index;
   };
 
   const Program& program_;

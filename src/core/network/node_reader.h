@@ -60,7 +60,11 @@ class NodeReader : public FieldReader {
   [[nodiscard]] const NodeInfo& first_input() const { return program_.input_infos.front(); }
 
   /// Notes that the node multiplies this often for each of a map's pairs.
-  void add_products(const Source& map, std::int64_t products) { program_.nodes[map.id].pair_products += products; }
+  void add_products(const Source& map, std::int64_t products) {
+    NodeId built = map.id;
+    while (program_.node_infos[built].kind == "transposed_map") built = program_.nodes[built].sources.front();
+    program_.nodes[built].pair_products += products;
+  }
 
   /// Those that have been read since the last call.
   std::vector<NodeId> take_sources() { return std::exchange(sources_, {}); }

@@ -150,8 +150,9 @@ Node read_submanifold_map(NodeReader& in) {
   const Source sites = in.sites();
   const Shape kernel = in.shape();
   const Shape dilation = in.shape();
-  const MapOptions options{.reversible = false, .channelwise = in.flag()};
+  const bool channelwise = in.flag();
   return map_node(sites, sites, kernel, [=](Frame& frame) {
+    const MapOptions options{.channelwise = channelwise, .pair_products = frame.node().pair_products};
     frame.set_result(padded_submanifold_map(frame.context, frame.sites(sites.id), kernel, dilation, options));
   });
 }

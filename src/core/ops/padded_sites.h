@@ -1,7 +1,8 @@
-// The operations of tapconv/sites.h, for sites that may end in padding. `SiteSet` explains `used_rows`.
+// The operations of tapconv/sites.h, for sites that may end in padding. `SiteSet` explains the new fields.
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "core/generic/level.h"
 #include "tapconv/sites.h"
@@ -10,6 +11,7 @@ namespace tapconv::detail {
 
 struct PaddedSites : Sites {
   const std::int32_t* used_rows = nullptr;
+  std::shared_ptr<const void>* index = nullptr;
 };
 
 /// `reached_sites` on a GPU, without its wait.

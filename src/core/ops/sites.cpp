@@ -24,7 +24,7 @@ using detail::right_aligned;
 
 detail::SiteSet checked_map_sites(const detail::PaddedSites& sites, std::optional<std::int64_t> batch_size = {}) {
   require(sites.coords.dtype == DType::kInt32, "a map needs int32 coords, not ", sites.coords.dtype);
-  return {sites.coords, checked_sites(sites, batch_size).grid, sites.used_rows};
+  return {sites.coords, checked_sites(sites, batch_size).grid, sites.used_rows, sites.index};
 }
 
 /// Lowers both grids' limits on the sample index to the smaller one, so that every sample has cells in both.

@@ -76,7 +76,8 @@ void with_pass(const Queue& queue, const DenseCall& call, const DenseArray& inpu
     using narrow::Box;
     if (taps == 1) return body(element, Box<1, 1>{}, pass);
     if (taps <= 3) return wide ? body(element, Box<3, narrow::kWideColumns>{}, pass) : body(element, Box<3, 1>{}, pass);
-    return wide ? body(element, Box<7, narrow::kWideColumns>{}, pass) : body(element, Box<7, 1>{}, pass);
+    if (wide) return body(element, Box<7, narrow::kWideColumns>{}, pass);
+    return taps <= 7 ? body(element, Box<7, 1>{}, pass) : body(element, Box<16, 1>{}, pass);
   });
 }
 

@@ -49,7 +49,8 @@ struct Planned {
               .width = result.shape[product == Product::kFeatures ? 1 : 0] / options.groups,
               .groups = options.groups,
               .followed = setting.followed,
-              .submanifold = setting.submanifold && table.used_rows == nullptr},  // Padding is not regrouped.
+              .submanifold = setting.submanifold,
+              .padded = table.used_rows != nullptr},
         plan(plan_product(queue.chip(), shape, options)) {
     queue.log([&] { return describe(queue.chip(), shape, plan); });
   }

@@ -36,6 +36,13 @@ concept StageLoader = requires(Loader& loader, const Problem& problem, int threa
   loader.copy(step, stage);
 };
 
+/// A loader whose `copy` can be divided by operand, as a block of eight warps in the sm80 pipeline does.
+template <class Loader>
+concept DivisibleLoader = requires(const Loader& loader, const typename Loader::Step& step, std::uint32_t stage) {
+  loader.copy_gathered(step, stage);
+  loader.copy_dense(step, stage);
+};
+
 /// What the producer of the sm90 pipeline needs of a loader besides.
 template <class Loader, class Job>
 concept ProducerLoader = requires(const Loader& loader, const Job& job, int warp, const typename Loader::Step& step,

@@ -49,23 +49,15 @@ class FeatureCopier : public Copier {
   }
 
   __device__ void copy(const Step& step, std::uint32_t stage) const {
+    copy_gathered(step, stage);
+    copy_dense(step, stage);
+  }
+
+  __device__ void copy_gathered(const Step& step, std::uint32_t stage) const {
     problem_.near ? copy_rows<true>(step, stage) : copy_rows<false>(step, stage);
-    copy_weights(step, stage);
   }
 
- protected:
-  template <bool kNear>
-  __device__ void copy_rows(const Step& step, std::uint32_t stage) const {
-#pragma unroll
-    for (int i = 0; i < Tile::kSlabs * kTeamRows; ++i) {
-      const bool live = step.live & 1 << i / kTeamRows;
-      const int row = step.rows[i / kTeamRows].at[i % kTeamRows];
-      ptx::copy16<kNear>(stage + offset_ + i * kTeamsBytes, displaced(step.source, row, problem_.source.row_bytes),
-                         live && row >= 0);
-    }
-  }
-
-  __device__ void copy_weights(const Step& step, std::uint32_t stage) const {
+  __device__ void copy_dense(const Step& step, std::uint32_t stage) const {
     if (problem_.uses_tma) return;
     // Rows of the next group are harmless: they reach only sums that are never stored.
     const int row = step.weight_row + team_;
@@ -77,6 +69,18 @@ class FeatureCopier : public Copier {
     for (int line = 0; line < Tile::kBlockN; line += kTeams) {
       ptx::copy16(stage + offset_ + Tile::kABytes + line * kLineBytes, displaced(weights, line * kChunkBytes, pitch),
                   line < rows);
+    }
+  }
+
+ protected:
+  template <bool kNear>
+  __device__ void copy_rows(const Step& step, std::uint32_t stage) const {
+#pragma unroll
+    for (int i = 0; i < Tile::kSlabs * kTeamRows; ++i) {
+      const bool live = step.live & 1 << i / kTeamRows;
+      const int row = step.rows[i / kTeamRows].at[i % kTeamRows];
+      ptx::copy16<kNear>(stage + offset_ + i * kTeamsBytes, displaced(step.source, row, problem_.source.row_bytes),
+                         live && row >= 0);
     }
   }
 
@@ -124,7 +128,11 @@ class WgradCopier : public Copier {
                            std::uint32_t /*barrier*/) const {}
 
   __device__ void copy(const Step& step, std::uint32_t stage) const {
-    constexpr int kWidthChunks = Tile::kBlockN / Tile::kChunkElements;
+    copy_gathered(step, stage);
+    copy_dense(step, stage);
+  }
+
+  __device__ void copy_gathered(const Step& step, std::uint32_t stage) const {
     stage += offset_;
     const auto copy_inputs = [&](auto near) {
 #pragma unroll
@@ -137,6 +145,11 @@ class WgradCopier : public Copier {
       }
     };
     kMayBeNear&& problem_.near ? copy_inputs(std::true_type{}) : copy_inputs(std::false_type{});
+  }
+
+  __device__ void copy_dense(const Step& step, std::uint32_t stage) const {
+    constexpr int kWidthChunks = Tile::kBlockN / Tile::kChunkElements;
+    stage += offset_;
     if (kWidthChunks < kLineChunks && lane_ >= kWidthChunks) return;
 #pragma unroll
     for (int i = 0; i < kTeamRows; ++i) {

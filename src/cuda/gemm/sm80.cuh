@@ -1,5 +1,5 @@
 // The multistage pipeline, for every chip but Hopper, and for true float32 and float64 on Hopper too. A block of four
-// warps runs one job. All of them load with cp.async, a few stages ahead, and all multiply with mma.sync.
+// or eight warps runs one job. All of them load with cp.async, a stage or two ahead, and all multiply with mma.sync.
 #pragma once
 
 #include "cuda/gemm/registry.cuh"
@@ -10,42 +10,51 @@
 
 namespace tapconv::cuda::sm80 {
 
-/// 16 rows of an operand by one slice of a stage. Register `i` holds rows from `8 * (i % 2)` on, and half `i / 2` of
-/// the slice: an A operand as it is, or two B operands of 8 rows.
-template <class Tile>
+/// 16 rows of an operand by one slice of a stage, as four matrices of 8 rows by half a slice. Registers hold them in
+/// the order that mma.sync wants, since any other would cost two moves for each product: for operand A by halves and
+/// then rows, and for B by rows and then halves.
+template <class Tile, bool kIsB>
 struct Fragment {
   static constexpr int kSize = sizeof(typename Tile::ElementOperand);
   static constexpr int kSliceDepth = Tile::kDepth / kSlices;
 
   std::conditional_t<kSize == 8, double[2], std::uint32_t[4]> values;
 
-  /// `flag` says whether this operand is transposed, in a tile where that varies from stage to stage.
-  __device__ void load(std::uint32_t operand, int top, int slice, bool flag) {
+  /// Loads the rows from `top + down` on, where `top` is a warp's first. `flag` says whether this operand is
+  /// transposed, in a tile where that varies from stage to stage.
+  __device__ void load(std::uint32_t operand, int top, int down, int slice, bool flag) {
     const bool transposed = Tile::kMixed ? flag : Tile::kTransposed;
     const int lane = threadIdx.x % 32;
     const auto at = [&](int row, int depth) {
-      return operand + offset(top + row, slice * kSliceDepth + depth, transposed);
+      return operand + offset(top + down + row, slice * kSliceDepth + depth, transposed);
     };
+    // The swizzle is an XOR, so all of a warp's ldmatrix addresses follow from its first by constants.
     if constexpr (kSize == 8) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) ptx::load_shared(values[i], at(8 * i + lane / 4, lane % 4));
     } else if (!transposed) {
-      ptx::load_matrices<false>(values, at(lane % 16, lane / 16 * kSliceDepth / 2));
+      const auto first =
+          operand + offset(top + row_of(lane / 8) + lane % 8, half_of(lane / 8) * kSliceDepth / 2, false);
+      ptx::load_matrices<false>(values, (first ^ slice * kSliceDepth * kSize) + down * kLineBytes);
     } else if constexpr (kSize == 2) {
-      ptx::load_matrices<true>(values, at(lane & 8, lane % 8 + lane / 16 * 8));
+      const auto first = operand + offset(top + row_of(lane / 8), half_of(lane / 8) * 8 + lane % 8, true);
+      ptx::load_matrices<true>(values, (first ^ down * kSize) + slice * kSliceDepth * kLineBytes);
     } else {
       // Two transposed operands may walk the slice in any order that they share, so they take one without bank
       // conflicts.
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        ptx::load_shared(values[i],
-                         at(i % 2 * 8 + lane / 4, Tile::kMixed ? lane % 4 + i / 2 * 4 : lane % 4 * 2 + i / 2));
+        ptx::load_shared(
+            values[i], at(row_of(i) + lane / 4, Tile::kMixed ? lane % 4 + half_of(i) * 4 : lane % 4 * 2 + half_of(i)));
       }
     }
     if constexpr (Tile::kRoundsTf32) round_for_tf32(values);
   }
 
  private:
+  __device__ static int row_of(int matrix) { return (kIsB ? matrix / 2 : matrix % 2) * 8; }
+  __device__ static int half_of(int matrix) { return kIsB ? matrix % 2 : matrix / 2; }
+
   __device__ static std::uint32_t offset(unsigned row, unsigned depth, bool transposed) {
     const unsigned panel = transposed ? row / Tile::kDepth : 0;
     const unsigned byte = (transposed ? row % Tile::kDepth : depth) * kSize;
@@ -53,10 +62,15 @@ struct Fragment {
   }
 };
 
+template <class Tile>
+using FragmentA = Fragment<Tile, false>;
+template <class Tile>
+using FragmentB = Fragment<Tile, true>;
+
 /// sums[16 x 16] += a * b
 template <class Tile>
-__device__ inline void multiply_fragments(typename Tile::ElementAccumulator* sums, const Fragment<Tile>& a,
-                                          const Fragment<Tile>& b) {
+__device__ inline void multiply_fragments(typename Tile::ElementAccumulator* sums, const FragmentA<Tile>& a,
+                                          const FragmentB<Tile>& b) {
 #pragma unroll
   for (int n = 0; n < 2; ++n, sums += 4) {
     if constexpr (Tile::kMath == Math::kFloat64) {
@@ -68,13 +82,13 @@ __device__ inline void multiply_fragments(typename Tile::ElementAccumulator* sum
       split_for_tf32(b.values, b_high, b_low);
       // Tensor cores truncate as they add, which would bias a long sum. So they add one slice, from zero.
       float part[4] = {};
-      ptx::mma<Math::kTf32>(part, a_low, b_high[n], b_high[n + 2]);
-      ptx::mma<Math::kTf32>(part, a_high, b_low[n], b_low[n + 2]);
-      ptx::mma<Math::kTf32>(part, a_high, b_high[n], b_high[n + 2]);
+      ptx::mma<Math::kTf32>(part, a_low, b_high[2 * n], b_high[2 * n + 1]);
+      ptx::mma<Math::kTf32>(part, a_high, b_low[2 * n], b_low[2 * n + 1]);
+      ptx::mma<Math::kTf32>(part, a_high, b_high[2 * n], b_high[2 * n + 1]);
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[i] += part[i];
     } else {
-      ptx::mma<Tile::kMath>(sums, a.values, b.values[n], b.values[n + 2]);
+      ptx::mma<Tile::kMath>(sums, a.values, b.values[2 * n], b.values[2 * n + 1]);
     }
   }
 }
@@ -84,12 +98,13 @@ template <class Tile>
 class WarpTile {
   using Problem = typename Tile::Problem;
   using Job = typename Tile::Job;
-  static constexpr int kWarpsAcross = Tile::kBlockN >= 128 ? 2 : 1;
+  static constexpr int kWarpsAcross = std::max(Tile::kBlockN / 64, 1);
   static constexpr int kColumns = Tile::kBlockN / kWarpsAcross;
-  static constexpr int kAccumulators = Tile::kBlockM * kWarpsAcross / 4 / 16;
+  static constexpr int kAccumulators = Tile::kBlockM * kWarpsAcross / (4 * Tile::kMathWarpgroups) / 16;
   // True float32 takes three products for each slice, which is work enough for one iteration without unrolling.
   static constexpr int kUnroll = Tile::kMath == Math::kFloat32 ? 1 : kSlices;
   static_assert(AccumulatingTile<Tile, kColumns>);
+  static_assert(kColumns <= 64 || !(Tile::kTransposed || Tile::kMixed), "a warp's transposed columns lie in one panel");
 
  public:
   __device__ WarpTile(const Problem& problem, const Job& job)
@@ -102,13 +117,13 @@ class WarpTile {
     if ((flags >> top_ / kSlabRows & 1) == 0) return;
 #pragma unroll kUnroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      Fragment<Tile> a[kAccumulators];
+      FragmentA<Tile> a[kAccumulators];
 #pragma unroll
-      for (int i = 0; i < kAccumulators; ++i) a[i].load(stage, top_ + 16 * i, slice, flags & kATransposed);
+      for (int i = 0; i < kAccumulators; ++i) a[i].load(stage, top_, 16 * i, slice, flags & kATransposed);
 #pragma unroll
       for (int n = 0; n < kColumns; n += 16) {
-        Fragment<Tile> b;
-        b.load(stage + Tile::kABytes, left_ + n, slice, flags & kBTransposed);
+        FragmentB<Tile> b;
+        b.load(stage + Tile::kABytes, left_, n, slice, flags & kBTransposed);
 #pragma unroll
         for (int i = 0; i < kAccumulators; ++i) multiply_fragments(accumulators_[i].sums + n / 2, a[i], b);
       }
@@ -125,8 +140,19 @@ class WarpTile {
   typename Tile::template Accumulator<kColumns> accumulators_[kAccumulators];
 };
 
+/// Of two warpgroups, each copies one operand.
+template <class Tile, class Loader>
+__device__ void copy_stage(const Loader& loader, const typename Loader::Step& step, std::uint32_t stage) {
+  if constexpr (Tile::kMathWarpgroups == 1) {
+    loader.copy(step, stage);
+  } else {
+    static_assert(Tile::kMathWarpgroups == 2 && DivisibleLoader<Loader>);
+    threadIdx.x < kLoadThreads ? loader.copy_gathered(step, stage) : loader.copy_dense(step, stage);
+  }
+}
+
 template <class Tile>
-__global__ void __launch_bounds__(kLoadThreads, Tile::kBlocks)
+__global__ void __launch_bounds__(Tile::kMathWarpgroups* kWarpgroupThreads, Tile::kBlocks)
     product(const __grid_constant__ typename Tile::Problem problem) {
   static_assert(StagedTile<Tile>);
   extern __shared__ __align__(1024) std::byte shared[];
@@ -136,7 +162,7 @@ __global__ void __launch_bounds__(kLoadThreads, Tile::kBlocks)
     if (blockIdx.x >= job_count<Tile>(problem)) return;
   }
   const typename Tile::Job job(problem, blockIdx.x);
-  typename Tile::Loader loader(problem, threadIdx.x);
+  typename Tile::Loader loader(problem, threadIdx.x % kLoadThreads);
   loader.start(job);
   auto step = loader.next();
   WarpTile<Tile> tile(problem, job);
@@ -148,7 +174,7 @@ __global__ void __launch_bounds__(kLoadThreads, Tile::kBlocks)
   do {
     ptx::wait_for_copies<Tile::kStages - 2>();
     __syncthreads();  // The oldest stage has landed, and the one before it is free.
-    loader.copy(step, base + index * Tile::kStageBytes);
+    copy_stage<Tile>(loader, step, base + index * Tile::kStageBytes);
     ptx::commit_copies();
     live |= __reduce_or_sync(kWholeWarp, step.live) << 8 * (Tile::kStages - 1);
     step = loader.next();
@@ -168,7 +194,7 @@ struct Pipeline {
   static Kernel kernel() {
     constexpr int kBytes = Tile::kStages * Tile::kStageBytes;
     static_assert(kBytes <= 99 * 1024, "the smallest chips allow a block 99 KB");
-    return {reinterpret_cast<const void*>(product<Tile>), kLoadThreads, kBytes};
+    return {reinterpret_cast<const void*>(product<Tile>), Tile::kMathWarpgroups * kWarpgroupThreads, kBytes};
   }
 };
 

@@ -33,7 +33,7 @@ struct Side {
   RowOrder order;
   int slots = 0;
   int own_tap = -1;
-  bool ordered = true;  ///< If not, each slot has the row of its own number. Only a side without repeats may be so.
+  int fewest_ordered = 0;  ///< With fewer rows and no repeats, each slot has the row of its own number.
 
   // The table.
   int *inputs = nullptr, *outputs = nullptr, *depths = nullptr;
@@ -48,6 +48,7 @@ struct Side {
   Repeats::Span* spans = nullptr;
   Crowds crowds;
   int* run_costs = nullptr;
+  int* sorted_count = nullptr;
 
   [[nodiscard]] constexpr int count() const { return own.sites.count; }
   [[nodiscard]] __device__ int used() const { return own.sites.used(); }
@@ -61,6 +62,8 @@ struct Side {
   /// room for both.
   [[nodiscard]] __device__ std::uint32_t* unsorted_masks() const { return unsorted_keys() + slots; }
   [[nodiscard]] __device__ int repeat_count() const { return own.entries != nullptr ? *own.repeat_count : 0; }
+  [[nodiscard]] __device__ bool is_ordered() const { return used() >= fewest_ordered || repeat_count() > 0; }
+  [[nodiscard]] bool may_be_ordered() const { return count() >= fewest_ordered || own.entries != nullptr; }
 };
 
 /// One side or two, which kernels work on together: a block for each run of either.
@@ -93,7 +96,11 @@ __global__ void __launch_bounds__(kRunSlots, 4)
   const Side& side = sides.mine();
   const int row = sides.index();
   if (row >= side.count()) return;
-  if (row == 0) *side.crowds.counts = {};
+  if (row == 0) {
+    *side.crowds.counts = {};
+    *side.sorted_count = side.is_ordered() ? side.used() : 0;
+  }
+  if (!side.is_ordered()) return;
   side.outputs[row] = row;
   if (row >= side.used()) {
     side.unsorted_keys()[row] = ~0U;  // A long sort takes the padding too, and must leave it last.
@@ -132,6 +139,7 @@ __device__ std::uint32_t slab_union(std::uint32_t mask) {
 __global__ void __launch_bounds__(Halving::kThreads) group_rows(const __grid_constant__ Sides sides) {
   const bool second = blockIdx.x >= sides.at[0].stretches();
   const Side& side = sides.at[second ? 1 : 0];
+  if (!side.is_ordered()) return;
   const int first = (static_cast<int>(blockIdx.x) - (second ? sides.at[0].stretches() : 0)) * Halving::kRows;
   const int firsts = side.used() - side.repeat_count();
   const int count = side.order.by_place ? 0 : firsts - first;
@@ -216,22 +224,32 @@ __device__ int slab_depth(const Side& side, const Side& opposite, int slot) {
   return across_slab(__reduce_max_sync(kWholeWarp, depth), [](int a, int b) { return max(a, b); });
 }
 
+/// For a run that has only padding. Nothing reads the inputs of a slab without taps, except to make patches.
+__device__ void leave_empty(const Side& side, int slot) {
+  side.outputs[slot] = -1;
+  if (slot % kSlabRows != 0) return;
+  side.depths[slot / kSlabRows] = 0;
+  for (int word = 0; 32 * word < side.stencil.taps(); ++word)
+    side.masks[(std::int64_t{word} * side.slots + slot) / kSlabRows] = 0;
+}
+
 template <class Walk>
 __global__ void __launch_bounds__(kRunSlots, 4)
     write_table(const __grid_constant__ Sides sides, const __grid_constant__ Walks<Walk> walks) {
   const Side& side = sides.mine();
-  // The repeats start on a slab of their own.
   const int place = sides.index();
-  if (place == 0 && side.ordered && side.crowds.counts->small + side.crowds.counts->large == 0)
+  if (place == 0 && side.crowds.room > 0 && side.crowds.counts->small + side.crowds.counts->large == 0)
     side.crowds.none.raise();
+  if (place / kRunSlots >= runs_for(side.used()) && !side.order.by_place) return leave_empty(side, place);
+  const bool ordered = side.is_ordered();
   const int firsts = side.used() - side.repeat_count();
-  const int repeat = place - round_up(firsts, kSlabRows);
-  int row = place >= firsts ? -1 : side.ordered ? side.rows[place] : place;
+  const int repeat = place - round_up(firsts, kSlabRows);  // The repeats start on a slab of their own.
+  int row = place >= firsts ? -1 : ordered ? side.rows[place] : place;
   if (repeat >= 0 && repeat < side.repeat_count()) row = side.rows[firsts + repeat];
   const detail::Site site = side.own.sites[row];
-  const std::uint32_t key_mask = place < firsts && side.ordered && !side.order.by_place ? side.keys[place] : ~0U;
+  const std::uint32_t key_mask = place < firsts && ordered && !side.order.by_place ? side.keys[place] : ~0U;
 
-  const int slot = side.ordered ? rank_run(side, place / kRunSlots) * kRunSlots + place % kRunSlots : place;
+  const int slot = ordered ? rank_run(side, place / kRunSlots) * kRunSlots + place % kRunSlots : place;
   const bool leads_slab = slot % kSlabRows == 0;
   side.outputs[slot] = row;
 
@@ -264,7 +282,10 @@ Side make_side(const SiteIndex& own, const SiteIndex& other, const Stencil& sten
           stencil,
           RowOrder(stencil, own.sites.grid, count, Halving::kRows, options.channelwise, own_tap),
           count == 0 ? 0 : runs_for(count) * kRunSlots,
-          own_tap};
+          own_tap,
+          options.channelwise || options.pair_products <= 0
+              ? 0
+              : detail::fewest_ordered_rows(stencil.taps(), options.pair_products)};
 }
 
 Table table_of(const Side& side) {
@@ -286,8 +307,8 @@ Adjoint adjoint_of(const Side& side, const Side& other) {
 void sort_rows(Queue& queue, std::span<const Side> sides) {
   std::array<SortList, 2> lists{};
   std::ranges::transform(sides, lists.begin(), [](const Side& side) {
-    return SortList{side.unsorted_keys(),    side.keys, side.rows, side.count(), side.order.key_bits + 1,
-                    side.own.sites.used_rows};
+    return SortList{side.unsorted_keys(),    side.keys,        side.rows, side.count(),
+                    side.order.key_bits + 1, side.sorted_count};
   });
   if (try_short_sort(queue, lists)) return;
   for (const Side& side : sides) {
@@ -299,7 +320,7 @@ template <class Walk>
 void fill_tables(Queue& queue, const Sides& sides) {
   const auto walk = [](const Side& side) { return Walk(side.stencil, side.other.sites.grid); };
   const Walks<Walk> walks{walk(sides.at[0]), walk(sides.at[sides.count - 1])};
-  if (sides.at[0].ordered) {
+  if (sides.at[0].may_be_ordered()) {
     queue.launch(make_keys<Walk>, sides.threads(), sides, walks);
     sort_rows(queue, std::span(sides.at).first(sides.count));
     const int blocks = sides.at[0].stretches() + (sides.count == 2 ? sides.at[1].stretches() : 0);
@@ -335,6 +356,7 @@ Buffer build(Queue& queue, Sides& sides) {
     for (Side& side : list) {
       side.keys = arena.take<std::uint32_t>(side.count());
       side.run_costs = arena.take<int>(side.slots / kRunSlots);
+      side.sorted_count = arena.take<int>(1);
     }
   });
   for (Side& side : list) side.crowds.none = side.crowds.room > 0 ? Signal(queue) : Signal();
@@ -384,8 +406,7 @@ Buffer build_identity(Queue& queue, Side& side) {
 std::shared_ptr<const DeviceMap> submanifold_map(Queue& queue, const detail::SiteSet& sites, const Stencil& stencil,
                                                  const MapOptions& options) {
   const bool is_identity = stencil.taps() == 1 && !options.channelwise;
-  SiteIndex index{DeviceSites(sites)};
-  if (!is_identity) build_indexes(queue, {&index, 1});
+  const SiteIndex index = is_identity ? SiteIndex{DeviceSites(sites)} : index_sites(queue, sites)[0];
   Sides sides{{make_side(index, index, stencil, options, stencil.taps() / 2)}, 1};
   Side& side = sides.at[0];
   Buffer memory = is_identity ? build_identity(queue, side) : build(queue, sides);
@@ -397,15 +418,11 @@ std::shared_ptr<const DeviceMap> submanifold_map(Queue& queue, const detail::Sit
 
 std::shared_ptr<const DeviceMap> conv_map(Queue& queue, const detail::SiteSet& input, const detail::SiteSet& output,
                                           const Stencil& stencil, const MapOptions& options) {
-  const int count = options.reversible ? 2 : 1;
-  std::array indexes{SiteIndex{DeviceSites(input)}, SiteIndex{DeviceSites(output)}};
-  build_indexes(queue, std::span(indexes).first(count));
-  const auto& [inputs, outputs] = indexes;
+  auto [inputs, outputs] = index_sites(queue, input, options.reversible ? &output : nullptr);
+  outputs.sites = DeviceSites(output);
   Sides sides{{make_side(outputs, inputs, stencil, options), make_side(inputs, outputs, stencil.reversed(), options)},
-              count};
+              options.reversible ? 2 : 1};
   auto& [forward, backward] = sides.at;
-  if (!options.reversible && !options.channelwise && options.pair_products > 0)
-    forward.ordered = detail::repays_ordering(forward.count(), stencil.taps(), options.pair_products);
   Buffer memory = build(queue, sides);
   const auto map = make_map(queue, forward, std::move(memory));
   map->reversible = options.reversible;

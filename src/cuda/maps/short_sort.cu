@@ -101,7 +101,9 @@ __global__ void __launch_bounds__(kThreads, 1) sort_lists(const __grid_constant_
   const SortList& list = share.list;
   const int block = static_cast<int>(blockIdx.x) - share.first_block;
   const int warp = static_cast<int>(threadIdx.x / 32);
-  const int keys = list.used != nullptr ? __ldg(list.used) : list.count;
+  const auto keys_in = [](const Share& any) { return any.blocks > 0 ? __ldg(any.list.used) : 0; };
+  if (keys_in(sort.shares[0]) + keys_in(sort.shares[1]) == 0) return;
+  const int keys = keys_in(share);
   const int items = ceil_div(keys, share.blocks * kThreads);
   const int first = (block * kWarps + warp) * items * 32 + static_cast<int>(threadIdx.x % 32);
   const auto present = [&](int item) { return item < items && first + 32 * item < keys; };

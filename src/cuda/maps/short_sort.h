@@ -15,7 +15,7 @@ struct SortList {
   int* sorted_indices = nullptr;
   int count = 0;
   int bits = 0;
-  const int* used = nullptr;  ///< If set, only this many of the keys are sorted.
+  const int* used = nullptr;  ///< Where the device has the number of keys to sort, at most `count`.
 };
 
 /// Sorts one or two lists. Returns false, having done nothing, if they are too long.

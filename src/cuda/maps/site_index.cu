@@ -119,29 +119,58 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-}  // namespace
+/// Lays out an index, and what its building needs.
+Draft take_draft(Arena& arena, SiteIndex index) {
+  const int count = index.sites.count;
+  index.capacity = 2U * count + 1;
+  index.entries = arena.take<IndexEntry>(index.capacity);
+  index.rows = arena.take<unsigned>(count);
+  index.repeat_count = arena.take<int>(1);
+  return {index, arena.take<unsigned>(count), arena.take<std::uint8_t>(count), arena.take<unsigned>(1)};
+}
 
-void build_indexes(Queue& queue, std::span<SiteIndex> indexes) {
-  std::array<Draft, 2> drafts{};
-  int most_rows = 1;
-  queue.scratch_arrays([&](Arena& arena) {
-    Draft* draft = drafts.data();
-    for (SiteIndex& index : indexes) {
-      const int count = index.sites.count;
-      most_rows = std::max(most_rows, count);
-      index.capacity = 2U * count + 1;
-      index.entries = arena.take<IndexEntry>(index.capacity);
-      index.rows = arena.take<unsigned>(count);
-      index.repeat_count = arena.take<int>(1);
-      *draft++ = {index, arena.take<unsigned>(count), arena.take<std::uint8_t>(count), arena.take<unsigned>(1)};
-    }
-  });
+void fill(Queue& queue, const std::array<Draft, 2>& drafts) {
+  const int most_rows = std::max({drafts[0].index.sites.count, drafts[1].index.sites.count, 1});
   const int resident = queue.chip().threads / kThreads;  // The kernel's bounds leave registers for that many.
   const int blocks = std::min(ceil_div(most_rows, kThreads), queue.chip().multiprocessors * resident);
   if (queue.try_launch_together(fill_indexes, blocks, kThreads, 0, drafts, int{kClear}, int{kPhases})) return;
   for (int phase = kClear; phase < kPhases; ++phase) {
     queue.launch_as({blocks, kThreads}, fill_indexes, drafts, phase, phase + 1);
   }
+}
+
+struct KeptIndex {
+  SiteIndex index;
+  Buffer memory;
+};
+
+}  // namespace
+
+std::array<SiteIndex, 2> index_sites(Queue& queue, const detail::SiteSet& first, const detail::SiteSet* second) {
+  const std::array sets{&first, second};
+  const auto kept = [&](int i) {
+    return sets[i]->index != nullptr ? static_cast<const KeptIndex*>(sets[i]->index->get()) : nullptr;
+  };
+  const int count = second != nullptr ? 2 : 1;
+  const std::array missing{kept(0) == nullptr, count == 2 && kept(1) == nullptr};
+  std::array<Draft, 2> drafts{};
+  Buffer memory;
+  if (missing[0] || missing[1]) {
+    memory = queue.scratch_arrays([&](Arena& arena) {
+      for (int i = 0; i < count; ++i) {
+        if (missing[i]) drafts[i] = take_draft(arena, {DeviceSites(*sets[i])});
+      }
+    });
+    fill(queue, drafts);
+  }
+  std::array<SiteIndex, 2> indexes{};
+  for (int i = 0; i < count; ++i) {
+    indexes[i] = missing[i] ? drafts[i].index : kept(i)->index;
+    indexes[i].sites = DeviceSites(*sets[i]);
+    if (missing[i] && sets[i]->index != nullptr)
+      *sets[i]->index = std::make_shared<KeptIndex>(KeptIndex{indexes[i], memory});
+  }
+  return indexes;
 }
 
 }  // namespace tapconv::cuda

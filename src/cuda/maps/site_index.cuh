@@ -7,7 +7,6 @@
 
 #include <array>
 #include <cstdint>
-#include <span>
 
 #include "cuda/maps/lines.cuh"
 #include "cuda/ptx/copy.cuh"
@@ -95,7 +94,9 @@ struct SiteIndex {
   }
 };
 
-/// Builds one or two indexes, whose `sites` are set, in the queue's scratch memory. Rows outside the grid are left out.
-void build_indexes(Queue& queue, std::span<SiteIndex> indexes);
+/// The indexes of one or two sets of sites, built together unless a set has kept its own. They last as long as the
+/// queue. Rows outside the grid are left out.
+std::array<SiteIndex, 2> index_sites(Queue& queue, const detail::SiteSet& first,
+                                     const detail::SiteSet* second = nullptr);
 
 }  // namespace tapconv::cuda

@@ -12,6 +12,8 @@ struct Costs {
   double results_per_cycle;
   /// How many times longer mma.sync takes than that, and how many times longer its three products for true float32.
   double mma_slowdown, float32_slowdown;
+  /// The eight warps of one mma.sync block reach each barrier together, where two blocks would take turns.
+  double lockstep_slowdown;
   /// Loading a line of a stage: a gathered row, a row of the weights, a row of the output's gradient, and a line of a
   /// tiled product. A line costs more when threads gather it than when TMA loads it.
   double gathered_line, weight_line, gradient_line, tiled_line;
@@ -51,6 +53,7 @@ inline constexpr Costs kH100Costs{
     .results_per_cycle = 32,
     .mma_slowdown = 2.3,
     .float32_slowdown = 9,
+    .lockstep_slowdown = 1.12,
     .gathered_line = 2.2,
     .weight_line = 0.4,
     .gradient_line = 1.6,

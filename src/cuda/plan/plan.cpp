@@ -28,7 +28,8 @@ double stage_cycles(const Costs& costs, const Variant& variant, Math math) {
                                                               : costs.mma_slowdown;
   const double multiplying = variant.block_m * variant.block_n / costs.results_per_cycle * slowdown;
   const double loading = loading_cycles(costs, variant);
-  return std::sqrt(multiplying * multiplying + loading * loading);
+  const bool in_step = variant.pipeline == Pipeline::kSm80 && variant.math_warpgroups > 1;
+  return std::sqrt(multiplying * multiplying + loading * loading) * (in_step ? costs.lockstep_slowdown : 1);
 }
 
 /// How many tiles of `size` cover the `extents` one by one or, if there are no extents, cover `whole`.
@@ -149,7 +150,10 @@ bool can_run(const Variant& variant, const Chip& chip, const ProductShape& shape
   if (variant.addressing != shape.addressing || variant.product != shape.product || !variant.supports(shape.math) ||
       !runs_on(variant, chip))
     return false;
-  if (variant.pipeline != Pipeline::kResident) return true;
+  // With fewer than two warps for each scheduler, nothing would hide a barrier or a load.
+  if (variant.pipeline == Pipeline::kSm80)
+    return size_of(shape.math) > 2 || blocks_on(chip, variant) * variant.math_warpgroups >= 2;
+  if (variant.pipeline == Pipeline::kSm90) return true;
   const std::int64_t row_bytes = shape.channels * size_of(shape.math);
   const bool whole = allowed_splits(1, shape.product, options) == 1 && options.algorithm != Algorithm::kExplicit;
   return whole && shape.groups == 1 && shape.width <= variant.block_n && row_bytes <= kBundleBytes &&
@@ -160,8 +164,8 @@ bool can_run(const Variant& variant, const Chip& chip, const ProductShape& shape
 /// Into how many parts to regroup a product, or zero.
 int regrouped_parts(const Costs& costs, const Tiling& tiling, const ProductShape& shape, const ConvOptions& options) {
   const bool masked = options.algorithm == Algorithm::kAuto || options.algorithm == Algorithm::kMaskedSplitK;
-  if (!masked || !shape.submanifold || shape.product != Product::kFeatures || shape.rows > kMostRegroupedRows ||
-      shape.taps <= 2 * kMostPartTaps || shape.taps > 32 ||
+  if (!masked || !shape.submanifold || shape.padded || shape.product != Product::kFeatures ||
+      shape.rows > kMostRegroupedRows || shape.taps <= 2 * kMostPartTaps || shape.taps > 32 ||
       shape.channels * size_of(shape.math) < costs.shortest_regrouped_bytes)
     return 0;
   const int fewest = std::max((shape.taps - 1) / kMostPartTaps + 1, tiling.fewest_splits());
@@ -169,6 +173,33 @@ int regrouped_parts(const Costs& costs, const Tiling& tiling, const ProductShape
   if (options.splits > 0) return options.splits >= fewest && options.splits <= shape.taps ? options.splits : 0;
   return tiling.tile_waves() >= costs.least_regrouped_waves ? std::max(tiling.splits_for(costs.regrouped_waves), fewest)
                                                             : 0;
+}
+
+/// Chooses the splits for one variant.
+Plan plan_variant(const Chip& chip, int index, const ProductShape& shape, const ConvOptions& options) {
+  const Tiling tiling(chip, kVariants[index], shape);
+  int best = 1;
+  double least = std::numeric_limits<double>::infinity();
+  const auto consider = [&](int splits) {
+    if (const double cycles = tiling.cycles(splits); cycles < least) least = cycles, best = splits;
+  };
+  const int fewest = options.splits > 0 ? 1 : tiling.fewest_splits();
+  int tried = 0;
+  for (const double waves : {0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0, 32.0}) {
+    const int splits = std::max(allowed_splits(tiling.splits_for(waves), shape.product, options), fewest);
+    if (std::exchange(tried, splits) != splits) consider(splits);
+  }
+  for (int splits = 2; splits <= kMostClusteredSplits; splits *= 2) {
+    if (splits >= fewest && tiling.clusters(splits) && allowed_splits(splits, shape.product, options) == splits)
+      consider(splits);
+  }
+  return {index, best, tiling.is_persistent(best), tiling.packs(), tiling.clusters(best), false, least};
+}
+
+/// One plan serves all frames of a padded product, so its tile should suit one with far fewer rows too.
+double small_frame_cycles(const Chip& chip, const Plan& plan, ProductShape shape) {
+  shape.rows /= 4;
+  return Tiling(chip, kVariants[plan.variant], shape).cycles(plan.splits);
 }
 
 }  // namespace
@@ -189,29 +220,14 @@ Plan plan_product(const Chip& chip, const ProductShape& shape, const ConvOptions
 
   Plan best;
   double least = std::numeric_limits<double>::infinity();
-  const auto consider = [&](int index, const Tiling& tiling, int splits) {
-    const double cycles = tiling.cycles(splits);
-    if (cycles >= least) return;
-    least = cycles;
-    best = {index, splits, tiling.is_persistent(splits), tiling.packs(), tiling.clusters(splits)};
-    best.cycles = cycles;
-  };
   for (int index = 0; index < std::ssize(kVariants); ++index) {
     const Variant& variant = kVariants[index];
     if (any_named ? !named(variant) : !usable(variant)) continue;
     // The resident variants come first in the table, narrowest first, and beat the others wherever they fit.
     if (variant.pipeline == Pipeline::kResident) return {index, 1, true};
-    const Tiling tiling(chip, variant, shape);
-    const int fewest = options.splits > 0 ? 1 : tiling.fewest_splits();
-    int tried = 0;
-    for (const double waves : {0.0, 0.5, 1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0, 32.0}) {
-      const int splits = std::max(allowed_splits(tiling.splits_for(waves), shape.product, options), fewest);
-      if (std::exchange(tried, splits) != splits) consider(index, tiling, splits);
-    }
-    for (int splits = 2; splits <= kMostClusteredSplits; splits *= 2) {
-      if (splits >= fewest && tiling.clusters(splits) && allowed_splits(splits, shape.product, options) == splits)
-        consider(index, tiling, splits);
-    }
+    const Plan plan = plan_variant(chip, index, shape, options);
+    const double cycles = plan.cycles + (shape.padded ? small_frame_cycles(chip, plan, shape) : 0);
+    if (cycles < least) least = cycles, best = plan;
   }
   const Tiling tiling(chip, kVariants[best.variant], shape);
   const int parts = regrouped_parts(chip.architecture->costs, tiling, shape, options);

@@ -33,6 +33,7 @@ struct ProductShape {
   int groups = 1;             ///< `channels` and `width` are those of one.
   bool followed = false;      ///< Whether another product will fill the gaps at this one's end.
   bool submanifold = false;
+  bool padded = false;  ///< Whether only the device knows the rows. `rows` are then those of a typical frame.
   /// A tiled product's cuts of M and N, in place of `rows` and `width`, since no tile spans two of its matrices.
   std::span<const int> heights{}, widths{};
 };

@@ -5,6 +5,8 @@
 #include <cstdlib>
 #include <utility>
 
+#include "tapconv/sites.h"
+
 namespace tapconv::detail {
 namespace {
 
@@ -19,13 +21,12 @@ int distance_from_centre(const Stencil& stencil, int tap) {
 
 }  // namespace
 
-bool repays_ordering(std::int64_t rows, int taps, std::int64_t pair_products) {
+int fewest_ordered_rows(int taps, std::int64_t pair_products) {
   // In nanoseconds on an H100. Narrow layers are bound by their loads, and cost as much as one of 32 channels.
   constexpr double kSortLatency = 30000, kSortRow = 0.15, kSavedByProduct = 2.5e-6;
-  const auto count = static_cast<double>(rows);
-  const double products = count * taps * static_cast<double>(std::max<std::int64_t>(pair_products, 1024));
-  if (const char* e = std::getenv("ORDER")) return e[0] == '1';  // TEMPORARY
-  return kSavedByProduct * products > kSortLatency + kSortRow * count;
+  const double products = taps * static_cast<double>(std::max<std::int64_t>(pair_products, 1024));
+  const double gain = kSavedByProduct * products - kSortRow;
+  return static_cast<int>(gain * kMaxRows > kSortLatency ? kSortLatency / gain : kMaxRows);
 }
 
 RowOrder::RowOrder(const Stencil& stencil, const Grid& grid, std::int64_t rows, int granule, bool channelwise,

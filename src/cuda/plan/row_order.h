@@ -19,8 +19,9 @@ constexpr std::uint32_t gray_rank(std::uint32_t mask) {
   return mask;
 }
 
-/// Whether layers that multiply this often for each pair gain more from ordered rows than it costs to order them.
-bool repays_ordering(std::int64_t rows, int taps, std::int64_t pair_products);
+/// From how many rows on layers that multiply this often for each pair gain more from ordered rows than it costs to
+/// order them.
+int fewest_ordered_rows(int taps, std::int64_t pair_products);
 
 struct RowOrder {
   static constexpr int kMaxMaskBits = 27;

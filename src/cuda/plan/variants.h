@@ -78,7 +78,9 @@ struct Variant {
     if (pipeline == Pipeline::kResident) return size_of(math) == 2;
     const bool may_transpose = product == Product::kWgrad || addressing == Addressing::kTiled;
     if (pipeline == Pipeline::kSm90) return size_of(math) == 2 || (math == Math::kTf32 && !may_transpose);
-    return (math == Math::kFloat64) == (block_m == kSlabRows);  // Doubles take twice the registers.
+    // Doubles take twice the registers. 16-bit products gain as much from another block, or from a larger L1 cache,
+    // as from a third stage, and only two stages leave a chip with 100 KB room for eight warps.
+    return (math == Math::kFloat64) == (block_m == kSlabRows) && (size_of(math) == 2) == (stages == 2);
   }
 };
 
@@ -105,11 +107,22 @@ inline constexpr auto kVariants = [] {
     {"sm90/256x96",     kSparse, kSm90,     kWgrad,    256,     96,      4,      1,      2},
     {"sm90/128x64",     kSparse, kSm90,     kWgrad,    128,     64,      4,      2,      1},
     {"sm90/128x32",     kSparse, kSm90,     kWgrad,    128,     32,      3,      3,      1},
+    {"sm80/256x128",    kSparse, kSm80,     kFeatures, 256,     128,     2,      1,      2},
+    {"sm80/128x128",    kSparse, kSm80,     kFeatures, 128,     128,     2,      2},
+    {"sm80/128x96",     kSparse, kSm80,     kFeatures, 128,     96,      2,      3},
+    {"sm80/256x64",     kSparse, kSm80,     kFeatures, 256,     64,      2,      2},
+    {"sm80/128x64",     kSparse, kSm80,     kFeatures, 128,     64,      2,      3},
+    {"sm80/128x32",     kSparse, kSm80,     kFeatures, 128,     32,      2,      5},
+    {"sm80/128x16",     kSparse, kSm80,     kFeatures, 128,     16,      2,      6},
     {"sm80/128x128",    kSparse, kSm80,     kFeatures, 128,     128,     3,      2},
     {"sm80/128x64",     kSparse, kSm80,     kFeatures, 128,     64,      3,      3},
     {"sm80/128x32",     kSparse, kSm80,     kFeatures, 128,     32,      3,      3},
     {"sm80/128x16",     kSparse, kSm80,     kFeatures, 128,     16,      3,      4},
     {"sm80/64x32",      kSparse, kSm80,     kFeatures, 64,      32,      3,      4},
+    {"sm80/128x256",    kSparse, kSm80,     kWgrad,    128,     256,     2,      1,      2},
+    {"sm80/128x128",    kSparse, kSm80,     kWgrad,    128,     128,     2,      2},
+    {"sm80/128x64",     kSparse, kSm80,     kWgrad,    128,     64,      2,      3},
+    {"sm80/128x32",     kSparse, kSm80,     kWgrad,    128,     32,      2,      4},
     {"sm80/128x128",    kSparse, kSm80,     kWgrad,    128,     128,     3,      2},
     {"sm80/128x64",     kSparse, kSm80,     kWgrad,    128,     64,      3,      3},
     {"sm80/128x32",     kSparse, kSm80,     kWgrad,    128,     32,      3,      3},
@@ -126,15 +139,21 @@ inline constexpr auto kVariants = [] {
     {"sm90/128x128",    kDense,  kSm90,     kWgrad,    128,     128,     3,      2,      1},
     {"sm90/128x64",     kDense,  kSm90,     kWgrad,    128,     64,      4,      2,      1},
     {"sm90/64x64",      kDense,  kSm90,     kWgrad,    64,      64,      4,      3,      1},
+    {"sm80/256x128",    kDense,  kSm80,     kFeatures, 256,     128,     2,      1,      2},
+    {"sm80/128x128",    kDense,  kSm80,     kFeatures, 128,     128,     2,      2},
+    {"sm80/128x64",     kDense,  kSm80,     kFeatures, 128,     64,      2,      3},
+    {"sm80/128x32",     kDense,  kSm80,     kFeatures, 128,     32,      2,      4},
     {"sm80/128x128",    kDense,  kSm80,     kFeatures, 128,     128,     3,      2},
     {"sm80/128x32",     kDense,  kSm80,     kFeatures, 128,     32,      3,      3},
     {"sm80/64x32",      kDense,  kSm80,     kFeatures, 64,      32,      3,      4},
+    {"sm80/128x64",     kDense,  kSm80,     kWgrad,    128,     64,      2,      3},
     {"sm80/128x64",     kDense,  kSm80,     kWgrad,    128,     64,      3,      3},
     {"sm80/64x32",      kDense,  kSm80,     kWgrad,    64,      32,      3,      4},
     {"sm90/128x256",    kTiled,  kSm90,     kFeatures, 128,     256,     4,      1,      2},
     {"sm90/2x128x256",  kTiled,  kSm90,     kFeatures, 128,     256,     4,      1,      2,               2},
     {"sm90/256x128",    kTiled,  kSm90,     kFeatures, 256,     128,     4,      1,      2},
     {"sm90/64x64",      kTiled,  kSm90,     kFeatures, 64,      64,      12,     1,      1},
+    {"sm80/128x64",     kTiled,  kSm80,     kFeatures, 128,     64,      2,      2},
     {"sm80/128x64",     kTiled,  kSm80,     kFeatures, 128,     64,      3,      2},
     {"sm80/64x32",      kTiled,  kSm80,     kFeatures, 64,      32,      3,      3},
   };

@@ -91,8 +91,8 @@ class Queue {
     return memory;
   }
   template <class LayOut>
-  void scratch_arrays(LayOut lay_out) {
-    scratch_.push_back(allocate_arrays(lay_out));
+  const Buffer& scratch_arrays(LayOut lay_out) {
+    return scratch_.emplace_back(allocate_arrays(lay_out));
   }
 
   /// Lets a kernel ask for all of the shared memory that a block may have.

@@ -231,7 +231,7 @@ def test_every_stride_and_dilation_on_repeated_sites(rows, onto, transposed):
 
         coords = [torch.stack([0 * positions, positions], dim=1).int() for positions in (inputs, outputs)]
         geometry = Geometry((kernel,), (stride,), (3,), (dilation,), transposed)
-        map = maps.strided_map(*coords, Pairing(tuple(grids[:1]), tuple(grids[1:]), geometry), True, False)
+        map = maps.strided_map(*coords, Pairing(tuple(grids[:1]), tuple(grids[1:]), geometry), True, 0, False)
         assert [sorted(zip(*(side.tolist() for side in pairs), strict=True)) for pairs in map.taps] == expected
 
 

@@ -83,13 +83,17 @@ class SparseFeatureLoader : public FeatureCopier<Tile> {
     return step;
   }
 
-  __device__ void copy(const Step& step, std::uint32_t stage) const {
+  __device__ void copy_gathered(const Step& step, std::uint32_t stage) const {
     if (step.repeat == 0) [[likely]] {
       this->template copy_rows<false>(step, stage);
     } else {
       copy_repeats(step, stage);
     }
-    this->copy_weights(step, stage);
+  }
+
+  __device__ void copy(const Step& step, std::uint32_t stage) const {
+    copy_gathered(step, stage);
+    this->copy_dense(step, stage);
   }
 
  private:
