@@ -47,6 +47,7 @@ def conv_map(
     geometry: tuple[Sequence[int], Sequence[int], Sequence[int], Sequence[int], bool],
     reversible: bool,
     channelwise: bool,
+    pair_products: int = 0,
 ) -> Map: ...
 def count_pairs(map: Map) -> int: ...
 
