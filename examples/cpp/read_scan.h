@@ -6,7 +6,7 @@
 #include <stdexcept>
 #include <vector>
 
-/// A file of float32 points without a header, as KITTI and nuScenes have them.
+/// A file of float32 points without a header. It does not say its `columns`: KITTI has 4, and nuScenes 5.
 inline std::vector<float> read_scan(const std::filesystem::path& path, std::int64_t columns) {
   const std::size_t bytes = std::filesystem::file_size(path);
   if (bytes % (columns * sizeof(float)) != 0) throw std::runtime_error("the scan's points are not the network's");

@@ -207,6 +207,15 @@ TEST_P(NetworkOn, ACountBeyondTheInputsIsRefused) {
                       "count of rows is 31, but its inputs have fewer"));
 }
 
+TEST_P(NetworkOn, AWorkspaceWithoutAFrameHasNoResult) {
+  const Runner runner{load({})};
+  const Context& context = runner.session.context();
+  EXPECT_TRUE(refuses([&] { std::ignore = runner.network.result(context, runner.workspace.view); }, "holds no frame"));
+  const Shape& shape = runner.workspace.view.shape;
+  const Array recycled = runner.session.upload(Tensor(DType::kInt32, shape, Values(shape[0], 0x01010101)).view());
+  EXPECT_TRUE(refuses([&] { std::ignore = runner.network.result(context, recycled.view); }, "holds no frame"));
+}
+
 TEST_P(NetworkOn, TenThousandFramesKeepNoMemory) {
   const Backbone backbone;
   const Runner runner{load(backbone)};

@@ -80,6 +80,16 @@ def _(net: Builder, call: Call, input: Any, other: Any) -> Array:
     return with_tail(net, call.name, x, Affine(constant(-1), constant(0)), input, merges=False)
 
 
+@rule("__rsub__", torch.rsub)
+def _(net: Builder, call: Call, input: Any, other: Any) -> Array:
+    return _scaled(net, call, array(input), other, lambda values: (-1, values))
+
+
+@rule("neg", "neg_", "__neg__", torch.neg)
+def _(net: Builder, call: Call, input: Any) -> Array:
+    return _scaled(net, call, array(input), -1, lambda factor: (factor, 0))
+
+
 @rule("mul", "mul_", "__mul__", "__rmul__", "__imul__", torch.mul)
 def _(net: Builder, call: Call, input: Any, other: Any) -> Array:
     return _scaled(net, call, input, other, lambda factor: (factor, 0))

@@ -144,7 +144,7 @@ def _constant(constant: Constant, node: Node) -> bytes:
     rounded = values.to(dtype).contiguous()
     if (rounded.isinf() & values.isfinite()).any():
         raise ValueError(
-            f"with its batch norm folded in, {node.name} has a weight of {values.abs().max():.3g}, "
+            f"{node.name} has a weight of {values.abs().max():.3g}, "
             f"which {dtype} cannot hold: export the model in a wider dtype"
         )
     data = rounded.flatten().view(torch.uint8).numpy().tobytes()

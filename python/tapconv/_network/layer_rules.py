@@ -10,7 +10,7 @@ from tapconv._arguments import per_axis
 from tapconv._backends.pytorch.sums import sum_dtype
 from tapconv._network.file import ACTIVATIONS, REDUCTIONS, Constant, Maybe
 from tapconv._network.record import group_norm
-from tapconv._network.site_rules import Parents, sites_of
+from tapconv._network.site_rules import Parents, regridded, sites_of
 from tapconv._network.tails import NO_TAIL, Affine, affine_of_norm, cast, with_tail
 from tapconv._network.values import Array, Builder, Call, Columns, Unsupported, array, constant, result_of, rule
 from tapconv._ops import dense_layer, rows
@@ -148,7 +148,8 @@ def _(net: Builder, call: Call, features: Any, links: Links, reduction: str, cou
 
 @rule(to_dense)
 def _(net: Builder, call: Call, coords: Any, features: Any, shape: Any) -> Array:
-    node = net.add("to_dense", call.name, sites=sites_of(coords).node, input=array(features).node)
+    sites = regridded(net, call, sites_of(coords), call.result.shape[2:])
+    node = net.add("to_dense", call.name, sites=sites.node, input=array(features).node)
     return result_of(call, node, False)
 
 

@@ -114,7 +114,9 @@ def _apply_rule(net: Builder, node: fx.Node, args: Any, kwargs: Any) -> Any:
     if refusal is not None:
         raise refusal
     if any(isinstance(operand, site_rules.Points) for operand in operands) and node.target is not voxelize:
-        raise Unsupported("a model of one input must give it to voxelize as it is, in float32 or float64")
+        raise Unsupported(
+            "a model of one input must give it to voxelize as it is, in float32 or float64, to be reduced by the mean"
+        )
     if epilogue := activation_of(node):
         return array_rules.activate(net, call, args[0], epilogue)
     if node.target not in RULES:

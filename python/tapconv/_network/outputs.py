@@ -26,6 +26,8 @@ def flatten(value: Any, name: str, arrays: list[tuple[str, Tensor]]) -> Any:
         return {"array": len(arrays) - 1}
     if isinstance(value, (SparseTensor, IndexedTensor)):
         x = value if isinstance(value, SparseTensor) else value._native()
+        if any(x.origin):
+            raise ValueError(f"cannot export the result {name!r}, whose open grid starts at {x.origin} and not at zero")
         modules = [kind.__module__ for kind in type(value).__mro__]
         library = next((key for key, path in _ADAPTERS.items() if any(m.startswith(path) for m in modules)), "tapconv")
         return {"sparse": [library, inner(x.features, "features"), inner(x.sites._grid_coords, "coords")]}

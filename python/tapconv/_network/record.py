@@ -39,7 +39,10 @@ _LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[1]
 _READS = {"tolist", "item", "numpy", "__array__", "__bool__", "__int__", "__index__", "__float__", "is_nonzero"}
 _READS |= {"equal", "allclose", "__contains__"}
 _OPEN_GRIDS = {
-    inspect.unwrap(_in_least_box).__code__: "sites on an open grid: give the SparseTensor a spatial_shape",
+    inspect.unwrap(_in_least_box).__code__: (
+        "sites on an open grid, as those of MinkowskiEngine and torchsparse always are: "
+        "use tapconv's SparseTensor, and give it a spatial_shape"
+    ),
     inspect.unwrap(voxelize).__code__: "voxelize without bounds: give it the bounds",
 }
 

@@ -115,20 +115,28 @@ def _(net: Builder, call: Call, coords: Any, grid: Axes, batch_size: int | None,
         sites.grid = tuple(grid[axes.index(axis)] for axis in range(len(axes)))
         sites.batch_size = batch_size or int(call.values[:, 0].max()) + 1
         sites.node.fields.update(grid=sites.grid, box=sites.grid, batch_size=sites.batch_size)
-    batch_size = batch_size or sites.batch_size
+    return all_columns(regridded(net, call, sites, grid, axes, batch_size))
+
+
+def regridded(
+    net: Builder, call: Call, sites: Sites, grid: Axes, axes: Axes | None = None, batch_size: int | None = None
+) -> Sites:
+    """The same rows in a grid that is at least as large, with their `axes` in this order."""
+    in_order, grid, batch_size = tuple(range(len(grid))), tuple(grid), batch_size or sites.batch_size
+    axes = tuple(axes or in_order)
     held = tuple(sites.grid[axis] for axis in axes)
     if any(map(operator.lt, (batch_size, *grid), (sites.batch_size, *held))):
         raise Unsupported(
             f"its grid {grid} of {batch_size} samples does not hold that of its sites, {held} of {sites.batch_size}"
         )
-    if (axes, grid, batch_size) == (tuple(sorted(axes)), sites.grid, sites.batch_size):
-        return all_columns(sites)
+    if (axes, grid, batch_size) == (in_order, sites.grid, sites.batch_size):
+        return sites
 
     def regrid() -> Sites:
         node = net.add("regrid", call.name, sites=sites.node, axes=axes, grid=grid, batch_size=batch_size)
         return Sites(node, grid, batch_size, sites.samples)
 
-    return all_columns(net.share((sites, axes, grid, batch_size), regrid))
+    return net.share((sites, axes, grid, batch_size), regrid)  # type: ignore[no-any-return]
 
 
 @rule(shifted_coords)
@@ -164,7 +172,7 @@ def _(net: Builder, call: Call, coords: Any, grid: Axes, geometry: Geometry, bat
             node = net.add("union", call.name, first=sites.node, second=part.node, capacity=capacity)
             sites = Sites(node, sites.grid, max(sites.batch_size, part.batch_size))
         return all_columns(sites)
-    source = sites_of(coords)
+    source = regridded(net, call, sites_of(coords), grid)  # An open grid grows, so that no input is lost.
     node = net.add("reached_sites", call.name, sites=source.node, geometry=list(geometry), capacity=capacity)
     return all_columns(Sites(node, _grid.reached(_grid.from_zero(source.grid), geometry).shape, source.batch_size))
 
@@ -180,7 +188,10 @@ def _(net: Builder, call: Call, coords: Any, grid: Axes, kernel: Axes, dilation:
 def _(
     net: Builder, call: Call, coords: Any, output_coords: Any, pairing: Pairing, _: bool, __: int, channelwise: bool
 ) -> Any:
-    input, output, geometry = sites_of(coords).node, sites_of(output_coords).node, pairing.geometry
+    if pairing.coarse_shift:
+        raise Unsupported("its sites are on an open grid, and lie too far apart")
+    input = regridded(net, call, sites_of(coords), pairing.input_shape).node
+    output, geometry = regridded(net, call, sites_of(output_coords), pairing.output_shape).node, pairing.geometry
 
     def make() -> Node:
         if (opposite := net.find(output, input, geometry.reversed(), channelwise)) is not None:

@@ -54,20 +54,30 @@ def with_tail(
     if affine is None and residual is None and epilogue == NO_EPILOGUE:
         return x
     kind, fields = x.node.kind, dict(x.node.fields)
+    affine = affine and Affine(*(values.expand(x.shape[1]) for values in affine))
     merges = merges and kind in (*_PRODUCTS, "pointwise") and not fields["activation"] and not fields.get("sigmoid")
+    merges = merges and (affine is None or "weight" not in fields or _folds_well(fields, x, affine))
     if merges and (fields["residual"].value is None or (affine is None and residual is None)):
         name = x.node.name
     else:
         kind, fields = "pointwise", {"input": x.node, "affine": Maybe(), **NO_TAIL, "sigmoid": False}
 
     if affine is not None:
-        fields |= _folded(fields, x, Affine(*(values.expand(x.shape[1]) for values in affine)))
+        fields |= _folded(fields, x, affine)
     if residual is not None:
         if (array(residual).shape, residual.has_rows) != (x.shape, x.has_rows):
             raise Unsupported(f"the shapes {list(x.shape)} and {list(residual.shape)} differ")
         fields["residual"] = Maybe(cast(net, name, residual, x.dtype).node)
     fields |= {"activation": ACTIVATIONS.index(epilogue.activation), "slope": float(epilogue.slope)}
     return x._replace(node=net.add(kind, name, **fields))
+
+
+def _folds_well(fields: dict[str, Any], x: Array, affine: Affine) -> bool:
+    """Float16 has too little range for some products of a weight and a factor, which would lose their digits."""
+    folded = _folded(fields, x, affine)
+    weights, bias = folded["weight"].values.flatten(1), folded["bias"].value.values
+    errors = (weights.to(x.dtype) - weights).norm(dim=1)
+    return bool((errors <= torch.finfo(x.dtype).eps * weights.norm(dim=1)).all() and bias.to(x.dtype).isfinite().all())
 
 
 def _folded(fields: dict[str, Any], x: Array, affine: Affine) -> dict[str, Any]:

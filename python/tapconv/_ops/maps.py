@@ -130,7 +130,7 @@ def strided_map(
 ) -> Map:
     """Between any two sets of sites. Only a `reversible` map gives the input a gradient.
 
-    `pair_products` is the layer's `C_in * C_out`, or 0. A GPU orders the rows of a one-way map only if that repays it.
+    `pair_products` is `C_in * C_out` in inference, or 0. A GPU orders a one-way map's rows only if that repays it.
     """
     return _handle(coords)
 

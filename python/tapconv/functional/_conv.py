@@ -135,11 +135,15 @@ def convolve(
         features = _checked_features(x, weight, bias)
     source = x._sites
     dimensions, shape = len(source._grid.shape), weight.shape
-    geometry, channelwise = _plan(
+    geometry, channelwise, is_centred = _plan(
         dimensions, features.shape[1], shape, stride, padding, dilation, groups, algorithm, transposed
     )
     plain = not is_watched() and type(features) is Tensor  # Asked once here, and not by each operation.
-    target, map = _route(features, source, sites, geometry, transposed is None, channelwise, shape, plain)
+    if is_centred:
+        target, request = source, (source._coords, source._grid.shape, geometry.kernel, geometry.dilation, channelwise)
+        map = submanifold_map.run(request) if plain else submanifold_map(*request)
+    else:
+        target, map = _route(features, source, sites, geometry, transposed is None, channelwise, shape, plain)
 
     if residual is not None and not _fits(residual, target, features, weight):
         output = conv(features, weight, bias, None, Layer(map, groups, algorithm), NO_EPILOGUE)
@@ -170,7 +174,10 @@ def convolve_listed(
         return convolve(x, weight, bias, stride, padding, dilation, 1, sites, "auto", direction)._features
     features = _checked_features(x, kernel, bias)
     _core.check_conv_widths(features.shape[1], listing.weight_shape, 1)
-    _, map = _route(features, source, sites, geometry, is_submanifold, False, listing.weight_shape, True)
+    if is_submanifold:
+        map = submanifold_map.run((source._coords, source._grid.shape, size, dilation, False))
+    else:
+        _, map = _route(features, source, sites, geometry, False, False, listing.weight_shape, True)
     return listed_conv(features, kernel, bias, Layer(map), listing)
 
 
@@ -184,14 +191,12 @@ def _route(
     weight_shape: Sequence[int],
     plain: bool,
 ) -> tuple[Sites, Map]:
-    """The output sites, and the map onto them."""
-    if is_submanifold and math.prod(geometry.kernel) % 2:
-        request = source._coords, source._grid.shape, geometry.kernel, geometry.dilation, channelwise
-        return source, submanifold_map.run(request) if plain else submanifold_map(*request)
+    """The output sites of any layer but a centred submanifold one, and the map onto them."""
     reversible = features.requires_grad and torch.is_grad_enabled() if plain else may_need_gradient(features)
     if is_submanifold:  # A submanifold map is its own adjoint, which an even kernel's is not.
         return map_onto(source, "floor", same_padding(geometry), reversible, channelwise)
-    return map_onto(source, sites, geometry, reversible, channelwise, weight_shape[0] * weight_shape[-1])
+    pair_products = 0 if torch.is_grad_enabled() else weight_shape[0] * weight_shape[-1]
+    return map_onto(source, sites, geometry, reversible, channelwise, pair_products)
 
 
 def _fits(residual: SparseTensor, sites: Sites, features: Tensor, weight: Tensor) -> bool:
@@ -212,8 +217,8 @@ def _plan(
     groups: int,
     algorithm: str,
     transposed: bool | None,
-) -> tuple[Geometry, bool]:
-    """A layer's geometry and whether it is depthwise, after all checks that need no map."""
+) -> tuple[Geometry, bool, bool]:
+    """After all checks that need no map: the geometry, and whether it is depthwise and a centred submanifold one."""
     if not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
         raise ValueError(f"algorithm must be one of {', '.join(ALGORITHMS)}, not {algorithm!r}")
     if len(weight_shape) != dimensions + 2:
@@ -231,7 +236,8 @@ def _plan(
         per_axis(dilation, dimensions, "dilation"),
         bool(transposed),
     )
-    return geometry, bool(groups > 1 and weight_shape[0] == groups and weight_shape[-1] == 1)
+    is_depthwise = bool(groups > 1 and weight_shape[0] == groups and weight_shape[-1] == 1)
+    return geometry, is_depthwise, transposed is None and bool(math.prod(geometry.kernel) % 2)
 
 
 def _checked_features(x: SparseTensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -53,6 +53,17 @@ std::vector<View> outputs_in(const Program& program, const View& workspace, cons
   return outputs;
 }
 
+/// Views are made from these counts, so memory that no frame has written must not pass for a report.
+void check_report(const Program& program, const Report& report) {
+  bool is_written = (report.input()->has_outside & ~1) == 0;
+  for (const auto& node : program.nodes) {
+    if (!node.starts_level) continue;
+    const int rows = *report.used_rows(node.value.level);
+    is_written = is_written && rows >= 0 && rows <= node.value.shape[0];
+  }
+  require(is_written, "the workspace holds no frame of this network: call enqueue before result");
+}
+
 std::optional<Overflow> first_overflow(const Program& program, const Report& report) {
   for (std::size_t id = 0; id < program.nodes.size(); ++id) {
     if (!program.nodes[id].starts_level) continue;
@@ -101,7 +112,13 @@ std::size_t Network::workspace_bytes() const { return program_->array_bytes + pr
 
 Array Network::make_workspace(const Context& context) const {
   const auto words = static_cast<std::int64_t>(workspace_bytes() / size_of(DType::kInt32));
-  return detail::run(context, device(), detail::Allocate{DType::kInt32, {words}});
+  Array workspace = detail::run(context, device(), detail::Allocate{DType::kInt32, {words}});
+  const std::vector<std::int32_t> no_frame(Report::words(program_->levels), -1);
+  if (device() != Device::meta()) {
+    detail::run(context, device(),
+                detail::Transfer{no_frame.data(), workspace.view.data, no_frame.size() * sizeof(no_frame[0])});
+  }
+  return workspace;
 }
 
 void Network::enqueue(const Context& context, const View& workspace, const std::vector<View>& inputs,
@@ -117,6 +134,7 @@ FrameResult Network::result(const Context& context, const View& workspace) const
   std::vector<std::int32_t> words(Report::words(levels));
   detail::run(context, device(), detail::Transfer{workspace.data, words.data(), words.size() * sizeof(words[0])});
   const Report report(words.data(), levels);
+  check_report(*program_, report);
   const auto& [given_rows, input_rows, has_outside] = *report.input();
   if (has_outside != 0) {
     const NodeInfo& coords = inputs().back();

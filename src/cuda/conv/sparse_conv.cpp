@@ -1,5 +1,7 @@
 #include "cuda/conv/sparse_conv.h"
 
+#include <map>
+#include <tuple>
 #include <utility>
 
 #include "cuda/conv/depthwise.h"
@@ -32,6 +34,19 @@ struct Setting {
   bool followed = false, submanifold = false;
 };
 
+/// Planning takes a fifth of a small layer's host time, and the layers on one set of sites repeat their shapes.
+detail::Plan recent_plan(const Queue& queue, const detail::ProductShape& shape, const ConvOptions& options) {
+  if (!options.kernel.empty()) return plan_product(queue.chip(), shape, options);
+  constexpr std::size_t kMostPlans = 256;
+  const std::tuple key(shape.rows, shape.channels, shape.width, shape.taps, shape.groups, shape.product, shape.math,
+                       shape.followed, shape.submanifold, shape.padded, options.algorithm, options.splits,
+                       queue.device().index);
+  thread_local std::map<std::remove_const_t<decltype(key)>, detail::Plan> plans;
+  if (const auto found = plans.find(key); found != plans.end()) return found->second;
+  if (plans.size() == kMostPlans) plans.clear();
+  return plans[key] = plan_product(queue.chip(), shape, options);
+}
+
 struct Planned {
   DType dtype;
   detail::ProductShape shape;
@@ -51,7 +66,7 @@ struct Planned {
               .followed = setting.followed,
               .submanifold = setting.submanifold,
               .padded = table.used_rows != nullptr},
-        plan(plan_product(queue.chip(), shape, options)) {
+        plan(recent_plan(queue, shape, options)) {
     queue.log([&] { return describe(queue.chip(), shape, plan); });
   }
 

@@ -116,6 +116,70 @@ def test_a_compiled_model_exports_the_same_file(tmp_path):
     assert (tmp_path / "plain").read_bytes() == (tmp_path / "compiled").read_bytes()
 
 
+@pytest.mark.parametrize("library", [tapconv, spconv], ids=["native", "spconv"])
+def test_a_model_of_a_sparse_tensor_takes_one_as_its_example(deploy, library):
+    native = library is tapconv
+    model = (nn.Sequential(nn.SparseConv3d(4, 5, 2, 2)) if native else spconv.SparseConv3d(4, 5, 2, 2)).eval()
+    sparse = tapconv.SparseTensor if native else spconv.SparseConvTensor
+    x, frame = sparse(*make_frame(200), GRID, 2), make_frame(300, 1)
+    for example in x, (x,):
+        assert_same(deploy(model, example)(*frame), model(sparse(*frame, GRID, 2)), TOLERANCES[torch.float32])
+    with pytest.raises(TypeError, match="takes a sparse tensor, give one as the example"):
+        deploy(model, frame)
+    with pytest.raises(ValueError, match="give the example a spatial_shape"):
+        deploy(model, tapconv.SparseTensor(*frame))
+
+
+def down_and_up(x, down, up):
+    return up(down(x), sites=x)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Wrapped(lambda x, conv: conv(x), nn.SubmanifoldConv3d(4, 3, 2)),
+        lambda: Wrapped(lambda x, conv: conv(x), nn.SubmanifoldConv3d(4, 3, (4, 3, 1))),
+        lambda: Wrapped(lambda x, conv: conv(x), nn.SparseConv3d(4, 3, 2, 2, sites="floor")),
+        lambda: Wrapped(lambda x, conv: conv(x), nn.SparseConv3d(4, 3, 3, 2, 1, sites="floor")),
+        lambda: Wrapped(lambda x, conv: conv(x).dense(), nn.SparseConv3d(4, 3, 3, 4, sites="floor")),
+        lambda: Wrapped(down_and_up, nn.SparseConv3d(4, 3, 2, 2, sites="floor"), nn.SparseConvTranspose3d(3, 2, 2, 2)),
+        lambda: Wrapped(
+            lambda x, a, b: b(a(x)), nn.SparseConv3d(4, 3, 2, 2, sites="floor"), nn.SparseConv3d(3, 2, 3, 2, 1)
+        ),
+    ],
+)
+def test_floored_sites_and_even_kernels_lose_nothing_at_an_odd_edge(deploy, device, make):
+    model, frame = make_model(make, torch.float64).to(device), make_frame(400, 1, torch.float64, device)
+    net = deploy(model, make_frame(300, 0, torch.float64, device), device)
+    assert_same(net(*frame), in_float64(model, frame), TOLERANCES[torch.float64])
+
+
+def test_a_result_whose_grid_starts_below_zero_is_refused(deploy):
+    layers = nn.SparseConv3d(4, 3, 2, 2, sites="floor"), nn.SparseConv3d(3, 2, 2, 2, dilation=3)
+    with pytest.raises(ValueError, match="open grid"):
+        deploy(Wrapped(lambda x, a, b: b(a(x)), *layers).eval(), make_frame(100))
+
+
+@pytest.mark.parametrize(("scale", "gain"), [(200, 1e-3), (1e-3, 2e3)], ids=["underflow", "overflow"])
+@pytest.mark.parametrize(
+    "make", [lambda: nn.SubmanifoldConv3d(4, 8, 3, bias=False), lambda: torch.nn.Linear(4, 8, False)]
+)
+def test_float16_weights_lose_no_digits_to_a_norm(deploy, make, scale, gain):
+    layers = nn.Sequential(make(), nn.BatchNorm(8, eps=1e-12, momentum=1))
+    layers[1].weight.data.fill_(gain)
+    features, coords = make_frame(300)
+    model, frame = Wrapped(lambda x, block: block(x).features, layers), ((scale * features).half(), coords)
+    model(frame[0].float(), coords)  # Sets the statistics.
+    layers[0].half()
+    assert_same(deploy(model.eval(), frame)(*frame), in_float64(model, frame), 2e-3)
+
+
+def test_features_may_be_negated_and_taken_from_a_number(deploy):
+    model = Wrapped(lambda x, conv: (-conv(x).features, 1 - conv(x).features), nn.SubmanifoldConv3d(4, 3, 3)).eval()
+    frame = make_frame(200, 1)
+    assert_same(deploy(model, make_frame(100))(*frame), in_float64(model, frame), TOLERANCES[torch.float32])
+
+
 def on_spconv(x, layer, library=spconv):
     return layer(library.SparseConvTensor(x.features, x.coords, GRID, 2))
 
@@ -308,7 +372,7 @@ REFUSALS = {
     "remainder.*coordinates": lambda x: moved(x, lambda c: torch.cat([c[:, :3], c[:, 3:].remainder(1000)], 1)),
     "flip.*coordinates": lambda x: moved(x, lambda coords: coords.flip(0)),
     "each axis of the input": lambda x: moved(x, lambda coords: coords[:, [0, 1, 1, 3]]),
-    "open grid: give the SparseTensor a spatial_shape": lambda x: tapconv.SparseTensor(x.features, x.coords),
+    "open grid.* give it a spatial_shape": lambda x: tapconv.SparseTensor(x.features, x.coords),
     "batch_norm.*own statistics": lambda x: F.batch_norm(x.features, None, None, training=True),
     "dropout": lambda x: F.dropout(x.features, 0.5, training=True),
     "the result 'f', a function": lambda x: {"f": assign},
@@ -350,11 +414,11 @@ def test_a_model_in_training_is_refused_and_left_as_it_was(deploy, wrap):
     assert all(torch.equal(values, before[name]) for name, values in model.state_dict().items())
 
 
-def test_a_folded_weight_that_overflows_is_refused(deploy):
-    conv, norm = nn.SubmanifoldConv3d(4, 4, 3), nn.BatchNorm(4, eps=1e-20)
-    norm.running_var.zero_()
+def test_a_weight_that_overflows_is_refused(deploy):
+    model = Wrapped(lambda x, conv: conv(x), nn.SubmanifoldConv3d(4, 4, 3)).eval()
+    model.layers[0].weight.data.fill_(1e6)
     with pytest.raises(ValueError, match=r"layers.0 has a weight of .* torch.float16 cannot hold"):
-        deploy(Wrapped(lambda x, a, b: b(a(x)), conv, norm).half().eval(), make_frame(50, dtype=torch.float16))
+        deploy(torch.autocast("cpu", torch.float16)(model.forward), make_frame(50))
 
 
 FEATURES, COORDS = make_frame(20)
