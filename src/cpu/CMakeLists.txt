@@ -1,8 +1,9 @@
 find_package(Threads REQUIRED)
 target_link_libraries(tapconv PRIVATE Threads::Threads)
 target_sources(tapconv PRIVATE
-  backend.cpp dense/bias_grad.cpp dense/conv.cpp dense/pass.cpp dense/strided.cpp dense/tiled_matmul.cpp
-  dense/weight_grad.cpp dense/window.cpp runtime/machine.cpp runtime/memory.cpp runtime/parallel.cpp runtime/pool.cpp
+  backend.cpp dense/bias_grad.cpp dense/conv.cpp dense/direct_conv.cpp dense/pass.cpp dense/regions.cpp
+  dense/strided.cpp dense/tiled_matmul.cpp dense/weight_grad.cpp dense/window.cpp
+  runtime/machine.cpp runtime/memory.cpp runtime/parallel.cpp runtime/pool.cpp
   simd/instruction_sets.cpp sparse/bias_grad.cpp sparse/conv.cpp sparse/conv_map.cpp sparse/depthwise.cpp
   sparse/directory.cpp sparse/norm.cpp sparse/reached_sites.cpp sparse/sort.cpp sparse/submanifold_map.cpp
   sparse/tile_writer.cpp sparse/voxelize.cpp sparse/weight_grad.cpp)

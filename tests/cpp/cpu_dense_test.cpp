@@ -169,26 +169,63 @@ void expect_exact(const DenseShape& shape, std::mt19937& random) {
   expect_exact(shape, draw(shape, small_integers, random), random);
 }
 
+/// Channels-last inputs and outputs, with the weights in either layout.
+void expect_exact_channels_last(const DenseShape& shape, std::mt19937& random) {
+  const Operands operands = draw(shape, small_integers, random);
+  const Results exact = expect(shape, operands);
+  for (const std::string& kernel : kernel_names(Device::cpu())) {
+    for (const unsigned layouts : {kInput | kOutput, kInput | kOutput | kWeight}) {
+      const DType dtype = random() % 3 == 0 ? DType::kFloat64 : DType::kFloat32;
+      SCOPED_TRACE(kernel + " " + to_string(dtype) + " layouts " + std::to_string(layouts));
+      expect_rounded(dtype, run(shape, operands, dtype, layouts, kernel), exact);
+    }
+  }
+}
+
+DenseShape with_random_axes(DenseShape shape, int dimensions, std::mt19937& random) {
+  const auto between = [&](int least, int most) { return std::uniform_int_distribution(least, most)(random); };
+  for (int axis = 3 - dimensions; axis < 3; ++axis) {
+    shape.input[axis] = shape.output[axis] = between(1, std::array{90, 16, 6}[dimensions - 1]);
+    if (between(0, 3) == 0) continue;  // The kernel leaves this axis alone.
+    shape.kernel[axis] = between(1, 4);
+    shape.stride[axis] = between(1, 4);
+    shape.dilation[axis] = between(1, 3);
+    shape.padding[axis] = between(0, 4);
+    const int spare =
+        shape.input[axis] + shape.padding[axis] + between(0, 4) - (shape.kernel[axis] - 1) * shape.dilation[axis] - 1;
+    shape.output[axis] = std::max(spare, 0) / shape.stride[axis] + 1;
+  }
+  return shape;
+}
+
 TEST(CpuDense, RandomGeometry) {
   std::mt19937 random(1);
   const auto between = [&](int least, int most) { return std::uniform_int_distribution(least, most)(random); };
   for (int trial = 0; trial < 240; ++trial) {
     SCOPED_TRACE(trial);
     const int groups = between(1, 3), dimensions = 1 + trial % 3;
-    DenseShape shape{between(1, 3), groups, groups * between(1, 5), groups * between(1, 7)};
-    for (int axis = 3 - dimensions; axis < 3; ++axis) {
-      shape.input[axis] = shape.output[axis] = between(1, std::array{90, 16, 6}[dimensions - 1]);
-      if (between(0, 3) == 0) continue;  // The kernel leaves this axis alone.
-      shape.kernel[axis] = between(1, 4);
-      shape.stride[axis] = between(1, 4);
-      shape.dilation[axis] = between(1, 3);
-      shape.padding[axis] = between(0, 4);
-      const int spare =
-          shape.input[axis] + shape.padding[axis] + between(0, 4) - (shape.kernel[axis] - 1) * shape.dilation[axis] - 1;
-      shape.output[axis] = std::max(spare, 0) / shape.stride[axis] + 1;
-    }
-    expect_exact(shape, random);
+    const DenseShape shape{between(1, 3), groups, groups * between(1, 5), groups * between(1, 7)};
+    expect_exact(with_random_axes(shape, dimensions, random), random);
   }
+}
+
+TEST(CpuDense, RandomGeometryWithWholeVectorsOfChannels) {
+  std::mt19937 random(10);
+  for (int trial = 0; trial < 90; ++trial) {
+    SCOPED_TRACE(trial);
+    const int width = 16 * (1 + trial % 5);
+    const std::array<DenseShape, 3> layers{{{2, 1, 3, width}, {1, 2, 4, 2 * width}, {2, width, width, width}}};
+    expect_exact_channels_last(with_random_axes(layers[trial / 3 % 3], 1 + trial % 3, random), random);
+  }
+}
+
+TEST(CpuDense, ChannelsLastBeyondOneBoxAndBlock) {
+  std::mt19937 random(11);
+  expect_exact_channels_last(image(2, 2, 16, 1, 25, 3), random);
+  expect_exact_channels_last(image(37, 16, 16, 16, 5, 3), random);
+  expect_exact_channels_last(image(1, 135, 80, 1, 4, 3), random);
+  expect_exact_channels_last(image(1, 1031, 16, 1, 11, 1), random);
+  expect_exact_channels_last(completed({1, 1, 2, 16, {1, 1, 2003}, {}, {1, 1, 5}, {1, 1, 2}, {0, 0, 2}}), random);
 }
 
 TEST(CpuDense, EveryDTypeInEveryLayout) {
@@ -248,13 +285,36 @@ TEST(CpuDense, NaNReachesOnlyWhatDependsOnIt) {
 
 TEST(CpuDense, ThreadsChangeNoBit) {
   std::mt19937 random(8);
-  for (const DenseShape& shape :
-       {image(1, 70, 100, 1, 9, 3, 2), image(5, 3, 5, 1, 70, 3), image(3, 40, 40, 40, 12, 3)}) {
+  for (const DenseShape& shape : {image(1, 70, 100, 1, 9, 3, 2), image(5, 3, 5, 1, 70, 3), image(3, 40, 40, 40, 12, 3),
+                                  image(1, 120, 80, 1, 16, 3), image(2, 48, 48, 48, 19, 3)}) {
     const Operands operands = draw(shape, uniform_reals, random);
-    const Results serial = run(shape, operands, DType::kFloat32, 0);
-    for (const int threads : {2, 7}) {
-      expect_rounded(DType::kFloat32, run(shape, operands, DType::kFloat32, 0, {}, with_threads(threads)), serial);
+    for (const unsigned layouts : {0U, unsigned{kAll}}) {
+      const Results serial = run(shape, operands, DType::kFloat32, layouts);
+      for (const int threads : {2, 7}) {
+        expect_rounded(DType::kFloat32, run(shape, operands, DType::kFloat32, layouts, {}, with_threads(threads)),
+                       serial);
+      }
     }
+  }
+}
+
+TEST(CpuDense, EpilogueFollowsTheWholeSum) {
+  std::mt19937 random(12);
+  const DenseShape shape = image(1, 135, 80, 1, 12, 3);
+  const Operands operands = draw(shape, small_integers, random);
+  Values expected = expect(shape, operands).output;
+  for (std::size_t i = 0; i < expected.size(); ++i) expected[i] = std::max(expected[i] + operands.output_grad[i], 0.0);
+  const Shape outputs{1, shape.output_channels, shape.output_cells()};
+  for (const bool channels_last : {false, true}) {
+    const Dense input(DType::kFloat32, {1, shape.input_channels, shape.input_cells()}, channels_last, operands.input);
+    const Dense output(DType::kFloat32, outputs, channels_last);
+    const Dense residual(DType::kFloat32, outputs, channels_last, operands.output_grad);
+    const Tensor weight(DType::kFloat32, {std::ssize(operands.weight)}, operands.weight);
+    const Tensor bias(DType::kFloat32, {shape.output_channels}, operands.bias);
+    detail::DenseCall call{{}, shape, input.array(), {weight.view().data}, output.array(), bias.view().data};
+    call.epilogue = {View{residual.array().data, DType::kFloat32, Device::cpu(), outputs}, Activation::kRelu};
+    detail::run({}, Device::cpu(), detail::DenseConv{call});
+    EXPECT_TRUE(all_equal(output.values(), expected));
   }
 }
 

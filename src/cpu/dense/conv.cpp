@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "cpu/dense/direct_conv.h"
 #include "cpu/dense/operations.h"
 #include "cpu/dense/stage.h"
 #include "cpu/dense/weights.h"
@@ -128,8 +129,11 @@ void dense_conv(const Context& context, const InstructionSet& simd, const detail
       const View view{const_cast<void*>(call.bias), dtype, Device::cpu(), {std::ssize(bias)}};
       Matrix<T>(view, simd).load(0, {0, std::ssize(bias)}, bias.data());
     }
+    const Pass pass = forward_pass(call);
+    if (suits_direct_conv(call, pass, kernels.lanes))
+      return direct_conv(context, simd, kernels, call, pass, bias.data());
     with_filters<T>(context, simd, call, [&](const T* filters) {
-      convolve(context, simd, kernels, dtype, forward_pass(call), filters, bias.data(), call.epilogue);
+      convolve(context, simd, kernels, dtype, pass, filters, bias.data(), call.epilogue);
     });
   });
 }

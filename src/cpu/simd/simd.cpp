@@ -69,6 +69,10 @@ struct VectorRun {
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) vectors[v] += left.vectors[v] * right.vectors[v];
   }
+  [[gnu::always_inline]] void add_product(T left, const VectorRun& right) {
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) vectors[v] += left * right.vectors[v];
+  }
   [[gnu::always_inline]] void transform(const auto& function) {
 #pragma GCC unroll 8
     for (int v = 0; v < kVectors; ++v) vectors[v] = function(vectors[v]);
@@ -164,6 +168,49 @@ void slide(const Window<T>& window, int rows, Rows<const T> weights, const T* in
     slide_rows<T, kRows>(window, {weights.data + first * weights.stride, weights.stride},
                          initial != nullptr ? initial + first : nullptr,
                          {sums.data + first * sums.stride, sums.stride});
+  });
+}
+
+template <class T, bool kDepthwise, int kCells, int kVectors>
+[[gnu::noinline]] void sweep_patch(const Region& region, const Region::Cell* cells, const Sweep<T>& operands) {
+  using Run = VectorRun<T, kVectorBytes, kVectors>;
+  const T* sources[kCells];
+  for (int cell = 0; cell < kCells; ++cell) sources[cell] = operands.source + cells[cell].source;
+  Run sums[kCells] = {};
+  for (const Region::Tap* tap = region.taps; tap != region.taps + region.tap_count; ++tap) {
+    const T* weights = operands.weights.data + tap->index * operands.weights.stride;
+    std::int64_t at = tap->source;
+    const std::int64_t end = at + (kDepthwise ? 1 : operands.depth);
+    do {
+      const Run factors = Run::load(weights);
+#pragma GCC unroll 8
+      for (int cell = 0; cell < kCells; ++cell) {
+        if constexpr (kDepthwise) {
+          sums[cell].add_product(Run::load(sources[cell] + at), factors);
+        } else {
+          sums[cell].add_product(sources[cell][at], factors);
+        }
+      }
+      weights += kVectors * kLanes<T>;
+    } while (++at != end);
+  }
+#pragma GCC unroll 8
+  for (int cell = 0; cell < kCells; ++cell) {
+    T* result = operands.result + cells[cell].result;
+    sums[cell].add(Run::load(operands.initial != nullptr ? operands.initial : result));
+    sums[cell].store(result);
+  }
+}
+
+template <class T, bool kDepthwise>
+void sweep(const Region& region, const Sweep<T>& operands) {
+  in_pieces<kPatchVectors>(operands.columns / kLanes<T>, [&]<int kVectors>(Constant<kVectors>, int /*first*/) {
+    const auto patch = [&]<int kCells>(Constant<kCells>, int first) {
+      sweep_patch<T, kDepthwise, kCells, kVectors>(region, region.cells + first, operands);
+    };
+    int first = 0;
+    for (; first + kPatchRows <= region.cell_count; first += kPatchRows) patch(Constant<kPatchRows>{}, first);
+    in_pieces<2>(region.cell_count, patch, first);  // More sizes would only add to the time to compile.
   });
 }
 
@@ -351,7 +398,9 @@ constexpr Microkernels<T> kMicrokernels{kLanes<T>,
                                         correlate_channels<T>,
                                         epilogue<T>,
                                         slide<T>,
-                                        correlate_window<T>};
+                                        correlate_window<T>,
+                                        sweep<T, false>,
+                                        sweep<T, true>};
 
 }  // namespace
 

@@ -46,6 +46,33 @@ struct Window {
   int vectors;
 };
 
+/// Result cells of a channels-last pass that have the same taps inside the source. A cell's tap reads the channels that
+/// begin at the sum of their `source` offsets.
+struct Region {
+  struct Cell {
+    std::int64_t source, result;
+  };
+  struct Tap {
+    std::int64_t source, index;
+  };
+
+  const Cell* cells;
+  int cell_count;
+  const Tap* taps;
+  int tap_count;
+};
+
+/// The channels that are multiplied at once in each cell of a region.
+template <class T>
+struct Sweep {
+  const T* source;
+  int depth;
+  Rows<const T> weights;  ///< A row of [depth, columns] for each of the kernel's taps.
+  int columns;            ///< A multiple of the lane count, and at most the panel width.
+  const T* initial;       ///< If given, it replaces each cell's old results.
+  T* result;
+};
+
 template <class T>
 struct Microkernels {
   int lanes;        ///< Values per vector.
@@ -81,6 +108,14 @@ struct Microkernels {
   /// sums[row, step] += grads[row, v] * window[step, v], over all vectors and lanes. Where the bytes of `mask`, which
   /// is laid out like a row of `grads`, are clear rather than set, the window counts as zero.
   void (*correlate_window)(const Window<T>& window, const std::uint8_t* mask, int rows, Rows<T> grads, Rows<T> sums);
+
+  // The next two kernels are for channels-last dense layers. Their vectors run across result channels.
+
+  /// result[cell, column] += source[cell, tap, channel] * weights[tap, channel, column], over all taps and channels.
+  void (*sweep)(const Region& region, const Sweep<T>& operands);
+
+  /// The depthwise form: result[cell, column] += source[cell, tap, column] * weights[tap, column], over all taps.
+  void (*sweep_channels)(const Region& region, const Sweep<T>& operands);
 };
 
 /// Between a 16-bit format and float32. Narrowing rounds to nearest, ties to even.
