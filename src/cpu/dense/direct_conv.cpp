@@ -15,11 +15,14 @@ namespace tapconv::cpu {
 namespace {
 
 /// Products that are summed in registers before they join a total. Their weights stay in the second-level cache.
-constexpr std::int64_t kMaxSteps = 1024;
+constexpr std::int64_t kMinSteps = 512, kMaxSteps = 2048;
+/// Within those bounds, this many of a cell's channels are read together. Shorter runs crowd into a few cache sets.
+constexpr std::int64_t kRunChannels = 64;
 /// A box's source stays in the cache from one panel to the next. It shrinks only to keep all threads busy.
 constexpr std::int64_t kMinBoxCells = 48, kMaxBoxCells = 512;
 /// A larger kernel cuts its boxes into so many regions that listing their taps costs more than multiplying padding.
 constexpr std::int64_t kMaxTaps = 128;
+static_assert(kMaxSteps / kMaxTaps >= kCacheLine / sizeof(float));
 /// Fewer cells do not repay packing weights that staging would read where they lie.
 constexpr std::int64_t kCellsWorthPacking = 128;
 
@@ -91,7 +94,8 @@ void direct_conv(const Context& context, const InstructionSet& simd, const Micro
   constexpr std::int64_t kLine = kCacheLine / sizeof(T), kTasksPerThread = 4;
   const Panels<T> panels(context, simd, call, pass, kernels.panel_width);
   const auto sweep = is_depthwise(pass) ? kernels.sweep_channels : kernels.sweep;
-  const std::int64_t depth = round_up(even_piece(pass.depth(), kMaxSteps / call.shape.taps()), kLine);
+  const std::int64_t taps = call.shape.taps();
+  const std::int64_t depth = std::clamp(kRunChannels, kMinSteps / taps, kMaxSteps / taps) / kLine * kLine;
   const std::int64_t cells = result_cells(call);
   const std::int64_t share = context.threads > 1 ? cells * panels.count() / (kTasksPerThread * context.threads) : cells;
   const Regions boxes(pass, std::clamp(share, kMinBoxCells, kMaxBoxCells));
