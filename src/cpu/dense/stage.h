@@ -74,9 +74,15 @@ std::vector<Stage<T>> make_stages(const Context& context, const Windows& windows
 /// make each window be staged more often, which is worth it only to keep all threads busy. Rows have separate sums, so
 /// this division does not change the results' bits.
 inline std::int64_t rows_per_task(const Context& context, std::int64_t rows, std::int64_t most, std::int64_t others) {
-  constexpr std::int64_t kTasksPerThread = 4, kWholePatches = 24;
-  const std::int64_t wanted = context.threads > 1 ? ceil_div(kTasksPerThread * context.threads, others) : 1;
-  return std::min(most, round_up(ceil_div(rows, std::max(wanted, ceil_div(rows, most))), kWholePatches));
+  constexpr std::int64_t kWholePatches = 24, kRowsLikeStaging = 16;
+  const auto rows_for = [&](std::int64_t tasks_per_thread) {
+    const std::int64_t wanted = context.threads > 1 ? ceil_div(tasks_per_thread * context.threads, others) : 1;
+    return std::min(most, round_up(ceil_div(rows, std::max(wanted, ceil_div(rows, most))), kWholePatches));
+  };
+  const auto duration = [&](std::int64_t block) {
+    return ceil_div<std::int64_t>(others * ceil_div(rows, block), context.threads) * (block + kRowsLikeStaging);
+  };
+  return std::ranges::min({rows_for(2), rows_for(4)}, {}, duration);
 }
 
 /// The channels of some groups that have `per_group` each: `part` of a single group, or all of several.

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <type_traits>
 
+#include "cpu/runtime/memory.h"
 #include "cpu/simd/matrix.h"
 
 namespace tapconv::cpu {
@@ -69,12 +70,23 @@ template <Way kWay, class E>
   }
 }
 
+/// The processor cannot foresee short runs that lie far apart, but follows a long one once it has begun.
+template <class E>
+[[gnu::always_inline]] inline void prefetch_start(const E* run, std::int64_t length) {
+  constexpr std::int64_t kLine = kCacheLine / sizeof(E), kMostLines = 8;
+  for (std::int64_t i = 0; i < std::min(length, kMostLines * kLine); i += kLine) {
+    __builtin_prefetch(run + i, /*rw=*/0, /*locality=*/2);
+  }
+}
+
 /// Follows the array's order in memory: row by row, unless its columns are contiguous.
 template <Way kWay, class E>
 void move(const Elements<E> array, std::int64_t rows, std::span<const Run> runs, E* copy, std::int64_t stride) {
   if (array.row_stride != 1 || rows < kQuad) {
     for (std::int64_t row = 0; row < rows; ++row) {
+      const bool foresees = array.row_stride != 1 && row + 1 < rows;
       for (const Run run : runs) {
+        if (foresees) prefetch_start(array.from(row + 1, 0).data + run.offset, run.count * array.column_stride);
         move_row<kWay>(array.from(row, 0).data + run.offset, array.column_stride, copy + row * stride + run.place,
                        run.count);
       }

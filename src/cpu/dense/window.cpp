@@ -31,12 +31,7 @@ Windows::Windows(const Pass& pass, int lanes, int value_bytes) : pass_(pass), la
   // A widely dilated kernel may need a smaller box for even one plane to fit.
   for (std::int64_t cells = widest < kBundleChannels ? kNarrowBoxCells : kBoxCells; cells > 0; cells /= 2) {
     choose_box(cells);
-    plane = 1;
-    for (int axis = kLastAxis; axis >= 0; --axis) {
-      axes_[axis] = lay_out(axis);
-      strides_[axis] = plane;
-      plane *= axes_[axis].length;
-    }
+    plane = lay_out_plane();
     if (plane <= budget || cells <= lanes) break;
   }
 
@@ -52,11 +47,11 @@ Windows::Windows(const Pass& pass, int lanes, int value_bytes) : pass_(pass), la
   bundle_ = depth_ == pass.depth() ? std::max<std::int64_t>(fitting, 1) : 1;
 
   for (std::int64_t channel = 0; channel < depth_; ++channel) {
-    for (const std::int64_t z : axes_[1].places) {
-      for (const std::int64_t y : axes_[2].places) {
-        for (const std::int64_t x : axes_[3].places) {
-          offsets_.push_back(
-              static_cast<std::int32_t>(channel * plane_stride_ + z * strides_[1] + y * strides_[2] + x));
+    for (const Place z : axes_[1].taps) {
+      for (const Place y : axes_[2].taps) {
+        for (const Place x : axes_[3].taps) {
+          const std::int64_t place = axes_[1].offset(z) + axes_[2].offset(y) + axes_[3].offset(x);
+          offsets_.push_back(static_cast<std::int32_t>(channel * plane_stride_ + place));
         }
       }
     }
@@ -77,6 +72,22 @@ void Windows::choose_box(std::int64_t most_cells) {
   }
 }
 
+/// Returns the size of a plane. It has a block for each combination of bands, so a band's lines follow one another, and
+/// a vector that runs on past one finds the next.
+std::int64_t Windows::lay_out_plane() {
+  std::int64_t size = 1;
+  for (int axis = kLastAxis; axis >= 0; --axis) {
+    axes_[axis] = lay_out(axis);
+    axes_[axis].cell_stride = size;
+    size *= box_[axis] + axes_[axis].halo;
+  }
+  for (Axis& axis : axes_) {
+    axis.band_stride = size;
+    size *= std::max<std::int64_t>(std::ssize(axis.bands), 1);
+  }
+  return size;
+}
+
 Windows::Axis Windows::lay_out(int axis) const {
   const std::vector<std::int64_t>& shifts = pass_.shifts[axis];
   const std::int64_t step = pass_.steps[axis];
@@ -85,20 +96,19 @@ Windows::Axis Windows::lay_out(int axis) const {
   std::ranges::sort(order, {},
                     [&](std::size_t tap) { return std::pair((shifts[tap] % step + step) % step, shifts[tap]); });
 
-  Axis layout{{}, std::vector<std::int64_t>(shifts.size())};
+  Axis layout{{}, std::vector<Place>(shifts.size())};
   for (const std::size_t tap : order) {
     const auto joins = [&](const Band& band) {
       const std::int64_t distance = shifts[tap] - band.shift;
       return distance % step == 0 && distance / step <= band.halo + box_[axis];
     };
-    if (layout.bands.empty() || !joins(layout.bands.back())) layout.bands.push_back({shifts[tap], layout.length, 0});
+    if (layout.bands.empty() || !joins(layout.bands.back()))
+      layout.bands.push_back({shifts[tap], std::ssize(layout.bands), 0});
     Band& band = layout.bands.back();
     band.halo = (shifts[tap] - band.shift) / step;
-    layout.places[tap] = band.place + band.halo;
-    layout.length = layout.places[tap] + box_[axis];
+    layout.taps[tap] = {band.index, band.halo};
+    layout.halo = std::max(layout.halo, band.halo);
   }
-  // An axis without taps still gives each result a place.
-  layout.length = std::max(layout.length, box_[axis]);
   return layout;
 }
 
@@ -135,7 +145,7 @@ void Windows::list_sources(const Corners& corners, int axis, std::int64_t offset
     box.padded |= inside.size() < corners[axis].size() + band.halo;
     for (std::int64_t i = inside.begin; i < inside.end; ++i) {
       const std::int64_t from = offset + (first + i * step) * pass_.source.strides[axis];
-      const std::int64_t to = place + (band.place + i) * strides_[axis];
+      const std::int64_t to = place + axes_[axis].offset({band.index, i});
       if (axis == kLastAxis) {
         box.sources.push_back({from, static_cast<int>(to), static_cast<int>(inside.size())});
         break;
@@ -150,7 +160,7 @@ void Windows::list_results(const Corners& corners, int axis, std::int64_t offset
   offset += range.begin * pass_.result.strides[axis];
   if (axis < kLastAxis) {
     for (std::int64_t i = 0; i < range.size(); ++i) {
-      list_results(corners, axis + 1, offset + i * pass_.result.strides[axis], place + i * strides_[axis], box);
+      list_results(corners, axis + 1, offset + i * pass_.result.strides[axis], place + axes_[axis].offset({0, i}), box);
     }
     return;
   }

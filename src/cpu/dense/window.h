@@ -52,20 +52,28 @@ class Windows {
   /// Source cells a step apart on one axis, which some of its taps share.
   struct Band {
     std::int64_t shift;  ///< The shift of the band's first cell.
-    std::int64_t place;
+    std::int64_t index;
     std::int64_t halo;  ///< How many more cells it has than the box.
+  };
+
+  struct Place {
+    std::int64_t band, cell;
   };
 
   /// One axis of a plane.
   struct Axis {
     std::vector<Band> bands;
-    std::vector<std::int64_t> places;  ///< Where each tap begins.
-    std::int64_t length = 0;
+    std::vector<Place> taps;  ///< Where each one begins.
+    std::int64_t halo = 0;    ///< The largest of the bands'.
+    std::int64_t band_stride = 0, cell_stride = 0;
+
+    [[nodiscard]] std::int64_t offset(Place place) const { return place.band * band_stride + place.cell * cell_stride; }
   };
 
   using Corners = std::array<Range, kPassAxes>;
 
   void choose_box(std::int64_t most_cells);
+  std::int64_t lay_out_plane();
   [[nodiscard]] Axis lay_out(int axis) const;
   void list_sources(const Corners& corners, int axis, std::int64_t offset, std::int64_t place, Box& box) const;
   void list_results(const Corners& corners, int axis, std::int64_t offset, std::int64_t place, Box& box) const;
@@ -74,7 +82,6 @@ class Windows {
   int lanes_;
   PassAxes box_;
   std::array<Axis, kPassAxes> axes_;
-  PassAxes strides_{};  ///< The strides of a plane.
   std::int64_t plane_stride_, result_stride_;
   std::int64_t bundle_, depth_, rows_;
   std::vector<std::int32_t> offsets_;  ///< The offset of each staged channel and tap.
