@@ -79,13 +79,23 @@ std::int64_t Windows::lay_out_plane() {
   for (int axis = kLastAxis; axis >= 0; --axis) {
     axes_[axis] = lay_out(axis);
     axes_[axis].cell_stride = size;
-    size *= box_[axis] + axes_[axis].halo;
+    size *= box_[axis] + axes_[axis].halo - (axis == kLastAxis ? shared_padding() : 0);
   }
   for (Axis& axis : axes_) {
     axis.band_stride = size;
     size *= std::max<std::int64_t>(std::ssize(axis.bands), 1);
   }
-  return size;
+  return size + shared_padding();
+}
+
+/// Where a box has whole lines, the padding after one can also be the padding before the next.
+std::int64_t Windows::shared_padding() const {
+  const Axis& axis = axes_[kLastAxis];
+  if (box_[kLastAxis] < pass_.result.extents[kLastAxis] || pass_.steps[kLastAxis] > 1 || axis.bands.size() != 1)
+    return 0;
+  const std::int64_t before = -axis.bands[0].shift;
+  const std::int64_t after = box_[kLastAxis] + axis.halo - before - pass_.source.extents[kLastAxis];
+  return std::clamp<std::int64_t>(std::min(before, after), 0, axis.halo);
 }
 
 Windows::Axis Windows::lay_out(int axis) const {

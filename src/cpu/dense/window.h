@@ -74,6 +74,7 @@ class Windows {
 
   void choose_box(std::int64_t most_cells);
   std::int64_t lay_out_plane();
+  [[nodiscard]] std::int64_t shared_padding() const;
   [[nodiscard]] Axis lay_out(int axis) const;
   void list_sources(const Corners& corners, int axis, std::int64_t offset, std::int64_t place, Box& box) const;
   void list_results(const Corners& corners, int axis, std::int64_t offset, std::int64_t place, Box& box) const;
