@@ -2,6 +2,7 @@
 //
 // A task owns one box of cells and some result channels. It stages the box's window, a few source channels at a time,
 // and slides the weights over it. No two tasks share a sum, so the thread count cannot change a bit.
+// Most channels-last forward passes need no stage, and go to `direct_conv`.
 
 #include <algorithm>
 #include <optional>
