@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import re
 import shlex
 import shutil
@@ -10,9 +11,14 @@ from collections.abc import Mapping
 
 Settings = Mapping[str, str | list[str]]
 
-# NVIDIA's packages of CUDA 12 have no nvcc. Every driver for CUDA 13 runs what 13.0 compiles, its PTX included.
-REQUIREMENT = "cuda-toolkit[nvcc,cccl]==13.0.*"
-_LEAST_DRIVER = 13_000
+_LEAST_DRIVER = 13_000  # NVIDIA's packages of CUDA 12 have no nvcc.
+
+
+def _toolkit() -> str:
+    """Every driver for CUDA 13 runs what 13.0 compiles, its PTX included. But before 13.2, `rsqrt` clashes with that of
+    glibc 2.42."""
+    glibc = tuple(map(int, re.findall(r"\d+", platform.libc_ver()[1])))
+    return f"cuda-toolkit[nvcc,cccl]=={'13.2' if glibc >= (2, 42) else '13.0'}.*"
 
 
 def requirements(settings: Settings | None = None) -> list[str]:
@@ -23,9 +29,9 @@ def requirements(settings: Settings | None = None) -> list[str]:
         return []
     driver = driver_version()
     if driver is None:  # Then the build is for another machine, if it is for a GPU at all.
-        return [] if wanted == "AUTO" else [REQUIREMENT]
+        return [] if wanted == "AUTO" else [_toolkit()]
     if driver >= _LEAST_DRIVER:
-        return [REQUIREMENT]
+        return [_toolkit()]
     fault = (
         f"There is no nvcc on the PATH, and this driver runs only up to CUDA {driver // 1000}.{driver % 1000 // 10}, "
         "for which NVIDIA's Python packages have none. Install a CUDA 12 toolkit, or a driver from 580 on."

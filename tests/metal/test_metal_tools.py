@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
 import tapconv
 from benchmarks import geometry, workloads
@@ -50,6 +51,18 @@ def test_run(timed, capsys, tmp_path):
     half = len(timed) // 2
     assert (set().union(*timed[:half]), set().union(*timed[half:])) == ({"metal"}, {"pytorch"})
     assert tapconv.conv_backend(DEVICE) == "native"
+
+
+def test_run_says_what_fell_back(first_use, timed, capsys, tmp_path, monkeypatch):
+    def refuse(source):
+        raise SyntaxError("no such type")
+
+    monkeypatch.setattr(torch.mps, "compile_shader", refuse)
+    tapconv.set_conv_backend("auto")
+    np.save(scan := tmp_path / "scan.npy", np.random.default_rng(0).normal(size=(30, 3)))
+    with pytest.warns(UserWarning, match="falls back"):
+        assert main(["run", str(scan), "--device", DEVICE, "--voxel-size", "1"]) == 0
+    assert "Those times are of the Metal kernels, but of the fallback for maps, " in capsys.readouterr().out
 
 
 @pytest.mark.long

@@ -8,6 +8,7 @@ import torch
 
 import tapconv
 from tapconv import SparseTensor
+from tapconv._backends.metal import guard
 from tapconv._grid import Geometry
 from tapconv._ops import maps
 from tapconv._testing import measure, reference
@@ -66,7 +67,8 @@ def run(
         calls = _record_calls(network, x)
         _time_network(network, x, calls)
         if measure.uses_metal(device):  # Nobody has measured which of the two is the faster.
-            print("\nThose times are of the Metal kernels. These are of the pytorch back end:")
+            exceptions = f", but of the fallback for {', '.join(guard.refusals())}" * bool(guard.refusals())
+            print(f"\nThose times are of the Metal kernels{exceptions}. These are of the pytorch back end:")
             with measure.falling_back():
                 _time_network(network, x, calls)
         bottom = len(calls) // 2  # One layer of each kind meets there, and the reference is quickest.

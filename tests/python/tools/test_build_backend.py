@@ -6,9 +6,10 @@ import sys
 import pytest
 
 import nvidia_compiler
-from nvidia_compiler import REQUIREMENT, requirements
+from nvidia_compiler import requirements
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CUDA is built only on Linux")
+REQUIREMENT = nvidia_compiler._toolkit()
 
 
 @pytest.fixture
@@ -43,6 +44,13 @@ def test_the_driver_and_the_option_decide(driver, option, takes, machine, monkey
     assert requirements({"cmake.args": ["-GNinja", f"-DTAPCONV_CUDA:STRING={option}"]}) == expected
     monkeypatch.setenv("CMAKE_ARGS", f"-DTAPCONV_CUDA_ARCHITECTURES=80 -DTAPCONV_CUDA={option.lower()}")
     assert requirements() == expected
+
+
+@pytest.mark.parametrize(("glibc", "toolkit"), [("2.9", "13.0"), ("2.41", "13.0"), ("2.42", "13.2"), ("3.0", "13.2")])
+def test_a_new_glibc_takes_a_later_toolkit(glibc, toolkit, machine, monkeypatch):
+    machine(13_000)
+    monkeypatch.setattr("platform.libc_ver", lambda: ("glibc", glibc))
+    assert requirements() == [f"cuda-toolkit[nvcc,cccl]=={toolkit}.*"]
 
 
 def test_an_old_driver_is_named(machine, capsys):

@@ -47,6 +47,11 @@ def admits(subject: str, device: torch.device, dtype: torch.dtype | None = None)
     return False
 
 
+def refusals() -> list[str]:
+    """The work that has failed its trial so far."""
+    return [name for name, fault in _faults.items() if fault is not None]
+
+
 def _fault_of(trial: Callable[[torch.device], None], device: torch.device) -> str | None:
     try:
         with out_of_sight(), launch.poisoning():
