@@ -47,9 +47,10 @@ def measure(name: str, clones: Path, voxels: Path | None) -> Iterator[list[str]]
         replay = Replay(tapconv.load(path, coords.device), (features, coords))
 
     by_angle = torch.atan2(*(coords[:, 2:] - coords[:, 2:].float().mean(0)).T).argsort()
-    frames = {"whole": slice(None), "sector": by_angle[: len(coords) // 5].sort().values, "thinned": slice(0, None, 5)}
+    every = torch.arange(len(coords), device=coords.device)
+    frames = {"whole": every, "sector": by_angle[: len(coords) // 5].sort().values, "thinned": every[::5]}
     for frame, rows in frames.items():
-        inputs = features[rows].contiguous(), coords[rows].contiguous()
+        inputs = features[rows], coords[rows]
         replay.set_inputs(inputs)
         ms = wall_ms(replay.launch, coords.device)
         (output,) = replay.outputs()

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from tapconv import _core
 from tapconv._arguments import positive_int, require_tensor
-from tapconv._holder import FeatureHolder
 from tapconv._network import file
 from tapconv._network.capacities import choose_capacities
 from tapconv._tensor import SparseTensor
@@ -50,7 +49,11 @@ def export(
         raise TypeError(f"model must be a torch.nn.Module written in Python or a function, not {type(model).__name__}")
     if isinstance(model, torch.nn.Module):
         require_eval(model)
-    if isinstance(example, (tuple, list)) and len(example) == 1 and isinstance(example[0], FeatureHolder):
+    if (
+        isinstance(example, (tuple, list))
+        and len(example) == 1
+        and isinstance(example[0], (SparseTensor, IndexedTensor))
+    ):
         example = example[0]
     if isinstance(example, (SparseTensor, IndexedTensor)):
         model, example = _on_arrays(model, example)
