@@ -102,7 +102,7 @@ void plan_workspace(Program& program, std::int64_t max_bytes) {
             " bytes or more, but max_bytes is ", max_bytes);
   }
   const MemoryPlan plan = plan_memory(arrays);
-  const std::size_t report_bytes = round_up(Report::words(program.levels) * sizeof(std::int32_t), kAlignment);
+  const auto report_bytes = round_up<std::size_t>(Report::words(program.levels) * sizeof(std::int32_t), kAlignment);
   program.array_bytes = report_bytes + plan.bytes;
   require(std::cmp_less_equal(program.array_bytes, max_bytes), "the workspace needs ", program.array_bytes,
           " bytes, but max_bytes is ", max_bytes);
