@@ -165,9 +165,7 @@ class DenseProduct {
   void run() { start(false), reduction_.finish(); }
 
  private:
-  static DenseProblem problem_of(const DenseCall& call, const detail::ProductShape& shape,
-                                 const DenseProblem& operands) {
-    DenseProblem problem = operands;
+  static DenseProblem problem_of(const DenseCall& call, const detail::ProductShape& shape, DenseProblem problem) {
     problem.taps = call.shape.taps();
     problem.groups = shape.groups;
     problem.width = static_cast<int>(shape.width);
