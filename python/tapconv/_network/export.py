@@ -29,8 +29,8 @@ def export(
     """Writes a model's inference to a file, for `load` and for `tapconv::Network` in C++.
 
     The model is called on the example and on a second scan that is made from it. Batch norms are folded into the
-    weights. What a network cannot do raises `ValueError`, which names the operation and the model's line, and leaves
-    any file at `path` as it was.
+    weights, unless float16 would lose digits by it. What a network cannot do raises `ValueError`, which names the
+    operation and the model's line, and leaves any file at `path` as it was.
 
     Args:
         model: A module in eval mode, or a function that calls one. It may be native or on the adapters, and may return
