@@ -11,10 +11,11 @@ endif()
 
 # NOMINSIZE: small layers are bound by the time spent here.
 nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${stable_abi}
-  context.cpp module.cpp pytorch.cpp tensor.cpp
-  conv.cpp curves.cpp dense.cpp dense_conv.cpp lookup.cpp network.cpp norm.cpp reduce.cpp runtime.cpp
+  context.cpp module.cpp pytorch.cpp tensor.cpp weight_copies.cpp
+  blocks.cpp conv.cpp curves.cpp dense.cpp dense_conv.cpp lookup.cpp network.cpp norm.cpp reduce.cpp runtime.cpp
   sites.cpp tiled_matmul.cpp voxelize.cpp)
 target_precompile_headers(_core PRIVATE module.h)
+target_include_directories(_core PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(_core PRIVATE tapconv::tapconv ${CMAKE_DL_LIBS})
 target_compile_definitions(_core PRIVATE TAPCONV_VERSION="${PROJECT_VERSION}")
 set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${CMAKE_CURRENT_BINARY_DIR}")

@@ -24,10 +24,15 @@ auto run_unlocked(const Context& context, Operation operation, const Arguments&.
 /// Runs an operation that never waits for a GPU. On a GPU it keeps the GIL, since queueing the work can take less time
 /// than getting the GIL back.
 template <class Operation, class... Arguments>
-auto run(Device device, Operation operation, const Arguments&... arguments) {
-  const Context context = current_context(device);
+auto run_in(const Context& context, Device device, Operation operation, const Arguments&... arguments) {
   if (device.kind == Device::Kind::kCuda) return operation(context, arguments...);
   return run_unlocked(context, operation, arguments...);
+}
+
+/// The same, in the current context.
+template <class Operation, class... Arguments>
+auto run(Device device, Operation operation, const Arguments&... arguments) {
+  return run_in(current_context(device), device, operation, arguments...);
 }
 
 /// Runs an operation that allocates its results, which `to_tensor` can then hand out.

@@ -4,6 +4,7 @@
 
 #include "epilogue.h"
 #include "module.h"
+#include "weight_copies.h"
 
 namespace tapconv::python {
 namespace {
@@ -38,16 +39,14 @@ void convert(std::optional<Tensor>& sum, const std::optional<View>& view, const 
 }
 
 Tensor forward(const Map& map, const Tensor& input, const Tensor& weight, const Tensor& bias, const Tensor& residual,
-               const EpilogueFields& fields, const OptionsFields& options, const Tensor& norm) {
+               const EpilogueFields& fields, const OptionsFields& options) {
   const Operand features = to_operand(input, "input");
   const Operand taps = to_parameter(weight, "weight", features.view.dtype);
   const std::optional<Operand> offsets = to_optional_parameter(bias, "bias", features.view.dtype);
   const std::optional<Operand> addend = to_optional_operand(residual, "residual");
   Tensor output = new_empty(features, {map.output_rows(), taps.view.shape[0]});
-  Epilogue epilogue = to_epilogue(view_of(addend), fields);
-  epilogue.norm = to_optional_view(norm, "norm");
   run(map.device(), conv, map, features.view, taps.view, view_of(offsets), to_view(output, "output"),
-      to_options(options), epilogue);
+      to_options(options), to_epilogue(view_of(addend), fields));
   return output;
 }
 
@@ -83,6 +82,16 @@ Gradients backward(const Map& map, const Tensor& input, const Tensor& weight, co
   return results;
 }
 
+Tensor rearranged(const Tensor& weight, const Extents& view, const Extents& strides, const Extents& shape,
+                  const TorchDType& dtype) {
+  const Operand from = to_operand(weight, "weight");
+  const Operand to = new_operand(from, Shape(shape), to_dtype(dtype, "input"));
+  WeightCopies copies;
+  copies.gather(from, Shape(view), Shape(strides), to);
+  copies.run(from.view.device);
+  return Tensor(to.tensor);
+}
+
 }  // namespace
 
 void bind_conv(nb::module_& module) {
@@ -102,11 +111,13 @@ void bind_conv(nb::module_& module) {
       "in_channels"_a, "weight"_a, "groups"_a);
 
   module.def("conv", forward, "map"_a, "input"_a, "weight"_a, "bias"_a.none(), "residual"_a.none(), "epilogue"_a,
-             "options"_a, "norm"_a.none() = nb::none(),
-             "Takes operands with any strides, casts the weight and the bias, and allocates the result.");
+             "options"_a, "Takes operands with any strides, casts the weight and the bias, and allocates the result.");
   module.def("conv_grads", backward, "map"_a, "input"_a.none(), "weight"_a.none(), "output_grad"_a,
              "weight_spec"_a.none(), "bias_dtype"_a.none(), "options"_a,
              "Takes operands as `conv` does, and returns the gradients of the input, the weight and the bias.");
+
+  module.def("rearranged", rearranged, "weight"_a, "view"_a, "strides"_a, "shape"_a, "dtype"_a,
+             "A tensor of this `shape` and `dtype` that holds `weight.contiguous().as_strided(view, strides)`.");
 
   module.def(
       "conv_bias_grad",

@@ -14,6 +14,7 @@ NB_MODULE(_core, module) {
   bind_dense_conv(module);
   bind_tiled_matmul(module);
   bind_norm(module);
+  bind_blocks(module);
   bind_reduce(module);
   bind_lookup(module);
   bind_dense(module);

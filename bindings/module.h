@@ -30,6 +30,7 @@ void bind_conv(nb::module_& module);
 void bind_dense_conv(nb::module_& module);
 void bind_tiled_matmul(nb::module_& module);
 void bind_norm(nb::module_& module);
+void bind_blocks(nb::module_& module);
 void bind_reduce(nb::module_& module);
 void bind_lookup(nb::module_& module);
 void bind_dense(nb::module_& module);

@@ -51,7 +51,7 @@ struct Operands {
 };
 
 Results batch_forward(const Tensor& input, const Tensor& weight, const Tensor& bias, const Tensor& residual,
-                      const BatchNormFields& fields, const EpilogueFields& epilogue, bool saves, bool in_place) {
+                      const BatchNormFields& fields, const EpilogueFields& epilogue, bool saves) {
   const Operands operands(input, weight, bias, residual);
   const View& features = operands.input.view;
   const auto& [mean, variance, batches, training, momentum, eps] = fields;
@@ -60,9 +60,8 @@ Results batch_forward(const Tensor& input, const Tensor& weight, const Tensor& b
     norm.running = {to_view(*mean, "running_mean"), to_view(*variance, "running_var"),
                     training ? view_of(batches, "num_batches_tracked") : std::nullopt, momentum};
   }
-  Results results{in_place ? Tensor(operands.input.tensor) : new_empty(operands.input, features.shape),
-                  operands.new_statistics(saves, 1)};
-  run(features.device, batch_norm, features, in_place ? features : to_view(results.first, "output"), norm,
+  Results results{new_empty(operands.input, features.shape), operands.new_statistics(saves, 1)};
+  run(features.device, batch_norm, features, to_view(results.first, "output"), norm,
       to_epilogue(view_of(operands.residual), epilogue), view_of(results.second, "statistics"));
   return results;
 }
@@ -78,34 +77,6 @@ Gradients batch_backward(const Tensor& input, const Tensor& weight, const Tensor
   run(grad.view.device, batch_norm_grads, operands.input.view, saved.view, grad.view,
       operands.new_grads(wanted, results), BatchNorm{operands.affine(0), {}, training},
       to_epilogue(view_of(operands.residual), epilogue), view_of(activated));
-  return results;
-}
-
-/// The running mean and variance, the weight, the bias, the bias of the layer before, and eps.
-using FoldFields =
-    std::tuple<Tensor, Tensor, std::optional<Tensor>, std::optional<Tensor>, std::optional<Tensor>, double>;
-
-std::vector<Tensor> fold(const std::vector<FoldFields>& fields) {
-  if (fields.empty()) return {};
-  std::vector<Operand> held;
-  held.reserve(5 * fields.size());
-  const auto hold = [&](const Tensor& tensor, const char* name) {
-    return held.emplace_back(to_operand(tensor, name)).view;
-  };
-  const auto hold_any = [&](const std::optional<Tensor>& tensor, const char* name) {
-    return tensor && !tensor->is_none() ? std::optional(hold(*tensor, name)) : std::nullopt;
-  };
-  std::vector<NormToFold> norms;
-  std::vector<Tensor> results;
-  for (const auto& [mean, variance, weight, bias, input_bias, eps] : fields) {
-    const RunningStatistics running{hold(mean, "running_mean"), hold(variance, "running_var")};
-    const DType dtype = running.mean.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
-    results.push_back(new_empty(held.back(), {running.mean.shape.volume(), 2}, dtype));
-    norms.push_back({{{hold_any(weight, "weight"), hold_any(bias, "bias"), eps}, running},
-                     hold_any(input_bias, "input_bias"),
-                     to_view(results.back(), "result")});
-  }
-  run(norms.front().result.device, fold_batch_norms, norms);
   return results;
 }
 
@@ -135,11 +106,10 @@ Gradients layer_backward(const Tensor& input, const Tensor& weight, const Tensor
 
 void bind_norm(nb::module_& module) {
   module.def("batch_norm", batch_forward, "input"_a, "weight"_a.none(), "bias"_a.none(), "residual"_a.none(), "norm"_a,
-             "epilogue"_a, "saves"_a, "in_place"_a, "Returns the output and, if it `saves` them, the statistics.");
+             "epilogue"_a, "saves"_a, "Returns the output and, if it `saves` them, the statistics.");
   module.def("batch_norm_grads", batch_backward, "input"_a, "weight"_a.none(), "bias"_a.none(), "residual"_a.none(),
              "output"_a.none(), "statistics"_a, "output_grad"_a, "training"_a, "epilogue"_a, "wanted"_a,
              "Returns the `wanted` gradients among those of the input, the weight, the bias and the residual.");
-  module.def("fold_batch_norms", fold, "norms"_a, "Returns a `norm` for `conv` from each.");
   module.def("layer_norm", layer_forward, "input"_a, "weight"_a.none(), "bias"_a.none(), "eps"_a, "epilogue"_a,
              "dtype"_a, "saves"_a, "Returns what `batch_norm` does.");
   module.def("layer_norm_grads", layer_backward, "input"_a, "weight"_a.none(), "bias"_a.none(), "statistics"_a,

@@ -23,9 +23,17 @@ bool have_referents(const nb::list& containers, const nb::list& referents) {
     if (at.next == at.size) return 1;
     return static_cast<int>(PyList_GetItem(at.expected, at.next++) != referent);
   };
-  for (const nb::handle container : containers) {
-    const auto traverse = reinterpret_cast<traverseproc>(PyType_GetSlot(Py_TYPE(container.ptr()), Py_tp_traverse));
-    if (traverse == nullptr || traverse(container.ptr(), differs, &walk) != 0) return false;
+  // The containers are thousands, and have left the cache since the last call.
+  constexpr Py_ssize_t kAhead = 8;
+  const auto count = static_cast<Py_ssize_t>(containers.size());
+  for (Py_ssize_t index = 0; index < count; ++index) {
+    if (index + kAhead < count) {
+      const auto* later = reinterpret_cast<const char*>(PyList_GetItem(containers.ptr(), index + kAhead));
+      __builtin_prefetch(later), __builtin_prefetch(later + 64);
+    }
+    PyObject* container = PyList_GetItem(containers.ptr(), index);
+    const auto traverse = reinterpret_cast<traverseproc>(PyType_GetSlot(Py_TYPE(container), Py_tp_traverse));
+    if (traverse == nullptr || traverse(container, differs, &walk) != 0) return false;
   }
   return walk.next == walk.size;
 }

@@ -2,6 +2,9 @@
 
 #include <cstring>
 
+#include "core/generic/arrays.h"
+#include "core/ops/padded_sites.h"
+#include "identity_map.h"
 #include "module.h"
 
 namespace tapconv::python {
@@ -12,6 +15,37 @@ using GeometryFields = std::tuple<Extents, Extents, Extents, Extents, bool>;
 Geometry to_geometry(const GeometryFields& fields) {
   const auto& [kernel, stride, padding, dilation, transposed] = fields;
   return {Shape(kernel), Shape(stride), Shape(padding), Shape(dilation), transposed};
+}
+
+/// What a GPU has built for the first map of some sites.
+struct SiteIndex {
+  std::shared_ptr<const void> data;
+  Shape grid;
+  void* stream;
+};
+
+/// With the index, if it serves them on this stream.
+detail::PaddedSites indexed(const Sites& sites, SiteIndex* index, const Context& context) {
+  const bool serves = index != nullptr && index->grid == sites.grid && index->stream == context.stream;
+  return {sites, nullptr, serves ? &index->data : nullptr};
+}
+
+std::tuple<Tensor, std::int64_t, SiteIndex> own_sites(const Tensor& coords, const Extents& grid, BatchSize batch_size) {
+  const Operand given = to_operand(coords, "coords");
+  const Operand own = new_operand(given, given.view.shape, DType::kInt32);
+  const Context context = current_context(given.view.device);
+  SiteIndex index{{}, Shape(grid), context.stream};
+  const std::int64_t samples = run_unlocked(context, detail::own_sites, Sites{given.view, index.grid}, batch_size,
+                                            indexed({own.view, index.grid}, &index, context));
+  return {Tensor(own.tensor), samples, std::move(index)};
+}
+
+Tensor copy_coords(const Tensor& coords) {
+  const Operand from = to_operand(coords, "coords", DType::kInt32);
+  const Operand to = new_operand(from, from.view.shape);
+  const detail::CopyStrided copy{from.view.data, to.view.data, sizeof(int), 1, {from.view.shape.volume()}, {1}, {1}};
+  run(from.view.device, detail::run<detail::CopyStrided>, from.view.device, copy);
+  return Tensor(to.tensor);
 }
 
 }  // namespace
@@ -35,6 +69,11 @@ void bind_sites(nb::module_& module) {
         return run_unlocked(current_context(sites.coords.device), check_sites, sites, batch_size);
       },
       "coords"_a, "grid"_a, "batch_size"_a.none());
+
+  nb::class_<SiteIndex>(module, "SiteIndex", nb::is_final()).doc() = "It serves one map.";
+  module.def("own_sites", own_sites, "coords"_a, "grid"_a, "batch_size"_a.none(),
+             "`check_sites` on a GPU. Returns an int32 copy, the number of samples, and an index for the first map.");
+  module.def("copy_coords", copy_coords, "coords"_a, "On a GPU it takes half the host's time of `clone`.");
 
   module.def(
       "same_bytes",
@@ -69,23 +108,32 @@ void bind_sites(nb::module_& module) {
 
   module.def(
       "submanifold_map",
-      [](const Tensor& coords, const Extents& grid, const Extents& kernel, const Extents& dilation, bool channelwise) {
+      [](const Tensor& coords, const Extents& grid, const Extents& kernel, const Extents& dilation, bool channelwise,
+         SiteIndex* index) {
         const Sites sites = to_sites(coords, grid);
-        return run(sites.coords.device, submanifold_map, sites, Shape(kernel), Shape(dilation),
-                   MapOptions{.channelwise = channelwise});
+        const Context context = current_context(sites.coords.device);
+        return run_in(context, sites.coords.device, detail::padded_submanifold_map, indexed(sites, index, context),
+                      Shape(kernel), Shape(dilation), MapOptions{.channelwise = channelwise});
       },
-      "coords"_a, "grid"_a, "kernel"_a, "dilation"_a, "channelwise"_a);
+      "coords"_a, "grid"_a, "kernel"_a, "dilation"_a, "channelwise"_a, "index"_a.none() = nb::none());
+
+  module.def(
+      "identity_map", [](const Tensor& features) { return identity_map(to_operand(features, "input")); }, "features"_a,
+      "The map of one tap, through which each row reads itself.");
 
   module.def(
       "conv_map",
       [](const Tensor& input_coords, const Extents& input_grid, const Tensor& output_coords, const Extents& output_grid,
-         const GeometryFields& geometry, bool reversible, bool channelwise, std::int64_t pair_products) {
+         const GeometryFields& geometry, bool reversible, bool channelwise, std::int64_t pair_products,
+         SiteIndex* index) {
         const Sites input = to_sites(input_coords, input_grid);
-        return run(input.coords.device, conv_map, input, to_sites(output_coords, output_grid), to_geometry(geometry),
-                   MapOptions{reversible, channelwise, pair_products});
+        const Context context = current_context(input.coords.device);
+        return run_in(context, input.coords.device, detail::padded_conv_map, indexed(input, index, context),
+                      detail::PaddedSites{to_sites(output_coords, output_grid)}, to_geometry(geometry),
+                      MapOptions{reversible, channelwise, pair_products});
       },
       "input_coords"_a, "input_grid"_a, "output_coords"_a, "output_grid"_a, "geometry"_a, "reversible"_a,
-      "channelwise"_a, "pair_products"_a = 0);
+      "channelwise"_a, "pair_products"_a = 0, "index"_a.none() = nb::none());
 
   module.def(
       "count_pairs", [](const Map& map) { return run_unlocked(current_context(map.device()), count_pairs, map); },

@@ -201,9 +201,10 @@ Operand to_operand(nb::handle tensor, const char* name, std::optional<DType> dty
 Tensor new_empty(const Operand& like, const Shape& shape, std::optional<DType> dtype) {
   const nb::handle type = to_torch(dtype.value_or(like.view.dtype));
   const PyTorch& torch = pytorch();
-  const bool quick = like.tensor.type().is(torch.tensor_type) && can_allocate_quickly(like.view.device);
+  if (!like.allocates_quickly)
+    like.allocates_quickly = like.tensor.type().is(torch.tensor_type) && can_allocate_quickly(like.view.device);
   // Separate extents are parsed faster than a tuple of them.
-  if (!quick) return Tensor(like.tensor.attr(torch.new_empty)(*to_tuple(shape), "dtype"_a = type));
+  if (!*like.allocates_quickly) return Tensor(like.tensor.attr(torch.new_empty)(*to_tuple(shape), "dtype"_a = type));
   std::array<std::int64_t, Shape::kMaxRank> strides{};
   std::int64_t stride = 1;
   for (int axis = shape.rank() - 1; axis >= 0; --axis) {
@@ -211,6 +212,12 @@ Tensor new_empty(const Operand& like, const Shape& shape, std::optional<DType> d
     stride *= std::max<std::int64_t>(shape[axis], 1);
   }
   return Tensor(torch.empty_on_gpu(to_tuple(shape), to_tuple(std::span(strides).first(shape.rank())), type));
+}
+
+Operand new_operand(const Operand& like, const Shape& shape, std::optional<DType> dtype) {
+  Tensor tensor = new_empty(like, shape, dtype);
+  const View view = to_view(tensor, "result");
+  return {std::move(tensor), view, like.allocates_quickly};
 }
 
 nb::handle to_torch(DType dtype) {

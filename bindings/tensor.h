@@ -49,6 +49,8 @@ std::optional<View> to_optional_view(nb::handle tensor, const char* name);
 struct Operand {
   nb::object tensor;
   View view;
+  /// What `new_empty` has found out about its device, which holds for the rest of a call.
+  mutable std::optional<bool> allocates_quickly{};
 };
 
 /// Views a tensor if it is contiguous and of any given `dtype`, and otherwise a copy that is.
@@ -62,6 +64,13 @@ inline std::optional<View> view_of(const std::optional<Operand>& operand) {
 }
 /// `like.new_empty(shape, dtype=dtype)`.
 Tensor new_empty(const Operand& like, const Shape& shape, std::optional<DType> dtype = {});
+/// The same, with its view.
+Operand new_operand(const Operand& like, const Shape& shape, std::optional<DType> dtype = {});
+/// The array that starts at element `first` of another.
+inline View part_of(const View& whole, std::int64_t first, const Shape& shape) {
+  std::byte* data = whole.data == nullptr ? nullptr : whole.as<std::byte>() + first * size_of(whole.dtype);
+  return {data, whole.dtype, whole.device, shape};
+}
 /// The `torch.dtype`.
 nb::handle to_torch(DType dtype);
 /// The reverse, for the dtype of the tensor with this `name`.

@@ -30,10 +30,10 @@ TileGrid to_tiles(const TensorGrid& tensors, const char* name) {
 TensorGrid empty_product(const TensorGrid& a_tensors, const TileGrid& a, const TileGrid& b) {
   tiled_output_shape(a, b);  // Refuses a product beyond the limits before it runs out of memory.
   TensorGrid c(a.size());
-  const nb::object new_empty = a_tensors[0][0].attr("new_empty");
+  const Operand like{a_tensors[0][0], {nullptr, a[0][0].dtype, a[0][0].device, {}}};
   for (std::size_t row = 0; row < a.size(); ++row) {
     c[row].reserve(b[0].size());
-    for (const MatrixView& tile : b[0]) c[row].emplace_back(new_empty(a[row][0].rows, tile.columns));
+    for (const MatrixView& tile : b[0]) c[row].push_back(new_empty(like, {a[row][0].rows, tile.columns}));
   }
   return c;
 }

@@ -4,6 +4,7 @@ The C++ library, function for function: see include/tapconv/. Tensors must be co
 
 import enum
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -18,6 +19,18 @@ def check_grid(grid: Sequence[int], batch_size: int | None) -> None:
     """`check_sites` without coordinates."""
 
 def check_sites(coords: torch.Tensor, grid: Sequence[int], batch_size: int | None) -> int: ...
+
+class SiteIndex:
+    """It serves one map."""
+
+def own_sites(coords: torch.Tensor, grid: Sequence[int], batch_size: int | None) -> tuple[torch.Tensor, int, SiteIndex]:
+    """
+    `check_sites` on a GPU. Returns an int32 copy, the number of samples, and an index for the first map.
+    """
+
+def copy_coords(coords: torch.Tensor) -> torch.Tensor:
+    """On a GPU it takes half the host's time of `clone`."""
+
 def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
     """For CPU tensors. It takes a fraction of the time of `torch.equal`."""
 
@@ -37,8 +50,16 @@ class Map:
     def transposed(self) -> Map: ...
 
 def submanifold_map(
-    coords: torch.Tensor, grid: Sequence[int], kernel: Sequence[int], dilation: Sequence[int], channelwise: bool
+    coords: torch.Tensor,
+    grid: Sequence[int],
+    kernel: Sequence[int],
+    dilation: Sequence[int],
+    channelwise: bool,
+    index: SiteIndex | None = None,
 ) -> Map: ...
+def identity_map(features: torch.Tensor) -> Map:
+    """The map of one tap, through which each row reads itself."""
+
 def conv_map(
     input_coords: torch.Tensor,
     input_grid: Sequence[int],
@@ -48,6 +69,7 @@ def conv_map(
     reversible: bool,
     channelwise: bool,
     pair_products: int = 0,
+    index: SiteIndex | None = None,
 ) -> Map: ...
 def count_pairs(map: Map) -> int: ...
 
@@ -73,7 +95,6 @@ def conv(
     residual: torch.Tensor | None,
     epilogue: tuple[str, float],
     options: tuple[int, Algorithm, bool, str, int],
-    norm: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """
     Takes operands with any strides, casts the weight and the bias, and allocates the result.
@@ -90,6 +111,13 @@ def conv_grads(
 ) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]:
     """
     Takes operands as `conv` does, and returns the gradients of the input, the weight and the bias.
+    """
+
+def rearranged(
+    weight: torch.Tensor, view: Sequence[int], strides: Sequence[int], shape: Sequence[int], dtype: torch.dtype
+) -> torch.Tensor:
+    """
+    A tensor of this `shape` and `dtype` that holds `weight.contiguous().as_strided(view, strides)`.
     """
 
 def conv_bias_grad(output_grad: torch.Tensor, bias_grad: torch.Tensor) -> None: ...
@@ -161,7 +189,6 @@ def batch_norm(
     norm: tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None, bool, float | None, float],
     epilogue: tuple[str, float],
     saves: bool,
-    in_place: bool,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Returns the output and, if it `saves` them, the statistics."""
 
@@ -180,13 +207,6 @@ def batch_norm_grads(
     """
     Returns the `wanted` gradients among those of the input, the weight, the bias and the residual.
     """
-
-def fold_batch_norms(
-    norms: Sequence[
-        tuple[torch.Tensor, torch.Tensor, torch.Tensor | None, torch.Tensor | None, torch.Tensor | None, float]
-    ],
-) -> list[torch.Tensor]:
-    """Returns a `norm` for `conv` from each."""
 
 def layer_norm(
     input: torch.Tensor,
@@ -209,6 +229,31 @@ def layer_norm_grads(
     wanted: Sequence[bool],
 ) -> list[torch.Tensor | None]:
     """Returns what `batch_norm_grads` does."""
+
+class Blocks:
+    """See bindings/blocks.h."""
+
+    def __init__(
+        self,
+        inputs: int,
+        steps: Sequence[tuple[int, int | None, int, Algorithm, bool, float | None, float, tuple[str, float]]],
+    ) -> None: ...
+    def forward(
+        self,
+        maps: Sequence[Map | None],
+        operands: tuple[Any, ...],
+        buffers: list[Any],
+        options: tuple[bool, str, int],
+        saves: bool,
+    ) -> tuple[torch.Tensor, list[Any]]: ...
+    def backward(
+        self,
+        maps: Sequence[Map | None],
+        saved: list[Any],
+        output_grad: torch.Tensor,
+        wanted: Sequence[bool],
+        options: tuple[bool, str, int],
+    ) -> list[Any]: ...
 
 class Reduction(enum.Enum):
     sum = 0

@@ -32,14 +32,13 @@ def listing_of(shape: Sequence[int], kernel_size: Sequence[int], layout: str) ->
     box, to_weight = (*[kernel_size[axis] for axis in axes], inputs, outputs), (-1, *axes, -2)
     if math.prod(shape) != math.prod(box):
         raise ValueError(f"a kernel of {tuple(kernel_size)} must have {math.prod(kernel_size)} taps, not {list(shape)}")
-    strides = [math.prod(box[axis + 1 :]) for axis in range(len(box))]
-    return Listing(
-        box=box,
-        to_weight=to_weight,
-        to_box=(*[1 + axis for axis in axes], -1, 0),
-        weight_shape=(outputs, *kernel_size, inputs),
-        weight_strides=tuple(strides[axis] for axis in to_weight),
-    )
+    shape, to_box = (outputs, *kernel_size, inputs), (*[1 + axis for axis in axes], -1, 0)
+    return Listing(box, to_weight, to_box, shape, _permuted_strides(box, to_weight), _permuted_strides(shape, to_box))
+
+
+def _permuted_strides(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return tuple(strides[axis] for axis in axes)
 
 
 def as_kernel(weight: Tensor, layout: str) -> Tensor:

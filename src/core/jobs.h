@@ -19,6 +19,7 @@ struct ScanCoords {
   using Result = CoordsScan;
   const View& coords;
   const Grid& grid;
+  const SiteSet* own = nullptr;  ///< Only for a GPU: see `own_sites`.
 };
 
 /// A checked `Level`. Both grids have the same `samples`.
@@ -93,6 +94,7 @@ struct ConvBackward {
   const View& output_grad;
   const ConvGrads& grads;
   const ConvOptions& options;
+  const std::optional<View>& addend;  ///< See `conv_grads_onto`.
 };
 
 struct ConvBiasGrad {

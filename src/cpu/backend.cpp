@@ -55,7 +55,7 @@ std::vector<std::string> run_kernel_names(const Context& /*context*/, Device /*d
 }
 
 CoordsScan run_scan_coords(const Context& /*context*/, Device /*device*/, const detail::ScanCoords& job) {
-  const auto& [coords, grid] = job;
+  const auto& [coords, grid, own] = job;
   return coords.dtype == DType::kInt32 ? scan_rows<std::int32_t>(coords, grid) : scan_rows<std::int64_t>(coords, grid);
 }
 
@@ -108,7 +108,7 @@ void run_conv(const Context& context, Device /*device*/, const detail::Conv& job
 }
 
 void run_conv_grads(const Context& context, Device /*device*/, const detail::ConvBackward& job) {
-  const auto& [map, input, weight, output_grad, grads, options] = job;
+  const auto& [map, input, weight, output_grad, grads, options, addend] = job;
   const InstructionSet& simd = choose_simd(context, job, options.kernel);
   if (grads.input && weight) {
     prefer_huge_pages(grads.input->data, grads.input->bytes());
@@ -116,7 +116,7 @@ void run_conv_grads(const Context& context, Device /*device*/, const detail::Con
     if (is_depthwise(rounded, options.groups)) {
       depthwise_input_grad(context, simd, tiled(map), output_grad, rounded, *grads.input);
     } else {
-      conv_input_grad(context, simd, tiled(map), options.groups, output_grad, rounded, *grads.input);
+      conv_input_grad(context, simd, tiled(map), options.groups, output_grad, rounded, *grads.input, addend);
     }
   }
   if (grads.weight && input) {

@@ -4,7 +4,8 @@ set(sm80_sources
   conv/depthwise.cu conv/explicit.cu conv/narrow.cu conv/repeat_sums.cu gemm/dense/sm80.cu gemm/sparse/sm80.cu
   gemm/tiled/sm80.cu gemm/tiled/tiled_matmul.cu maps/build.cu maps/pairs.cu maps/patches.cu maps/reached.cu
   maps/regroup.cu maps/short_sort.cu maps/site_index.cu maps/sort.cu maps/scan_coords.cu maps/voxelize.cu
-  norm/batch_norm.cu norm/layer_norm.cu support/machine.cu support/operands.cu support/rounding.cu support/sums.cu)
+  norm/batch_norm.cu norm/layer_norm.cu support/copy_weights.cu support/machine.cu support/operands.cu
+  support/rounding.cu support/sums.cu)
 target_sources(tapconv PRIVATE
   backend.cpp conv/dense_conv.cpp conv/sparse_conv.cpp gemm/dense/sm90.cu gemm/launch.cpp gemm/split_k.cpp
   gemm/sparse/resident.cu gemm/sparse/sm90.cu gemm/tiled/sm90.cu support/driver.cpp support/runtime.cpp

@@ -14,6 +14,7 @@
 #include "cuda/maps/reached.h"
 #include "cuda/maps/voxelize.h"
 #include "cuda/norm/norm.h"
+#include "cuda/support/copy_weights.h"
 #include "cuda/support/machine.h"
 #include "cuda/support/rounding.h"
 #include "cuda/support/sums.h"
@@ -32,7 +33,7 @@ std::vector<std::string> run_kernel_names(const Context& /*context*/, Device dev
 
 detail::CoordsScan run_scan_coords(const Context& context, Device device, const detail::ScanCoords& job) {
   Queue queue(context, device);
-  return cuda::scan_coords(queue, job.coords, job.grid);
+  return cuda::scan_coords(queue, job.coords, job.grid, job.own);
 }
 
 detail::ReachedSites::Result run_reached_sites(const Context& context, Device device, const detail::ReachedSites& job) {
@@ -69,10 +70,10 @@ void run_conv(const Context& context, Device device, const detail::Conv& job) {
 }
 
 void run_conv_grads(const Context& context, Device device, const detail::ConvBackward& job) {
-  const auto& [map, input, weight, output_grad, grads, options] = job;
+  const auto& [map, input, weight, output_grad, grads, options, addend] = job;
   Queue queue(context, device, true);
   const View rounded = grads.input && weight ? rounded_to(queue, output_grad.dtype, {*weight}).weight : View{};
-  cuda::conv_grads(queue, device_map(map), input.value_or(View{}), rounded, output_grad, grads, options);
+  cuda::conv_grads(queue, device_map(map), input.value_or(View{}), rounded, output_grad, grads, options, addend);
 }
 
 void run_conv_bias_grad(const Context& context, Device device, const detail::ConvBiasGrad& job) {
@@ -121,7 +122,7 @@ detail::Backend make_backend() {
               run_submanifold_map, run_conv_map, run_transpose, run_count_pairs, run_conv_bias_grad,
               run_dense_conv_grads, run_dense_kernel, run_tiled_matmul, run_voxelize);
   backend.add(run_batch_norm, run_batch_norm_grads, run_fold_batch_norms, run_layer_norm, run_layer_norm_grads);
-  backend.add(run_reach_level, run_voxelize_level);
+  backend.add(run_reach_level, run_voxelize_level, run_copy_weights);
   add_generic_jobs(backend);
   return backend;
 }

@@ -22,12 +22,10 @@ from tapconv._graph.nodes import (
 )
 from tapconv._graph.report import Entry
 from tapconv._ops.batch_norm import BatchNorm, batch_norm
+from tapconv._ops.block_run import conv_block
 from tapconv._ops.conv import conv
-from tapconv._ops.conv_block import conv_block
 from tapconv._ops.epilogue import NO_EPILOGUE
-from tapconv._ops.folded_conv import NormToFold, fold_norms, folded_conv
 from tapconv._ops.layer_norm import layer_norm
-from tapconv._ops.reached_sites import reached_levels
 from tapconv._ops.rows import linear, repeat_rows, take_rows
 
 
@@ -88,15 +86,13 @@ class _Block:
 
 def fuse_blocks(graph: Graph) -> Iterator[Entry]:
     """Yields what it has fused, and what it has left."""
-    folds: list[tuple[Node, NormToFold]] = []
-    written = set().union(*map(written_by, graph.nodes))
     seen: set[Node] = set()
     for node in list(graph.nodes):
         if node in seen:
             continue
         values = nodes.values_in(node)
         if calls(node, conv):
-            block = _fuse_conv(node, folds, written)
+            block = _fuse_conv(node)
         elif _is_batch_norm(node):
             block = _Block(node, "batch norm")
             weight, bias, norm = _take_norm_tail(block)
@@ -115,10 +111,9 @@ def fuse_blocks(graph: Graph) -> Iterator[Entry]:
             continue
         seen.update(block.nodes)
         yield Entry(nodes.module_of(node), tuple(block.parts), block.left, values)
-    _fold_together(graph, folds)
 
 
-def _fuse_conv(node: Node, folds: list[tuple[Node, NormToFold]], written: set[int]) -> _Block:
+def _fuse_conv(node: Node) -> _Block:
     block = _Block(node, "convolution")
     input, weight, bias, residual, layer, epilogue = _args(node)
     if residual is not None or epilogue != NO_EPILOGUE:  # `fuse` has been here.
@@ -132,16 +127,7 @@ def _fuse_conv(node: Node, folds: list[tuple[Node, NormToFold]], written: set[in
 
     block.take(after, "batch norm")
     norm_weight, norm_bias, norm = _take_norm_tail(block)
-    folded = NormToFold(norm.running_mean, norm.running_var, norm_weight, norm_bias, bias, norm.eps)  # type: ignore[arg-type]
-    operands: list[Any] = [operand for operand in folded if isinstance(operand, Node)]
-    are_fixed = all(operand.op == "placeholder" for operand in operands) and not memory_of(operands) & written
-    if are_fixed and not norm.training and not block.is_recorded and layer.groups == 1:
-        block.finish(folded_conv, input, weight, None, block.residual, layer, block.epilogue)
-        folds.append((block.last, folded))
-    else:
-        block.finish(
-            conv_block, input, weight, bias, norm_weight, norm_bias, block.residual, layer, norm, block.epilogue
-        )
+    block.finish(conv_block, input, weight, bias, norm_weight, norm_bias, block.residual, layer, norm, block.epilogue)
     return block
 
 
@@ -168,21 +154,6 @@ def _take_count(norm: Node) -> Any:
         return None
     norm.graph.erase_node(count)
     return batches
-
-
-def _fold_together(graph: Graph, folds: list[tuple[Node, NormToFold]]) -> None:
-    """One launch folds all norms of a kind, on every call, so that no change to their parameters can be missed."""
-    kinds: dict[Any, list[tuple[Node, NormToFold]]] = {}
-    for node, norm in sorted(folds, key=operator.itemgetter(0)):
-        value = example(node)
-        kinds.setdefault((value.device, value.dtype is torch.float64), []).append((node, norm))
-    for kind in kinds.values():
-        # The host has time to spare before it waits for the sites.
-        with graph.inserting_before(min([kind[0][0], *graph.find_nodes(op="call_function", target=reached_levels)])):
-            folded = graph.call_function(fold_norms, ([tuple(norm) for _, norm in kind],))
-        for index, (node, _) in enumerate(kind):
-            with graph.inserting_before(node):
-                node.update_arg(2, graph.call_function(operator.getitem, (folded, index)))
 
 
 def _fuse_layer_norm(node: Node, seen: set[Node]) -> _Block:

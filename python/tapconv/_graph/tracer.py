@@ -57,6 +57,7 @@ _SETTINGS = {
     "skip_tensor_guards_with_matching_dict_tags": False,
     "use_recursive_dict_tags_for_guards": False,
     "suppress_errors": False,
+    "record_runtime_overhead": False,  # It would mark a range for the profiler on every call.
 }
 
 torch.compiler.allow_in_graph([assume_rows, follow_indices, indices_from, version_of])

@@ -15,12 +15,11 @@ from tapconv._network.tails import NO_TAIL, Affine, affine_of_norm, cast, with_t
 from tapconv._network.values import Array, Builder, Call, Columns, Unsupported, array, constant, result_of, rule
 from tapconv._ops import dense_layer, rows
 from tapconv._ops.batch_norm import BatchNorm, batch_norm
+from tapconv._ops.block_run import conv_block
 from tapconv._ops.conv import Layer, conv
-from tapconv._ops.conv_block import conv_block
 from tapconv._ops.dense import to_dense
 from tapconv._ops.dense_conv import conv_dense
 from tapconv._ops.epilogue import NO_EPILOGUE, Epilogue
-from tapconv._ops.folded_conv import fold_norms, folded_conv
 from tapconv._ops.layer_norm import layer_norm
 from tapconv._ops.reduce import Links, reduce_rows
 
@@ -51,20 +50,6 @@ def _conv(net: Builder, call: Call, input: Any, weight: Any, bias: Any, layer: L
 @rule(conv)
 def _(net: Builder, call: Call, input: Any, weight: Any, bias: Any, residual: Any, layer: Layer, epilogue: Any) -> Any:
     return with_tail(net, call.name, _conv(net, call, input, weight, bias, layer), None, residual, epilogue)
-
-
-@rule(fold_norms)
-def _(net: Builder, call: Call, norms: Sequence[Any]) -> list[Affine]:
-    affines = []
-    for mean, variance, weight, bias, conv_bias, eps in norms:
-        factor, addend = affine_of_norm(mean, variance, weight, bias, eps)
-        affines.append(Affine(factor, addend if conv_bias is None else addend + constant(conv_bias) * factor))
-    return affines
-
-
-@rule(folded_conv)
-def _(net: Builder, call: Call, input: Any, weight: Any, norm: Any, residual: Any, layer: Layer, epilogue: Any) -> Any:
-    return with_tail(net, call.name, _conv(net, call, input, weight, None, layer), norm, residual, epilogue)
 
 
 @rule(conv_block)

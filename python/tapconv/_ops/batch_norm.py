@@ -32,7 +32,7 @@ def batch_norm(
         return _composed(input, weight, bias, residual, norm, epilogue)
     if is_recorded((input, weight, bias, residual)):
         return _apply(input, weight, bias, residual, norm, epilogue)
-    return _core.batch_norm(input, weight, bias, residual, norm, epilogue, False, False)[0]
+    return _core.batch_norm(input, weight, bias, residual, norm, epilogue, False)[0]
 
 
 def _composed(input: Tensor, weight: Any, bias: Any, residual: Any, norm: BatchNorm, epilogue: Epilogue) -> Tensor:
@@ -44,26 +44,9 @@ def _composed(input: Tensor, weight: Any, bias: Any, residual: Any, norm: BatchN
     return activate(epilogue, output if residual is None else output + residual)
 
 
-def forward_to_save(
-    input: Tensor, weight: Any, bias: Any, residual: Any, norm: BatchNorm, epilogue: Epilogue
-) -> tuple[Tensor, tuple[Any, ...]]:
-    """The output, and the tensors that `backward_from` needs."""
-    output, statistics = _core.batch_norm(input, weight, bias, residual, norm, epilogue, True, False)
-    if residual is None or epilogue.activation == "none":
-        return output, (input, weight, bias, None, None, statistics)
-    if epilogue.activation == "relu":  # The next layer keeps the output anyway.
-        return output, (input, weight, bias, None, output, statistics)
-    return output, (input, weight, bias, residual, None, statistics)
-
-
-def backward_from(saved: Any, norm: BatchNorm, epilogue: Epilogue, grad: Tensor, needs: Any) -> Any:
-    """The gradients that it `needs`, among those of the input, the weight, the bias and the residual."""
+def _differentiable_grads(saved: Any, norm: BatchNorm, epilogue: Epilogue, grad: Tensor, needs: Any) -> Any:
     training, eps = norm.training, norm.eps
     input, weight, bias, residual, output, statistics = saved
-    if not needs_formula(grad):
-        return _core.batch_norm_grads(
-            input, weight, bias, residual, output, statistics, grad, training, epilogue, needs
-        )
     if output is not None:
         grad, epilogue = grad.masked_fill(output <= 0, 0), Epilogue()
 
@@ -81,15 +64,26 @@ def backward_from(saved: Any, norm: BatchNorm, epilogue: Epilogue, grad: Tensor,
 
 class _BatchNorm(Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        output, saved = forward_to_save(*arguments)
-        ctx.norm, ctx.epilogue = arguments[-2:]
-        ctx.save_for_backward(*saved)
+    def forward(
+        ctx: Any, input: Tensor, weight: Any, bias: Any, residual: Any, norm: BatchNorm, epilogue: Any
+    ) -> Tensor:
+        output, statistics = _core.batch_norm(input, weight, bias, residual, norm, epilogue, True)
+        ctx.call = norm, epilogue
+        if residual is None or epilogue.activation == "none":
+            ctx.save_for_backward(input, weight, bias, None, None, statistics)
+        elif epilogue.activation == "relu":  # The next layer keeps the output anyway.
+            ctx.save_for_backward(input, weight, bias, None, output, statistics)
+        else:
+            ctx.save_for_backward(input, weight, bias, residual, None, statistics)
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return *backward_from(ctx.saved_tensors, ctx.norm, ctx.epilogue, grad, ctx.needs_input_grad[:4]), None, None
+        (norm, epilogue), needs = ctx.call, ctx.needs_input_grad[:4]
+        if needs_formula(grad):
+            return *_differentiable_grads(ctx.saved_tensors, norm, epilogue, grad, needs), None, None
+        arguments: Any = *ctx.saved_tensors, grad, norm.training, epilogue, needs
+        return *_core.batch_norm_grads(*arguments), None, None
 
 
 _apply = quick_apply(_BatchNorm)

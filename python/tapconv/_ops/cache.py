@@ -27,7 +27,7 @@ class Copy(NamedTuple):
 
 
 class Cache:
-    __slots__ = ("__weakref__", "between", "captured", "copies", "device", "entries", "gpu", "samples")
+    __slots__ = ("__weakref__", "between", "captured", "copies", "device", "entries", "gpu", "index", "samples")
 
     def __init__(self, coords: Tensor) -> None:
         self.device = coords.device
@@ -38,6 +38,18 @@ class Cache:
         self.copies: list[Copy] = []
         self.captured = False  # Whether the coordinates were made within a CUDA graph.
         self.samples: int | None = None  # One more than the largest sample index, if a check has found it.
+        self.index: _core.SiteIndex | None = None
+
+    def keep_index(self, index: _core.SiteIndex) -> None:
+        """It is larger than the coordinates, which may never get a map. So only the latest sites have one."""
+        global _latest_indexed
+        if _latest_indexed and (earlier := _latest_indexed()):
+            earlier.index = None
+        self.index, _latest_indexed = index, weakref.ref(self)
+
+    def take_index(self) -> _core.SiteIndex | None:
+        index, self.index = self.index, None
+        return None if index is None or self.is_capturing() else index  # A CUDA graph would outlive it.
 
     def find(self, table: Table, key: Hashable) -> Any:
         if (by_stream := table.get(key)) is None:
@@ -74,6 +86,9 @@ class Cache:
                 "the coords of these sites were changed in place, through this SparseTensor or another on the same "
                 "Sites. Change coords.clone() instead, and make a new SparseTensor from it"
             )
+
+
+_latest_indexed: "weakref.ref[Cache] | None" = None
 
 
 def cache_of(coords: Tensor) -> Cache:

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from tapconv import _core
 from tapconv._backends.choice import is_capturing
 from tapconv._ops.schema import Axes
-from tapconv._ops.sites import own_sites
+from tapconv._ops.sites import copy_of, own_sites
 
 NO_VERSION = -1
 
@@ -54,6 +54,6 @@ def follow_indices(
 def indices_from(coords: Tensor) -> Tensor:
     """A copy for the client. One that was made in inference mode would not count its changes."""
     if not torch.is_inference_mode_enabled():
-        return coords.clone()
+        return copy_of(coords)
     with torch.inference_mode(False):
-        return coords.clone()
+        return copy_of(coords)

@@ -6,14 +6,14 @@ pass. Here one copy casts too, and serves both passes. Tracers and transforms ar
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from tapconv._ops.conv import Layer, conv, conv_grads
+from tapconv import _core
+from tapconv._ops.conv import Layer, conv, conv_grads, native_conv, native_conv_grads
 from tapconv._ops.conv_derivatives import GradSpecs
 from tapconv._ops.epilogue import NO_EPILOGUE
-from tapconv._ops.norms import quick_apply
+from tapconv._ops.norms import needs_formula, quick_apply
 from tapconv._ops.operation import is_recorded
 
 
@@ -25,12 +25,15 @@ class Listing(NamedTuple):
     to_box: tuple[int, ...]  # Its inverse.
     weight_shape: tuple[int, ...]
     weight_strides: tuple[int, ...]  # Those of that view, if the kernel is contiguous.
+    box_strides: tuple[int, ...]  # Those of the inverse view, if the weight is.
 
     def weight(self, kernel: Tensor) -> Tensor:
         return kernel.reshape(*self.box).permute(*self.to_weight)
 
 
 def listed_conv(input: Tensor, kernel: Tensor, bias: Tensor | None, layer: Layer, listing: Listing) -> Tensor:
+    if type(layer.map) is not _core.Map:
+        return conv(input, listing.weight(kernel), bias, None, layer, NO_EPILOGUE)
     if is_recorded((input, kernel, bias)):
         return _apply(input, kernel, bias, layer, listing)
     return _convolved(input, kernel, bias, layer, listing)[0]
@@ -38,9 +41,8 @@ def listed_conv(input: Tensor, kernel: Tensor, bias: Tensor | None, layer: Layer
 
 def _convolved(input: Tensor, kernel: Tensor, bias: Any, layer: Layer, listing: Listing) -> tuple[Tensor, Tensor]:
     """The output, and the weight that the library has read."""
-    view = kernel.contiguous().as_strided(listing.weight_shape, listing.weight_strides)
-    weight = view.to(input.dtype, copy=True, memory_format=torch.contiguous_format)
-    return conv.run((input, weight, bias, None, layer, NO_EPILOGUE)), weight
+    weight = _core.rearranged(kernel, listing.weight_shape, listing.weight_strides, listing.weight_shape, input.dtype)
+    return native_conv(input, weight, bias, None, layer, NO_EPILOGUE), weight
 
 
 class _ListedConv(Function):
@@ -55,12 +57,17 @@ class _ListedConv(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        layer, listing, specs, kernel_shape = ctx.call
+        layer, listing, specs, shape = ctx.call
         input, kernel, weight = ctx.saved_tensors
-        if kernel is not None and torch.is_grad_enabled():  # Higher derivatives cannot reach it through the copy.
-            weight = listing.weight(kernel)
-        input_grad, weight_grad, bias_grad = conv_grads(grad, input, weight, layer, specs)
-        kernel_grad = None if weight_grad is None else weight_grad.permute(*listing.to_box).reshape(*kernel_shape)
+        if needs_formula(grad):  # Higher derivatives cannot reach the kernel through the copy.
+            weight = None if kernel is None else listing.weight(kernel)
+            input_grad, sums, bias_grad = conv_grads(grad, input, weight, layer, specs)
+            kernel_grad = None if sums is None else sums.permute(*listing.to_box).reshape(*shape)
+        else:
+            input_grad, sums, bias_grad = native_conv_grads(grad, input, weight, layer, specs)
+            kernel_grad = (
+                None if sums is None else _core.rearranged(sums, listing.box, listing.box_strides, shape, specs[1])
+            )
         return input_grad, kernel_grad, bias_grad, None, None
 
 

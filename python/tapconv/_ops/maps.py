@@ -103,7 +103,9 @@ def submanifold_map(coords: Tensor, grid: Axes, kernel: Axes, dilation: Axes, ch
     return _handle(coords)
 
 
-submanifold_map.native(lambda *arguments: _core.submanifold_map(*arguments))
+@submanifold_map.native
+def _(coords: Tensor, grid: Axes, kernel: Axes, dilation: Axes, channelwise: bool) -> Map:
+    return _core.submanifold_map(coords, grid, kernel, dilation, channelwise, cache_of(coords).take_index())
 
 
 @submanifold_map.pytorch
@@ -139,8 +141,9 @@ def strided_map(
 def _(
     coords: Tensor, output_coords: Tensor, pairing: Pairing, reversible: bool, products: int, channelwise: bool
 ) -> Map:
+    sides = _sides(coords, output_coords, pairing)
     return _core.conv_map(
-        *_sides(coords, output_coords, pairing), reversible, channelwise, 0 if reversible else products
+        *sides, reversible, channelwise, 0 if reversible else products, cache_of(sides[0]).take_index()
     )
 
 

@@ -20,9 +20,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor 
     if rows * weight.shape[0] < FEWEST_VALUES or not choice_for(input.device)["conv"]:
         output = torch.nn.functional.linear(input, weight, bias)
         return activate(epilogue, output if residual is None else output.add_(residual))
-    # Each row reads itself, wherever its site is.
-    map = _core.submanifold_map(input.new_empty(rows, 2, dtype=torch.int32), (1,), (1,), (1,), False)
-    return native_conv(input, weight.unsqueeze(1), bias, residual, (map, 1, "auto"), epilogue)
+    return native_conv(input, weight.unsqueeze(1), bias, residual, (_core.identity_map(input), 1, "auto"), epilogue)
 
 
 def take_rows(features: Tensor, rows: Tensor) -> Tensor:

@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from tapconv import _core, _settings
-from tapconv._backends.choice import is_capturing
+from tapconv._backends.choice import choice_for, is_capturing
 from tapconv._backends.pytorch.cells import cells_of
 from tapconv._ops.cache import Copy, cache_of
 from tapconv._ops.operation import operation
 from tapconv._ops.schema import Axes
+from tapconv._tracing import is_watched
 
 _INT32_MAX = 2**31 - 1
 
@@ -23,6 +24,12 @@ def own_sites(coords: Tensor, grid: Axes, batch_size: int | None, check: bool) -
 
 @own_sites.native
 def _(coords: Tensor, grid: Axes, batch_size: int | None, check: bool) -> Tensor:
+    if check and coords.is_cuda and coords.dtype in (torch.int32, torch.int64) and not is_capturing(coords.device):
+        own, samples, index = _core.own_sites(coords, grid, batch_size)
+        cache = cache_of(own)
+        cache.samples = samples
+        cache.keep_index(index)
+        return own
     _core.check_grid(grid, batch_size)
     return _owned(_core.check_sites, coords, grid, batch_size, check and not coords.is_meta)
 
@@ -37,10 +44,18 @@ def _(*arguments: Any) -> Tensor:
     return _owned(check_sites, *arguments)
 
 
+def copy_of(coords: Tensor) -> Tensor:
+    """A contiguous one."""
+    is_plain = not is_watched() and type(coords) is Tensor and coords.dtype is torch.int32
+    if is_plain and coords.is_cuda and choice_for(coords.device)["check_sites"]:
+        return _core.copy_coords(coords)
+    return coords.clone(memory_format=torch.contiguous_format)
+
+
 def _owned(check_sites: Any, coords: Tensor, grid: Axes, batch_size: int | None, check: bool) -> Tensor:
     check = check or (_settings.debug.get() == "1" and not is_capturing(coords.device) and not coords.is_meta)
     if coords.dtype is torch.int32:
-        coords = own = coords.clone(memory_format=torch.contiguous_format)
+        coords = own = copy_of(coords)
     else:
         coords = coords.long().contiguous()
         # Narrowing could wrap a bad value into the grid.
@@ -65,7 +80,7 @@ def shifted_coords(coords: Tensor, shift: Axes) -> Tensor:
 @shifted_coords.pytorch
 def shifted(coords: Tensor, shift: Axes) -> Tensor:
     """A copy with `shift` added to the positions. It goes axis by axis, as sending a vector to a GPU would wait."""
-    result = coords.clone(memory_format=torch.contiguous_format)
+    result = copy_of(coords)
     for axis, cells in enumerate(shift):
         if cells:
             result[:, 1 + axis].add_(cells)

@@ -1,11 +1,10 @@
-"""What the adapters on open grids share: coordinates that carry a stride, cropping, and pointwise kernels."""
+"""What the adapters on open grids share: coordinates that carry a stride, and cropping."""
 
 import functools
 import math
 import operator
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from tapconv import _grid
@@ -75,10 +74,3 @@ def cropped(sites: Sites, least: Sequence[int], greatest: Sequence[float]) -> Si
 def pruned(sites: Sites, keep: Tensor) -> Sites:
     """`functional.prune` without features."""
     return Sites._on(sites._grid, prune_sites(sites._grid_coords, sites.spatial_shape, keep)[0], sites._batch_size)
-
-
-def multiply_pointwise(features: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
-    """A layer with one tap at stride 1 needs no sites. Its `kernel` is `[C_in, C_out]`."""
-    if features.shape[-1] != kernel.shape[0]:
-        raise ValueError(f"the features have {features.shape[-1]} channels, but the layer takes {kernel.shape[0]}")
-    return features @ kernel if bias is None else torch.addmm(bias, features, kernel)

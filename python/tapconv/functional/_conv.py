@@ -1,5 +1,6 @@
 """Sparse convolutions."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -8,10 +9,11 @@ from torch import Tensor
 
 from tapconv import _core
 from tapconv._arguments import autocast_dtype, checked_groups, may_autocast, per_axis, require_tensor
+from tapconv._backends.choice import choice_for
 from tapconv._grid import Geometry
 from tapconv._ops.conv import ALGORITHMS, Layer, conv, native_conv
 from tapconv._ops.epilogue import NO_EPILOGUE, Epilogue, activate
-from tapconv._ops.listed_conv import listed_conv
+from tapconv._ops.listed_conv import Listing, listed_conv
 from tapconv._ops.maps import submanifold_map
 from tapconv._ops.operation import is_recorded
 from tapconv._ops.schema import Map
@@ -22,7 +24,9 @@ from tapconv._tracing import is_tracing, is_watched, may_need_gradient, memoized
 from tapconv.functional._resample import add
 from tapconv.functional._targets import Target, map_onto, same_padding
 
-_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_HALVES = torch.float16, torch.bfloat16
+_AUTOCAST_DTYPES = torch.float32, *_HALVES
+_WIDEST_POINTWISE = 512
 
 
 def submanifold_conv(
@@ -166,19 +170,54 @@ def convolve_listed(
 
     A layer that has an odd kernel and stays on its input's sites is a submanifold one, whatever its padding.
     """
-    source, (size, stride, padding, dilation, transposed) = x._sites, geometry
+    source, features, (size, stride, padding, dilation, transposed) = x._sites, x._features, geometry
     is_submanifold = sites is source and not transposed and max(stride) == 1 and math.prod(size) % 2 == 1
-    direction, listing = None if is_submanifold else transposed, listing_of(kernel.shape, size, layout)
-    if is_watched() or type(x._features) is not Tensor or type(kernel) not in (torch.nn.Parameter, Tensor):
-        weight = listing.weight(kernel)
+    if not _are_plain(features, kernel):
+        weight, direction = (
+            listing_of(kernel.shape, size, layout).weight(kernel),
+            None if is_submanifold else transposed,
+        )
         return convolve(x, weight, bias, stride, padding, dilation, 1, sites, "auto", direction)._features
+    listing = _checked_listing(features.shape[1], kernel.shape, size, layout)
     features = _checked_features(x, kernel, bias)
-    _core.check_conv_widths(features.shape[1], listing.weight_shape, 1)
     if is_submanifold:
         map = submanifold_map.run((source._coords, source._grid.shape, size, dilation, False))
     else:
         _, map = _route(features, source, sites, geometry, False, False, listing.weight_shape, True)
     return listed_conv(features, kernel, bias, Layer(map), listing)
+
+
+def multiply_pointwise(features: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
+    """A layer with one tap at stride 1, which needs no sites. Its `kernel` is `[C_in, C_out]`.
+
+    A narrow one is bound by the host, where cuBLAS and autocast take over twice as long as a convolution does.
+    """
+    if features.shape[-1] != kernel.shape[0]:
+        raise ValueError(f"the features have {features.shape[-1]} channels, but the layer takes {kernel.shape[0]}")
+    if _are_plain(features, kernel) and features.is_cuda and features.ndim == 2 and features.dtype in _HALVES:
+        dtypes = {kernel.dtype, features.dtype if bias is None else bias.dtype}
+        cast = autocast_dtype(features.device)
+        fits = cast is features.dtype and dtypes.issubset(_AUTOCAST_DTYPES) if cast else dtypes == {features.dtype}
+        if (
+            fits
+            and 0 < min(kernel.shape) <= max(kernel.shape) <= _WIDEST_POINTWISE
+            and choice_for(features.device)["conv"]
+        ):
+            listing = listing_of(kernel.shape, (1,), "minkowski")
+            bias = bias if bias is None or bias.ndim == 1 else bias.view(-1)
+            return listed_conv(features, kernel, bias, Layer(_core.identity_map(features)), listing)
+    return features @ kernel if bias is None else torch.addmm(bias, features, kernel)
+
+
+def _are_plain(features: Tensor, kernel: Tensor) -> bool:
+    return not is_watched() and type(features) is Tensor and type(kernel) in (torch.nn.Parameter, Tensor)
+
+
+@functools.lru_cache(maxsize=1024)
+def _checked_listing(channels: int, shape: torch.Size, kernel_size: tuple[int, ...], layout: str) -> Listing:
+    listing = listing_of(shape, kernel_size, layout)
+    _core.check_conv_widths(channels, listing.weight_shape, 1)
+    return listing
 
 
 def _route(

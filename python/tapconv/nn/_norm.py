@@ -35,13 +35,20 @@ class BatchNorm(torch.nn.BatchNorm1d, SparseModule):
 
 def normalize_rows(layer: torch.nn.BatchNorm1d | torch.nn.SyncBatchNorm, features: Tensor) -> Tensor:
     """What PyTorch's layer does to `[N, C]` in an eager call, by tapconv's kernels."""
-    mean, variance, training = layer.running_mean, layer.running_var, layer.training
+    parameters, buffers = layer._parameters, layer._buffers
+    try:  # A module finds its tensors only after Python has looked everywhere else, and raised an error.
+        weight, bias = parameters["weight"], parameters["bias"]
+        mean, variance, batches = buffers["running_mean"], buffers["running_var"], buffers["num_batches_tracked"]
+    except KeyError:  # Pruning, a parametrization or DataParallel has replaced one.
+        weight, bias = layer.weight, layer.bias
+        mean, variance, batches = layer.running_mean, layer.running_var, layer.num_batches_tracked
+    training = layer.training
     if training and not layer.track_running_stats:
         mean = variance = None
-    batches = layer.num_batches_tracked if training and layer.track_running_stats else None
+    batches = batches if training and layer.track_running_stats else None
     momentum = layer.momentum or (None if layer.momentum is None and batches is not None else 0.0)
     norm = _Options(mean, variance, batches, training or mean is None, momentum, layer.eps)
-    return batch_norm(features, layer.weight, layer.bias, None, norm, NO_EPILOGUE)
+    return batch_norm(features, weight, bias, None, norm, NO_EPILOGUE)
 
 
 class SyncBatchNorm(torch.nn.SyncBatchNorm, SparseModule):

@@ -9,6 +9,7 @@
 
 #include "core/check.h"
 #include "core/jobs.h"
+#include "core/ops/blocks.h"
 
 namespace tapconv {
 namespace {
@@ -140,12 +141,20 @@ void conv(const Context& context, const Map& map, const View& input, const View&
 void conv_grads(const Context& context, const Map& map, const std::optional<View>& input,
                 const std::optional<View>& weight, const View& output_grad, const ConvGrads& grads,
                 const ConvOptions& options) {
+  detail::conv_grads_onto(context, map, input, weight, output_grad, grads, options, {});
+}
+
+void detail::conv_grads_onto(const Context& context, const Map& map, const std::optional<View>& input,
+                             const std::optional<View>& weight, const View& output_grad, const ConvGrads& grads,
+                             const ConvOptions& options, const std::optional<View>& addend) {
   const detail::MapData& data = map.data();
   const Argument operand{"output_grad", output_grad};
   if (grads.input) {
     require(data.reversible, "an input gradient needs a map that was built with `reversible`");
     if (!weight) detail::refuse("an input gradient needs the weight");
     check_layer(data, {"input_grad", *grads.input}, {"weight", *weight}, operand, options.groups);
+    require(!addend || takes_addend(map, options), "this layer's input gradient takes no addend");
+    check_epilogue({.residual = addend}, {"input_grad", *grads.input});
   }
   if (grads.weight) {
     if (!input) detail::refuse("a weight gradient needs the input");
@@ -159,7 +168,7 @@ void conv_grads(const Context& context, const Map& map, const std::optional<View
   if (grads.bias) check_bias({"bias_grad", *grads.bias}, operand);
   check_grads_apart(input, weight, operand, grads);
   check_options(options, map.device());
-  detail::run(context, map.device(), detail::ConvBackward{data, input, weight, output_grad, grads, options});
+  detail::run(context, map.device(), detail::ConvBackward{data, input, weight, output_grad, grads, options, addend});
 }
 
 void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad) {

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 
 #include "core/generic/level.h"
 #include "tapconv/sites.h"
@@ -13,6 +14,11 @@ struct PaddedSites : Sites {
   const std::int32_t* used_rows = nullptr;
   std::shared_ptr<const void>* index = nullptr;
 };
+
+/// `check_sites` on a GPU, which also copies the coordinates to the int32 ones of `own`. The GPU goes on to build the
+/// `index` of those, if that is set, while it would otherwise wait for the caller's next work.
+std::int64_t own_sites(const Context& context, const Sites& sites, std::optional<std::int64_t> batch_size,
+                       const PaddedSites& own);
 
 /// `reached_sites` on a GPU, without its wait.
 void reach_level(const Context& context, const Sites& input, const Geometry& geometry, std::int64_t batch_size,

@@ -115,6 +115,17 @@ std::span<const detail::SiteStep> within_row_limit(std::span<const detail::SiteS
          batch_size_given ? "the batch size " : "this grid's limit on the batch size, ", samples);
 }
 
+std::int64_t scan_sites(const Context& context, const Sites& sites, std::optional<std::int64_t> batch_size,
+                        const detail::SiteSet* own) {
+  const View& coords = sites.coords;
+  require(coords.dtype == DType::kInt32 || coords.dtype == DType::kInt64, "coords must be int32 or int64, not ",
+          coords.dtype);
+  const detail::Grid grid = checked_sites(sites, batch_size).grid;
+  const detail::CoordsScan scan = detail::run(context, coords.device, detail::ScanCoords{coords, grid, own});
+  if (scan.bad_row >= 0) refuse_site(scan, sites.grid, grid.samples, batch_size.has_value());
+  return scan.batch_size;
+}
+
 }  // namespace
 
 Device Map::device() const { return data_->device; }
@@ -129,13 +140,15 @@ Map Map::transposed() const {
 }
 
 std::int64_t check_sites(const Context& context, const Sites& sites, std::optional<std::int64_t> batch_size) {
-  const View& coords = sites.coords;
-  require(coords.dtype == DType::kInt32 || coords.dtype == DType::kInt64, "coords must be int32 or int64, not ",
-          coords.dtype);
-  const detail::Grid grid = checked_sites(sites, batch_size).grid;
-  const detail::CoordsScan scan = detail::run(context, coords.device, detail::ScanCoords{coords, grid});
-  if (scan.bad_row >= 0) refuse_site(scan, sites.grid, grid.samples, batch_size.has_value());
-  return scan.batch_size;
+  return scan_sites(context, sites, batch_size, nullptr);
+}
+
+std::int64_t detail::own_sites(const Context& context, const Sites& sites, std::optional<std::int64_t> batch_size,
+                               const PaddedSites& own) {
+  const SiteSet checked = checked_map_sites(own);
+  require(sites.coords.device.kind == Device::Kind::kCuda, "coords must be on a GPU");
+  check_array({"the copy", own.coords}, DType::kInt32, sites.coords.shape, {"coords", sites.coords});
+  return scan_sites(context, sites, batch_size, &checked);
 }
 
 Shape output_grid(const Shape& input_grid, const Geometry& geometry) {

@@ -125,10 +125,11 @@ void conv(const Context& context, const InstructionSet& simd, const TiledMap& ma
 }
 
 void conv_input_grad(const Context& context, const InstructionSet& simd, const TiledMap& map, int groups,
-                     const View& output_grad, const View& weight, const View& input_grad) {
+                     const View& output_grad, const View& weight, const View& input_grad,
+                     const std::optional<View>& addend) {
   with_microkernels(simd, output_grad.dtype, [&](const auto& kernels) {
     convolve(context, simd, kernels, map, Direction::kTransposed, groups, output_grad, weight, std::nullopt, input_grad,
-             {});
+             {.residual = addend});
   });
 }
 

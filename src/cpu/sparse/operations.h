@@ -19,7 +19,8 @@ void conv(const Context& context, const InstructionSet& simd, const TiledMap& ma
           const View& weight, const std::optional<View>& bias, const View& output, const Epilogue& epilogue);
 
 void conv_input_grad(const Context& context, const InstructionSet& simd, const TiledMap& map, int groups,
-                     const View& output_grad, const View& weight, const View& input_grad);
+                     const View& output_grad, const View& weight, const View& input_grad,
+                     const std::optional<View>& addend);
 
 void conv_weight_grad(const Context& context, const InstructionSet& simd, const TiledMap& map, int groups,
                       const View& input, const View& output_grad, const View& weight_grad);

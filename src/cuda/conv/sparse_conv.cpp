@@ -158,7 +158,8 @@ void explicit_input_grad(Queue& queue, const DeviceMap& map, const View& output_
 }
 
 void multiply_for_grads(Queue& queue, const DeviceMap& map, const View& input, const View& weight,
-                        const View& output_grad, const ConvGrads& grads, const ConvOptions& options) {
+                        const View& output_grad, const ConvGrads& grads, const ConvOptions& options,
+                        const std::optional<View>& addend) {
   const Table& table = map.adjoint.table;
   const bool mirrored = map.adjoint.mirrored;
   const DType dtype = output_grad.dtype;
@@ -175,6 +176,7 @@ void multiply_for_grads(Queue& queue, const DeviceMap& map, const View& input, c
     for_input.mirrored = mirrored;
     for_input.transposed ? packer.add_rows(for_input.dense, rows_of(weight))
                          : packer.add_adjoint(for_input.dense, rows_of(weight), options.groups, mirrored);
+    if (addend) packer.add_rows(for_input.epilogue.residual, rows_of(*addend));
   }
   if (grads.weight) packer.add_rows(input_rows, rows_of(input), options.groups);
   packer.run(queue);
@@ -226,7 +228,7 @@ void conv(Queue& queue, const DeviceMap& map, const View& input, const View& wei
 }
 
 void conv_grads(Queue& queue, const DeviceMap& map, const View& input, const View& weight, const View& output_grad,
-                ConvGrads grads, const ConvOptions& options) {
+                ConvGrads grads, const ConvOptions& options, const std::optional<View>& addend) {
   // Each special case below computes a gradient and removes it from `grads`. The implicit GEMMs compute those that
   // remain.
   const auto take = [](std::optional<View>& grad) { return *std::exchange(grad, {}); };
@@ -249,7 +251,8 @@ void conv_grads(Queue& queue, const DeviceMap& map, const View& input, const Vie
   if (grads.input && options.algorithm == Algorithm::kExplicit) {
     explicit_input_grad(queue, map, output_grad, weight, take(grads.input), options);
   }
-  if (grads.input || grads.weight) return multiply_for_grads(queue, map, input, weight, output_grad, grads, options);
+  if (grads.input || grads.weight)
+    return multiply_for_grads(queue, map, input, weight, output_grad, grads, options, addend);
   if (grads.bias) add_rows(queue, output_grad, *grads.bias);
 }
 

@@ -14,6 +14,6 @@ void conv(Queue& queue, const DeviceMap& map, const View& input, const View& wei
           const View& output, const ConvOptions& options, const Epilogue& epilogue);
 /// `input` and `weight` are read only for the gradients that need them.
 void conv_grads(Queue& queue, const DeviceMap& map, const View& input, const View& weight, const View& output_grad,
-                ConvGrads grads, const ConvOptions& options);
+                ConvGrads grads, const ConvOptions& options, const std::optional<View>& addend);
 
 }  // namespace tapconv::cuda

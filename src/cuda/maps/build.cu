@@ -45,7 +45,7 @@ struct Side {
   // Grouping replaces the other keys by their masks.
   int* rows = nullptr;
   std::uint32_t* keys = nullptr;
-  Repeats::Span* spans = nullptr;
+  Repeats::Spans spans;
   Crowds crowds;
   int* run_costs = nullptr;
   int* sorted_count = nullptr;
@@ -185,7 +185,8 @@ __global__ void __launch_bounds__(Halving::kThreads) group_rows(const __grid_con
     const std::uint32_t key = side.repeat_flag() | (first + place);
     const int start = lower_bound(side.keys, firsts, side.used(), key);
     const Repeats::Span span{start, lower_bound(side.keys, start, side.used(), key + 1) - start};
-    side.spans[first + place] = span;
+    side.spans.starts[first + place] = start;
+    if (first + place + 1 == side.used()) side.spans.starts[side.used()] = side.used();
     if (span.count > Crowds::kLargestSmall) {
       side.crowds.large(atomicAdd(&side.crowds.counts->large, 1)) = first + place;
     } else if (span.is_crowd()) {
@@ -346,7 +347,7 @@ Buffer build(Queue& queue, Sides& sides) {
       }
       side.depths = arena.take<int>(table.slabs());
       side.rows = arena.take<int>(side.count());
-      side.spans = arena.take<Repeats::Span>(side.own.entries != nullptr ? side.count() : 0);
+      side.spans.starts = arena.take<int>(side.own.entries != nullptr ? side.count() + 1 : 0);
       side.crowds.room = side.own.entries != nullptr ? side.count() / Repeats::kSmallestCrowd : 0;
       side.crowds.rows = arena.take<int>(side.crowds.room);
       side.crowds.counts = arena.take<Crowds::Counts>(1);

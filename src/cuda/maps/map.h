@@ -67,7 +67,7 @@ struct Repeats {
   static constexpr int kRowsPerTerm = 6;
   static constexpr int kSmallestCrowd = 2 * kRowsPerTerm;
 
-  struct alignas(8) Span {
+  struct Span {
     int first, count;
 
     [[nodiscard]] constexpr bool is_crowd() const { return count >= kSmallestCrowd; }
@@ -79,10 +79,17 @@ struct Repeats {
     }
   };
 
+  /// Each row's span ends where the next row's starts.
+  struct Spans {
+    int* starts = nullptr;
+
+    constexpr Span operator[](int row) const { return {starts[row], starts[row + 1] - starts[row]}; }
+  };
+
   /// [slabs]: -1 if the slab holds repeats, else the most passes that any row it names has.
   const int* depths = nullptr;
   /// For each row that the table can name, where its repeats are in `rows`. Read it only where a depth is positive.
-  const Span* spans = nullptr;
+  Spans spans;
   const int* rows = nullptr;
   /// In a submanifold map the centre tap, which joins every row to itself alone, repeat or not. Else -1.
   int own_tap = -1;
@@ -156,7 +163,7 @@ struct DeviceMap : detail::MapData {
 
 inline const DeviceMap& device_map(const detail::MapData& map) { return static_cast<const DeviceMap&>(map); }
 
-detail::CoordsScan scan_coords(Queue& queue, const View& coords, const detail::Grid& grid);
+detail::CoordsScan scan_coords(Queue& queue, const View& coords, const detail::Grid& grid, const detail::SiteSet* own);
 std::shared_ptr<const DeviceMap> submanifold_map(Queue& queue, const detail::SiteSet& sites,
                                                  const detail::Stencil& stencil, const MapOptions& options);
 std::shared_ptr<const DeviceMap> conv_map(Queue& queue, const detail::SiteSet& input, const detail::SiteSet& output,

@@ -2,6 +2,7 @@
 
 #include "cuda/maps/lines.cuh"
 #include "cuda/maps/map.h"
+#include "cuda/maps/site_index.cuh"
 
 namespace tapconv::cuda {
 namespace {
@@ -24,13 +25,17 @@ struct alignas(8) Findings {
 
 template <class Index>
 __global__ void __launch_bounds__(kThreads)
-    inspect_rows(const Index* coords, std::int64_t rows, detail::Grid grid, Findings* by_block) {
+    inspect_rows(const Index* coords, std::int64_t rows, detail::Grid grid, int* copy, Findings* by_block) {
   Findings found;
 #pragma unroll 4
   for (std::int64_t row = blockIdx.x * kThreads + threadIdx.x; row < rows; row += gridDim.x * kThreads) {
     const int sample = locate(grid, coords, row).sample;
     found.add({sample, sample < 0 ? static_cast<unsigned>(row) : ~0U});
   }
+  const std::int64_t values = copy != nullptr ? rows * (1 + grid.dimensions) : 0;
+#pragma unroll 8
+  for (std::int64_t i = blockIdx.x * kThreads + threadIdx.x; i < values; i += gridDim.x * kThreads)
+    copy[i] = static_cast<int>(__ldg(coords + i));
   __shared__ int2 by_warp[kThreads / 32];
   found = found.over_warp();
   if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = {found.last_sample, static_cast<int>(found.bad_row)};
@@ -41,12 +46,13 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class Index>
-detail::CoordsScan scan_as(Queue& queue, const View& coords, const detail::Grid& grid) {
+detail::CoordsScan scan_as(Queue& queue, const View& coords, const detail::Grid& grid, const detail::SiteSet* own) {
   const auto blocks =
       static_cast<int>(std::min<std::int64_t>(ceil_div<std::int64_t>(coords.shape[0], 2 * kThreads), kMostBlocks));
   Findings* by_block = queue.mailbox<std::array<Findings, kMostBlocks>>()->data();
-  queue.launch_as({blocks, kThreads}, inspect_rows<Index>, coords.as<Index>(), coords.shape[0], grid, by_block);
-  queue.wait();
+  queue.launch_as({blocks, kThreads}, inspect_rows<Index>, coords.as<Index>(), coords.shape[0], grid,
+                  own != nullptr ? own->coords.as<int>() : nullptr, by_block);
+  own != nullptr && own->index != nullptr ? queue.wait_while([&] { index_sites(queue, *own); }) : queue.wait();
   Findings found;
   for (int block = 0; block < blocks; ++block) found.add(by_block[block]);
   detail::CoordsScan scan{.batch_size = std::int64_t{found.last_sample} + 1};
@@ -67,10 +73,10 @@ __global__ void count_inputs(Table table, unsigned long long* total) {
 
 }  // namespace
 
-detail::CoordsScan scan_coords(Queue& queue, const View& coords, const detail::Grid& grid) {
+detail::CoordsScan scan_coords(Queue& queue, const View& coords, const detail::Grid& grid, const detail::SiteSet* own) {
   if (coords.shape[0] == 0) return {};
-  return coords.dtype == DType::kInt32 ? scan_as<std::int32_t>(queue, coords, grid)
-                                       : scan_as<std::int64_t>(queue, coords, grid);
+  return coords.dtype == DType::kInt32 ? scan_as<std::int32_t>(queue, coords, grid, own)
+                                       : scan_as<std::int64_t>(queue, coords, grid, own);
 }
 
 std::int64_t count_pairs(Queue& queue, const Table& table) {

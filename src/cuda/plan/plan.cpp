@@ -107,7 +107,7 @@ class Tiling {
   /// Whether a sparse weight gradient packs its table, which it can only if each tile lies within one tap.
   [[nodiscard]] bool packs() const {
     return is_sparse() && shape_.product == Product::kWgrad && shape_.channels % variant_.block_m == 0 &&
-           shape_.width >= costs_.narrowest_packed;
+           shape_.width >= costs_.narrowest_packed && shape_.taps > 1;
   }
 
  private:

@@ -1,5 +1,6 @@
 #include "cuda/support/runtime.h"
 
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <set>
@@ -110,6 +111,20 @@ void Queue::launch_blocks(const void* kernel, const Launch& launch, void** argum
   if (launch.cluster > 1)
     add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(launch.cluster), 1, 1};
   check(cudaLaunchKernelExC(&config, kernel, arguments));
+}
+
+void Queue::wait_while(const std::function<void()>& queue_more) const {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+  const std::unique_ptr<CUevent_st, decltype(&cudaEventDestroy)> owner(event, cudaEventDestroy);
+  check(cudaEventRecord(event, stream()));
+  try {
+    queue_more();
+  } catch (...) {
+    cudaEventSynchronize(event);  // The earlier work may yet write to the mailbox.
+    throw;
+  }
+  check(cudaEventSynchronize(event));
 }
 
 void Queue::fill(void* data, int byte, std::size_t bytes) const {

@@ -7,6 +7,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <type_traits>
 #include <vector>
 
@@ -108,6 +109,8 @@ class Queue {
 
   void fill(void* data, int byte, std::size_t bytes) const;
   void wait() const { check(cudaStreamSynchronize(stream())); }
+  /// Waits for the work so far, but not for that which `queue_more` adds.
+  void wait_while(const std::function<void()>& queue_more) const;
 
   /// Host memory for a kernel's answer, which may be read after `wait`. That is quicker than a copy from the device.
   template <class T>

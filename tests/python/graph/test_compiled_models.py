@@ -193,7 +193,7 @@ def test_bad_input_gets_the_eager_error_and_the_next_call_works(kind, device):
         assert str(actual.value) == str(expected.value)
         assert_close(compiled(*scan), eager(*scan))
     output = compiled(*scan)
-    assert "ConvBlock" in names_in(output.grad_fn)
+    assert "BlockRun" in names_in(output.grad_fn)
 
 
 def test_the_twin_is_the_model_but_for_its_forward():
@@ -230,7 +230,7 @@ def test_hooks_fire_whenever_they_were_added():
         compiled(*scan)
     assert compiled.block.bn1 in seen[1:]
     output = compiled(*scan)
-    assert "ConvBlock" in names_in(output.grad_fn)
+    assert "BlockRun" in names_in(output.grad_fn)
 
 
 def test_parameters_may_be_thawed_and_cast_between_calls():

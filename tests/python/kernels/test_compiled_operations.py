@@ -7,9 +7,9 @@ import tapconv
 from problems import make_sites
 from tapconv._grid import Geometry
 from tapconv._ops import rows
+from tapconv._ops.block_run import BlockRun, Step
 from tapconv._ops.conv import Layer, conv
 from tapconv._ops.epilogue import NO_EPILOGUE, Epilogue
-from tapconv._ops.folded_conv import NormToFold, fold_norms, folded_conv
 from tapconv._ops.reached_sites import reached_levels
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
@@ -27,16 +27,16 @@ def assert_rounded(actual, expected):
 @pytest.mark.parametrize("width", [5, 32, 136])
 def test_a_folded_norm_comes_before_the_residual(width, algorithm, dtype, device):
     coords = torch.stack([torch.zeros(300), torch.arange(300)], 1).int().to(device)
-    layer = Layer(tapconv.Sites(coords, (300,))._submanifold_map((3,), (1,)), 1, algorithm)
+    map = tapconv.Sites(coords, (300,))._submanifold_map((3,), (1,))
     shapes = (300, 24), (width, 3, 24), (300, width)
     input, weight, residual = (torch.randn(shape).to(device, dtype) for shape in shapes)
     mean, variance, scale, shift, bias = (torch.rand(5, width) + 0.5).to(device, dtype)
-    others = [NormToFold(mean[:3], variance[:3], None, None, None, 1.0)] * 70  # More than one launch takes.
-    norm = fold_norms([*others, NormToFold(mean, variance, scale, shift, bias, 0.01)])[-1]
+    run = BlockRun(2, [Step(0, 1, 1, algorithm, False, 0.1, 0.01, Epilogue("relu"))])
+    output = run([map], [mean, variance, None], input, residual, weight, bias, scale, shift)
 
     sums = torch.conv1d(input.double().T, weight.double().mT, bias.double(), padding=1).T
     expected = (sums - mean) / (variance.double() + 0.01).sqrt() * scale + shift + residual
-    assert_rounded(folded_conv(input, weight, norm, residual, layer, Epilogue("relu")), expected.relu())
+    assert_rounded(output, expected.relu())
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)

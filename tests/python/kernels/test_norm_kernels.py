@@ -5,12 +5,8 @@ import math
 import pytest
 import torch
 
-import tapconv
-from problems import make_sites, poisoned_memory
+from problems import poisoned_memory
 from tapconv._ops.batch_norm import BatchNorm, batch_norm
-from tapconv._ops.block_run import block_run
-from tapconv._ops.conv import Layer, conv
-from tapconv._ops.conv_block import conv_block
 from tapconv._ops.epilogue import NO_EPILOGUE, Epilogue
 from tapconv._ops.layer_norm import layer_norm
 
@@ -140,60 +136,8 @@ def test_bits_repeat_on_any_number_of_threads(device):
         torch.testing.assert_close(other, run(1), rtol=0, atol=0)
 
 
-def block_operands(device, rows=12):
-    coords, grid = make_sites(rows)
-    layer = Layer(tapconv.Sites(coords.to(device), grid)._submanifold_map((3, 1, 1), (1, 1, 1)))
-    return [draw(shape, DOUBLE, device) for shape in [(rows, 2), (3, 3, 1, 1, 2), [3], [3], [3], (rows, 3)]], layer
-
-
 def statistics(device, training):
     return BatchNorm(*torch.ones(2, 3, dtype=DOUBLE, device=device), None, training, 0.1, EPS)
-
-
-@pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
-@pytest.mark.parametrize("epilogue", list(ACTIVATIONS)[:4], ids=lambda epilogue: epilogue.activation)
-def test_a_block_is_one_node_with_derivatives_of_every_order(epilogue, training, device):
-    operands, layer = block_operands(device)
-
-    def block(*operands):
-        return conv_block(*operands, layer, statistics(device, training), epilogue)
-
-    sums = conv(*operands[:3], None, layer, NO_EPILOGUE)
-    expected = batch_norm(sums, *operands[3:], statistics(device, training), epilogue)
-    assert torch.equal(block(*operands), expected)
-    assert torch.equal(block(*(x.detach() for x in operands)), expected)
-    output = block(*operands)
-    assert {type(node).__name__ for node, _ in output.grad_fn.next_functions} == {"AccumulateGrad"}
-    grad = torch.randn_like(expected)
-    first = [torch.autograd.grad(block(*operands), operands, grad, create_graph=record) for record in (False, True)]
-    torch.testing.assert_close(*first, rtol=1e-11, atol=1e-11)
-    assert torch.autograd.gradcheck(block, operands, fast_mode=True)
-    assert torch.autograd.gradgradcheck(block, operands, fast_mode=True)
-
-
-@pytest.mark.parametrize("frozen", [0, 1, 3, 5, 8, 9, 12])
-def test_a_run_of_blocks_is_those_blocks(frozen, device):
-    _, layer = block_operands(device)
-    operands = [draw(shape, DOUBLE, device) for shape in [(12, 3), *[(3, 3, 1, 1, 3), [3], [3], [3]] * 3]]
-    wanted = operands[frozen:]
-    for operand in operands[:frozen]:
-        operand.requires_grad_(False)
-    kinds = [(True, "silu", 0), (False, "relu", 0), (True, "relu", 1)]
-    steps = [(layer, statistics(device, training), Epilogue(name), shortcut) for training, name, shortcut in kinds]
-
-    values = operands[:1]
-    for index, (training, name, shortcut) in enumerate(kinds):
-        weight, bias, *affine = operands[1 + 4 * index : 5 + 4 * index]
-        sums = conv(values[-1], weight, bias, None, layer, NO_EPILOGUE)
-        arguments = normalized(sums, 0, *affine, None if training else (1.0, sums.new_ones(3))) + values[shortcut]
-        values.append(ACTIVATIONS[Epilogue(name)](arguments))
-
-    def derivatives(output):
-        plain = torch.autograd.grad(output.sin().sum(), wanted, retain_graph=True)
-        first = torch.autograd.grad(output.sin().sum(), wanted, create_graph=True)
-        return output, plain, first, torch.autograd.grad(sum(grad.square().sum() for grad in first), wanted)
-
-    torch.testing.assert_close(derivatives(block_run(steps, *operands)), derivatives(values[-1]), rtol=1e-9, atol=1e-9)
 
 
 def test_layer_norm_has_second_derivatives(device):

@@ -8,12 +8,11 @@ import torch
 
 from tapconv import functional
 from tapconv._tap_order import as_weight, kernel_shape
-from tapconv.compat._strided import multiply_pointwise
 from tapconv.compat.MinkowskiEngine.MinkowskiCommon import MinkowskiModuleBase
 from tapconv.compat.MinkowskiEngine.MinkowskiKernelGenerator import Coordinates, KernelGenerator
 from tapconv.compat.MinkowskiEngine.MinkowskiSparseTensor import SparseTensor
 from tapconv.compat.MinkowskiEngine.MinkowskiTensor import require_input
-from tapconv.functional._conv import convolve_listed
+from tapconv.functional._conv import convolve_listed, multiply_pointwise
 
 
 class MinkowskiConvolutionBase(MinkowskiModuleBase):

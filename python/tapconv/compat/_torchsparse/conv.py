@@ -13,9 +13,8 @@ from tapconv._sites import Sites
 from tapconv._tap_order import kernel_shape
 from tapconv._tensor import SparseTensor, _checked
 from tapconv._tracing import memoized
-from tapconv.compat._strided import multiply_pointwise
 from tapconv.compat._torchsparse.tensor import AnySparse, Axes, Level, make_ntuple
-from tapconv.functional._conv import convolve_listed
+from tapconv.functional._conv import convolve_listed, multiply_pointwise
 from tapconv.nn._hooks import FeatureHooks
 
 ONES = (1, 1, 1)

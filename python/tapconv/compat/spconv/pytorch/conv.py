@@ -20,6 +20,7 @@ from tapconv.compat.spconv.pytorch._pickled import adopted
 from tapconv.compat.spconv.pytorch._windowed import PerAxis, Windowed, _default_voxel_count
 from tapconv.compat.spconv.pytorch.core import SparseConvTensor
 from tapconv.compat.spconv.pytorch.ops import get_deconv_output_size
+from tapconv.functional._conv import multiply_pointwise
 
 __all__ = [
     "SparseConv1d",
@@ -147,7 +148,7 @@ class SparseConvolution(Windowed):
         if self.conv1x1:
             # spconv reads this weight's memory as [in, out] without transposing it, and checkpoints were trained so.
             matrix = weight.reshape(self.in_channels, self.out_channels)
-            output = input.replace_feature(features @ matrix if bias is None else torch.addmm(bias, features, matrix))
+            output = input.replace_feature(multiply_pointwise(features, matrix, bias))
         elif self.subm:
             output = submanifold_conv(input, features, weight, bias, self.dilation, self.indice_key)
         elif self.inverse:

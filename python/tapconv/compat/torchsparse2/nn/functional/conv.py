@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tapconv._grid import Geometry
 from tapconv._sites import Sites
+from tapconv._tracing import memoized
 from tapconv.compat._strided import reached_within
 from tapconv.compat._torchsparse import conv
 from tapconv.compat._torchsparse.tensor import Axes, Level, require_input
@@ -60,6 +61,14 @@ class _Rule(NamedTuple):
         return self.input_range[0], *((extent + 2 * pad - size) // step + 1 for extent, size, step, pad in axes)
 
 
+def _rule(kernel_size: Axes, stride: Axes, padding: Axes, *rest: Any) -> _Rule:
+    axes = conv.three_axes(kernel_size, "kernel_size"), conv.three_axes(stride, "stride")
+    return _Rule(*axes, conv.three_axes(padding, "padding", allow_zero=True), *rest)
+
+
+_remembered_rule = memoized(_rule)
+
+
 def conv3d(
     input: SparseTensor,
     weight: Tensor,
@@ -77,13 +86,9 @@ def conv3d(
     require_input(input, SparseTensor)
     if generative:
         raise NotImplementedError("tapconv's adapter has no generative layer: use tapconv.nn.SparseConvTranspose3d")
-    rule = _Rule(
-        conv.three_axes(kernel_size, "kernel_size"),
-        conv.three_axes(stride, "stride"),
-        conv.three_axes(padding, "padding", allow_zero=True),
-        input.spatial_range,
-        get_allow_negative_coordinates(),
-        *site_modes(config),
+    are_tuples = type(kernel_size) is type(stride) is type(padding) is tuple  # A tensor may have been written to.
+    rule = (_remembered_rule if are_tuples else _rule)(
+        kernel_size, stride, padding, input.spatial_range, get_allow_negative_coordinates(), *site_modes(config)
     )
     output, levels = conv.conv3d(input, weight, bias, rule, transposed), input._caches.cmaps
     levels.setdefault(input.stride, (input.coords, input.spatial_range))
