@@ -26,12 +26,16 @@ def function_of(module: GraphModule) -> Callable[..., Any]:
         try:
             return graph(*inputs)
         except BaseException as error:
-            # FX drops a variable after its last use, so the contexts that the graph's frame holds are those still open.
-            inner = error.__traceback__ and error.__traceback__.tb_next
-            for value in reversed(list(inner.tb_frame.f_locals.values()) if inner else []):
-                if isinstance(value, (torch.autocast, torch._C._InferenceMode)):
-                    value.__exit__(None, None, None)
+            _leave_contexts(error)  # A variable here that held the traceback would keep the graph's tensors alive.
             torch.set_grad_enabled(is_grad_enabled)
             raise
 
     return run
+
+
+def _leave_contexts(error: BaseException) -> None:
+    """FX drops a variable after its last use, so the contexts that the graph's frame holds are those still open."""
+    inner = error.__traceback__ and error.__traceback__.tb_next
+    for value in reversed(list(inner.tb_frame.f_locals.values()) if inner else []):
+        if isinstance(value, (torch.autocast, torch._C._InferenceMode)):
+            value.__exit__(None, None, None)
