@@ -60,7 +60,12 @@ def trace(_: Any, frame: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 def check_change(effects: Any, variable: Any, check: Callable[..., Any] = SideEffects.check_allowed_side_effect) -> Any:
     """What an object merely remembers need not be set again by a recomputation."""
-    return hasattr(type(vars(variable).get("value")), "_remembers_sites") or check(effects, variable)
+    return merely_remembers(variable) or check(effects, variable)
+
+
+def merely_remembers(variable: Any) -> bool:
+    """Whether its attributes are a cache."""
+    return hasattr(type(vars(variable).get("value")), "_remembers_sites")
 
 
 def are_in(graph: Graph) -> bool:

@@ -5,14 +5,11 @@ will create. It goes on as if there were some. The graph then finds those sites 
 are none it gives up, and the function runs eagerly.
 """
 
-import dis
 import re
-from collections.abc import Callable
+import threading
 from typing import Any
 
 from torch import Tensor
-from torch._dynamo.bytecode_transformation import cleaned_instructions, create_dup_top, create_instruction
-from torch._dynamo.codegen import PyCodegen
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
@@ -21,13 +18,19 @@ from tapconv._graph import checkpoints, contexts
 from tapconv._graph.nodes import calls, example, is_barrier, is_differentiable, memory_of, written_by
 
 _EXPECTED = "tapconv_expects_rows"  # In a node's `meta`: the graph is right only if its tensor has rows.
-_SWITCHES = *contexts.SWITCHES, checkpoints.begin, checkpoints.end
+SWITCHES = *contexts.SWITCHES, checkpoints.begin, checkpoints.end
 _UNREPEATABLE = re.compile("rand|multinomial|c10d")  # Drawing numbers, and talking to other ranks.
-_JUMP_IF_FALSE = "POP_JUMP_IF_FALSE" if "POP_JUMP_IF_FALSE" in dis.opmap else "POP_JUMP_FORWARD_IF_FALSE"
 
 
 class NoRowsError(Exception):
     pass
+
+
+class _Checks(threading.local):
+    passed = 0  # Until its own has passed, a graph has changed nothing.
+
+
+checks = _Checks()
 
 
 def expect_rows(graph: Graph, rows: Any) -> bool:
@@ -64,6 +67,7 @@ def _require_rows(*tensors: Tensor) -> None:
     for tensor in tensors:
         if not tensor.shape[0]:
             raise NoRowsError
+    checks.passed += 1
 
 
 def _free_nodes(graph: Graph) -> list[Node]:
@@ -71,7 +75,7 @@ def _free_nodes(graph: Graph) -> list[Node]:
     free: dict[Node, None] = {}
     written: set[int] = set()
     for node in graph.nodes:
-        if node.op == "placeholder" or calls(node, *_SWITCHES):
+        if node.op == "placeholder" or calls(node, *SWITCHES):
             continue
         if is_barrier(node):  # It may wait for another stream.
             break
@@ -84,22 +88,3 @@ def _free_nodes(graph: Graph) -> list[Node]:
         ):
             free[node] = None
     return list(free)
-
-
-def call_graph(codegen: PyCodegen, name: str, call: Callable[..., None] = PyCodegen.make_call_generated_code) -> None:
-    """Generates a graph's call. If that returns None, the function's own instructions run: nothing has happened yet."""
-    call(codegen, name)
-    frame = codegen.tx.output.root_tx
-    if may_give_up(codegen.tx.output.graph):
-        done = create_instruction("NOP")
-        codegen.extend_output(
-            [
-                create_dup_top(),
-                codegen.create_load_const(None),
-                create_instruction("IS_OP", arg=0),
-                create_instruction(_JUMP_IF_FALSE, target=done),
-                create_instruction("POP_TOP"),
-                *cleaned_instructions(frame.f_code)[len(frame.prefix_insts) :],
-                done,
-            ]
-        )

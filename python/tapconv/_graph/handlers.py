@@ -1,4 +1,4 @@
-"""Finding the code whose errors may be caught. A graph has no handlers, so it must not hold such code."""
+"""Finding the code that runs after an error. A graph has no handlers."""
 
 import contextlib
 import dis
@@ -15,6 +15,8 @@ from torch._dynamo.bytecode_transformation import Instruction
 
 _LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[1]  # Their handlers hide no error of an operation.
 _CATCHES = {"CHECK_EXC_MATCH", "CHECK_EG_MATCH", "JUMP_IF_NOT_EXC_MATCH", "POP_EXCEPT"}
+# A module with hooks is called through an inner function, whose handler is hidden from tracers.
+_HOOK_CALLERS = [code for code in torch.nn.Module._call_impl.__code__.co_consts if isinstance(code, CodeType)]
 
 
 def may_catch(frame: Any) -> bool:
@@ -26,6 +28,17 @@ def may_catch(frame: Any) -> bool:
     if any(_is_except(frame, handler) for handler in _handlers(frame)) and not _is_of_library(frame.f_code):
         return True
     return may_catch(frame.parent)
+
+
+def may_clean_up(frame: Any) -> bool:
+    """Whether an error raised now could run a `finally`, an `__exit__` or a hook that is always called."""
+    if frame is None:
+        return False
+    if frame.active_generic_context_managers or frame.f_code in _HOOK_CALLERS:
+        return True
+    if any(not _is_with(frame, handler) for handler in _handlers(frame)) and not _is_of_library(frame.f_code):
+        return True
+    return may_clean_up(frame.parent)
 
 
 def _is_of_library(code: CodeType) -> bool:
@@ -67,6 +80,11 @@ def _handlers(frame: Any) -> Iterator[Instruction]:
         instruction = instruction.exn_tab_entry.target
         if instruction.opname == "PUSH_EXC_INFO":
             yield instruction
+
+
+def _is_with(frame: Any, handler: Instruction) -> bool:
+    start = frame.indexof[handler]
+    return any(instruction.opname == "WITH_EXCEPT_START" for instruction in frame.instructions[start : start + 2])
 
 
 def _is_except(frame: Any, handler: Instruction) -> bool:

@@ -23,6 +23,7 @@ from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.utils import counters
+from torch._dynamo.variables import user_defined
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch.fx import Node
@@ -30,7 +31,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.nn import functional as F
 
-from tapconv._graph import checkpoints, contexts, empty
+from tapconv._graph import checkpoints, contexts, empty, retry
 from tapconv._graph.guards import add_short_cut
 from tapconv._graph.handlers import may_catch
 from tapconv._graph.nodes import ASSUMED, COUNTS_EMPTY, WRITES, are_alike, example, is_count, is_true, refuse
@@ -71,7 +72,8 @@ class Tracer:
         self._gainful: set[CodeType] = set()  # Functions in which something has been fused.
         self._on_trial: dict[CodeType, bool] = {}  # Others that this call has traced, and whether they may yet gain.
         self._traced: list[CodeType] = []  # In this call.
-        self._has_given_up = False  # Whether a graph found no sites in this call, which then traces nothing more.
+        self._has_given_up = False  # Whether a graph gave up in this call, which then traces nothing more.
+        self._failures: list[tuple[Compilation, str]] = []  # Of graphs in this call.
         context: Any = torch._dynamo.optimize(self._compile_graph)
         # By this name Dynamo finds the back end, under which it keeps a frame's graphs.
         self._torchdynamo_orig_backend, context.callback = context.callback, self
@@ -87,15 +89,18 @@ class Tracer:
                 self._tracings[code] -= 1
             raise
         else:
+            for compilation, reason in self._failures:  # The model has not raised, so nothing else would tell.
+                compilation.reasons[:] = dict.fromkeys([*compilation.reasons, reason])
             if self._on_trial:
                 for code in self._on_trial.keys() - self._gainful:
                     _leave(code, FrameAction.DEFAULT)
-                if not self._gainful:  # All Python is slower while Dynamo watches it.
+                if not (self._gainful or self._has_given_up):  # All Python is slower while Dynamo watches it.
                     self._forward = self._plain
             return result
         finally:
             self._on_trial.clear()
             self._traced.clear()
+            self._failures.clear()
             self._has_given_up = False
 
     def __call__(self, frame: Any, *state: Any) -> ConvertFrameReturn:
@@ -160,16 +165,14 @@ class Tracer:
         compilation.is_fused = compilation.gains or self._has_gained or (self._is_model and not end.graph_break)
         if compilation.may_gain and not compilation.is_fused:
             compilation.reasons.append("Its tensors are too small to repay a graph")
-        if empty.may_give_up(module.graph):
-            return functools.partial(self._attempt, contexts.function_of(module))
-        return contexts.function_of(module if compilation.is_fused or has_marks else unchanged)
+        is_changed = compilation.is_fused or has_marks or empty.may_give_up(module.graph)
+        function = contexts.function_of(module if is_changed else unchanged)
+        return retry.attempt(function, module.graph, functools.partial(self._give_up, compilation))
 
-    def _attempt(self, graph: Callable[..., Any], *inputs: Any) -> Any:
-        try:
-            return graph(*inputs)
-        except empty.NoRowsError:
-            self._has_given_up = True
-            return None
+    def _give_up(self, compilation: Compilation, error: Exception) -> None:
+        self._has_given_up = True
+        if not isinstance(error, empty.NoRowsError):
+            self._failures.append((compilation, f"A call ran eagerly, since its graph raised {type(error).__name__}"))
 
 
 def _copied(function: Any) -> Any:
@@ -217,7 +220,10 @@ def _tracing_model() -> Iterator[None]:
         mock.patch.object(AutogradFunctionVariable, "call_apply", _apply_function),
         mock.patch.object(CheckpointHigherOrderVariable, "call_function", checkpoints.trace),
         mock.patch.object(SideEffects, "check_allowed_side_effect", checkpoints.check_change),
-        mock.patch.object(PyCodegen, "make_call_generated_code", empty.call_graph),
+        mock.patch.object(SideEffects, "store_attr", retry.change_attribute),
+        mock.patch.object(SideEffects, "mutation", retry.change_contents),
+        mock.patch.object(user_defined, "call_random_fn", retry.refuse_draw),
+        mock.patch.object(PyCodegen, "make_call_generated_code", retry.call_graph),
         mock.patch.object(trace_rules, "check", _is_skipped),
         mock.patch.object(this_thread, "compiles_model", True),
         convert_frame.register_bytecode_hook(with_tail_calls),
@@ -281,4 +287,5 @@ def _run_node(
     node.meta[WRITES] = [
         source for source, old in zip(tensors, versions, strict=True) if example(source)._version != old
     ]
+    retry.admit(tracer, node, result)
     return result
