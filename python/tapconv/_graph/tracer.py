@@ -79,7 +79,9 @@ class Tracer:
         # By this name Dynamo finds the back end, under which it keeps a frame's graphs.
         self._torchdynamo_orig_backend, context.callback = context.callback, self
         self._plain = _copied(forward)
-        self._forward = context(self._plain)
+        self._code = getattr(self._plain, "__code__", None)
+        with mock.patch.object(trace_rules, "check", functools.partial(_is_skipped, self._plain)):
+            self._forward = context(self._plain)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -119,7 +121,7 @@ class Tracer:
         with convert_frame.compile_lock:
             title = function.co_name if code is function else f"the rest of {function.co_name}"
             compilation = self._compilation = Compilation(f"{title} ({path.name}:{code.co_firstlineno})")
-            self._is_model = code is getattr(self._plain, "__code__", None)
+            self._is_model = code is self._code
             self._has_gained = function in self._gainful
             result = self._trace(frame, state)
         name = function.co_varnames[0]
@@ -142,7 +144,7 @@ class Tracer:
             return ConvertFrameReturn(frame_exec_strategy=FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.DEFAULT))
         breaks = counters["graph_break"].copy()
         try:
-            with _tracing_model():
+            with _tracing_model(self._code):
                 return self._torchdynamo_orig_backend(frame, *state)  # type: ignore[no-any-return]
         except Exception as error:
             self._compilation.is_fused = False
@@ -213,7 +215,7 @@ def _summary(message: str) -> str:
 
 
 @contextlib.contextmanager
-def _tracing_model() -> Iterator[None]:
+def _tracing_model(forward: CodeType | None) -> Iterator[None]:
     with (
         torch._dynamo.config.patch(_SETTINGS),
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]  # Equal sizes may differ next time.
@@ -225,7 +227,7 @@ def _tracing_model() -> Iterator[None]:
         mock.patch.object(SideEffects, "mutation", retry.change_contents),
         mock.patch.object(user_defined, "call_random_fn", retry.refuse_draw),
         mock.patch.object(PyCodegen, "make_call_generated_code", retry.call_graph),
-        mock.patch.object(trace_rules, "check", _is_skipped),
+        mock.patch.object(trace_rules, "check", functools.partial(_is_skipped, forward)),
         mock.patch.object(this_thread, "compiles_model", True),
         convert_frame.register_bytecode_hook(with_tail_calls),
         _quietly(),
@@ -247,9 +249,9 @@ def _quietly() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _is_skipped(code: Any, *args: Any, check: Any = trace_rules.check, **kwargs: Any) -> bool:
-    """Dynamo would not start a graph in one of PyTorch's own functions."""
-    return code is not _LAYER_NORM and check(code, *args, **kwargs)
+def _is_skipped(forward: Any, code: Any, *args: Any, check: Any = trace_rules.check, **kwargs: Any) -> bool:
+    """Dynamo would not start a graph in one of PyTorch's own functions, which a `Sequential` model's `forward` is."""
+    return code is not forward and code is not _LAYER_NORM and check(code, *args, **kwargs)
 
 
 def _apply_function(function: Any, *arguments: Any, apply: Any = AutogradFunctionVariable.call_apply) -> Any:

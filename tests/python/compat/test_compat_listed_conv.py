@@ -90,3 +90,28 @@ def test_a_kernel_of_the_wrong_shape_is_refused(case):
         call(features, kernel.repeat(2, 1, 1), bias)
     with pytest.raises(ValueError, match="channels"):
         call(features, kernel[:, :1], bias)
+
+
+@pytest.mark.parametrize("rows", [0, 1, 300])
+@pytest.mark.parametrize("widths", [(5, 3), (96, 128), (520, 8)], ids=str)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_pointwise_layer_in_16_bits(autocast, widths, rows, library, device):
+    coords = torch.nn.functional.pad(torch.arange(rows)[:, None], (3, 0)).int().to(device)
+    if library == "minkowski":
+        layer = MinkowskiEngine.MinkowskiConvolution(*widths, 1, bias=True, dimension=3)
+        sparse = MinkowskiEngine.SparseTensor
+    else:
+        layer, sparse = torchsparse2.nn.Conv3d(*widths, 1, bias=True), torchsparse2.SparseTensor
+    layer.to(device, torch.bfloat16).to(torch.float32 if autocast else torch.bfloat16)
+    features, grad = (torch.randn(rows, width).to(device, torch.bfloat16) for width in widths)
+    operands = features.requires_grad_(), layer.kernel, layer.bias
+    with torch.autocast(device, torch.bfloat16, enabled=autocast):
+        output = layer(sparse(features, coords)).F
+    assert output.dtype is torch.bfloat16
+
+    exact = [operand.detach().double().requires_grad_() for operand in operands]
+    expected = exact[0] @ exact[1] + exact[2]
+    actual = [result.double() for result in (output, *torch.autograd.grad(output, operands, grad))]
+    torch.testing.assert_close(
+        actual, [expected, *torch.autograd.grad(expected, exact, grad.double())], rtol=2**-8, atol=1e-4
+    )

@@ -40,6 +40,14 @@ def test_training_and_inference_give_the_eager_results(kind, device, monkeypatch
     assert "left" not in tapconv.explain(compiled) or kind is FlexGemm
 
 
+def test_a_plain_sequential_is_compiled(device):
+    layers = nn.SubmanifoldConv3d(4, 8, 3), nn.BatchNorm(8), nn.Sequential(torch.nn.ReLU())
+    eager, compiled = twins(torch.nn.Sequential(*layers).to(device, torch.float64))
+    x = SparseTensor(*make_scan(150, device))
+    assert_close(compiled(x).features, eager(x).features)
+    assert "0: convolution + batch norm + relu" in tapconv.explain(compiled)
+
+
 @with_batch_norms
 def test_autocast_is_as_near_to_float64_as_without_compiling(kind, device):
     exact = step(make_network(kind, device), *make_scan(600, device))
