@@ -68,7 +68,7 @@ def voxelize(
             By default the grid starts at the least finite position and is open: it has no far edge.
         dtype: That of the features.
         reduce: How a voxel's finite values are combined, for all columns or for each: by one of the reductions of
-            `functional.pool_points`. `mode` suits labels.
+            `functional.pool_points`. `mode` suits labels, and refuses one that `dtype` would round.
         return_origin: Whether to return the lower corner of voxel zero too.
 
     Returns:
@@ -141,23 +141,39 @@ def _voxelize_cloud(
         grid = _grid.from_zero(binning.grid_within(sizes, corners))
     else:
         grid = _grid.from_zero((coords[:, 1:].amax(0) + 1).tolist() if len(coords) else (1, 1, 1), is_open=True)
-    features = means if reduce == "mean" else _reduced(values, point_rows, means, reduce)
+    features = means if reduce == "mean" else _reduced(values, point_rows, means, reduce, dtype)
     return SparseTensor._on(Sites._on(grid, coords, 1), features.to(dtype)), point_rows
 
 
-def _reduced(values: Tensor, rows: Tensor, means: Tensor, reduce: str | Sequence[str]) -> Tensor:
+def _reduced(values: Tensor, rows: Tensor, means: Tensor, reduce: str | Sequence[str], dtype: torch.dtype) -> Tensor:
     """Column by column, because each has its own points whose values are finite."""
     names: list[Any] = list(reduce) if isinstance(reduce, (list, tuple)) else [reduce] * values.shape[1]
     if len(names) != values.shape[1]:
         raise ValueError(f"reduce has {len(names)} entries, but the points have {values.shape[1]} columns")
     columns = []
-    for name, column, mean in zip(names, values.to(means.dtype).split(1, dim=1), means.split(1, dim=1), strict=True):
+    for index, (name, column) in enumerate(zip(names, values.split(1, dim=1), strict=True)):
         require_reduction(name)
         if name == "mean":
-            columns.append(mean)
-        else:
-            columns.append(reduce_points(column, rows.where(column[:, 0].isfinite(), -1), means.shape[0], name))
+            columns.append(means[:, index : index + 1])
+            continue
+        column = column.long() if name == "mode" and not column.is_floating_point() else column.to(means.dtype)
+        reduced = reduce_points(column, rows.where(column[:, 0].isfinite(), -1), means.shape[0], name)
+        if name == "mode" and index >= 3 and not (is_tracing() or reduced.is_meta):
+            _require_exact_labels(reduced.detach(), index, dtype)
+        columns.append(reduced.to(means.dtype))
     return torch.cat(columns, dim=1)
+
+
+def _require_exact_labels(values: Tensor, column: int, dtype: torch.dtype) -> None:
+    """Rounding would turn a label into another. A column with fractions holds no labels."""
+    if values.dtype is dtype:
+        return
+    rounded = values[values.to(dtype).to(values.dtype) != values]
+    if len(rounded) and (not values.is_floating_point() or torch.equal(values, values.round())):
+        raise ValueError(
+            f"column {column} has the label {int(rounded[0])}, which features of {dtype} would round: give a wider "
+            "dtype, or keep the labels as integers and reduce them with functional.pool_points"
+        )
 
 
 def _origin(points: Tensor, bounds: Bounds | None) -> Tensor:

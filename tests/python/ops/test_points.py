@@ -105,6 +105,30 @@ def test_labels_stay_labels(device):
     assert F.pool_points(labels[:, None], rows, x, "mode").features.tolist() == [[2**40 + 1], [1]]
 
 
+@pytest.mark.parametrize("stored", [torch.int64, torch.float64])
+@pytest.mark.parametrize(
+    ("label", "narrow", "wide"),
+    [
+        (259 + (300 << 16), torch.float32, torch.float64),
+        (259, torch.bfloat16, torch.float16),
+        (70_000, torch.float16, torch.float32),
+    ],
+)
+def test_voxelize_rounds_no_label(stored, label, narrow, wide, device):
+    points = torch.tensor([[2049, 0, 0, label], [2049, 0, 0, label], [2051, 0, 0, 3]], dtype=stored, device=device)
+    assert tapconv.voxelize(points, 1, dtype=wide, reduce="mode")[0].features[:, 3].tolist() == [label, 3]
+    with pytest.raises(ValueError, match=f"column 3 has the label {label},"):
+        tapconv.voxelize(points, 1, dtype=narrow, reduce="mode")
+    assert tapconv.voxelize(points, 1, dtype=narrow, reduce="first")[0].dtype is narrow
+
+
+def test_voxelize_rounds_measurements_but_no_label_beyond_float64(device):
+    points = torch.tensor([[0, 0, 0, 0.1], [2, 0, 0, 2**24 + 1]], dtype=torch.float64, device=device)
+    assert torch.equal(tapconv.voxelize(points, 1, reduce="mode")[0].features, points.float())
+    with pytest.raises(ValueError, match=f"the label {2**53 + 1},"):
+        tapconv.voxelize(torch.tensor([[0, 0, 0, 2**53 + 1]], device=device), 1, dtype=torch.float64, reduce="mode")
+
+
 @pytest.mark.parametrize("dimensions", [1, 3])
 @pytest.mark.parametrize("normalize", [False, True])
 def test_splat_and_sample(normalize, dimensions, device):
