@@ -1,11 +1,9 @@
 """Joining samples into a batch, and giving each sample's sites a row of their own."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data._utils.collate import default_collate_fn_map
 
 from tapconv import _grid
 from tapconv._arguments import require_tensor
@@ -20,7 +18,7 @@ def collate(tensors: Sequence[SparseTensor]) -> SparseTensor:
     """The samples of all the tensors as one batch, with their rows end to end. A default `DataLoader` calls this.
 
     Each tensor adds its `batch_size` samples, and at least one, so that an empty scan keeps its place. The tensors have
-    one grid, unless any is on an open one, and positions are kept. `SparseTensor.unbind` is the inverse.
+    one given grid, or open ones with the same edges, and positions are kept. `SparseTensor.unbind` is the inverse.
     """
     if isinstance(tensors, SparseTensor):
         raise TypeError("tensors must be a sequence of SparseTensors, not a single one")
@@ -30,11 +28,7 @@ def collate(tensors: Sequence[SparseTensor]) -> SparseTensor:
         require_sparse(x, f"tensor {index}")
         if _kind(x) != _kind(tensors[0]):
             raise ValueError(f"tensor {index} has {_kind(x)}, but tensor 0 has {_kind(tensors[0])}")
-    grid = common_grid([x.sites._grid for x in tensors])
-    if grid.is_open and (filled := [x.sites._grid for x in tensors if len(x)]):
-        grid = _grid.hull(filled)  # The box of an empty sample lies at zero, which may be far from the others.
-
-    parts, samples = [], 0
+    grid, parts, samples = _batch_grid(tensors), [], 0
     for x in tensors:
         shift = _grid.shift_onto(x.sites._grid, grid) if len(x) else None
         parts.append(shifted(x.sites._grid_coords, shift or ()))
@@ -54,12 +48,29 @@ def broadcast(values: Tensor, sites: Sites | SparseTensor) -> SparseTensor:
     return SparseTensor._on(sites, gather(values, sites._sample_indices()[:, None]))
 
 
+def _batch_grid(tensors: Sequence[SparseTensor]) -> _grid.Grid:
+    """Edges decide which sites a layer creates, so each sample must keep its own."""
+    grid = common_grid([x.sites._grid for x in tensors])
+    # An empty sample loses nothing to an edge, and its box lies at zero, which may be far from the others.
+    filled = [(index, x.sites._grid) for index, x in enumerate(tensors) if len(x)]
+    if not grid.is_open or not filled:
+        return grid
+    first, edges = filled[0][0], _edges(filled[0][1])
+    for index, own in filled:
+        if _edges(own) != edges:
+            raise ValueError(
+                f"tensor {index} is on {_edges(own)}, but tensor {first} is on {edges}, so layers would give a sample "
+                "other sites in the batch than alone: make all in one way, such as SparseTensor(x.features, x.coords)"
+            )
+    return common_grid([own for _, own in filled])
+
+
+def _edges(grid: _grid.Grid) -> str:
+    if not grid.is_open:
+        return f"the given grid {grid.shape}"
+    axes = [axis for axis, is_anchored in enumerate(grid.anchored) if is_anchored]
+    return f"an open grid with an edge at zero on the axes {axes}" if axes else "an open grid without edges"
+
+
 def _kind(x: SparseTensor) -> str:
     return f"{x.shape[1]} channels of {x.dtype} on {x.device}"
-
-
-def _collate_for_loader(tensors: Sequence[SparseTensor], **_: Any) -> SparseTensor:
-    return collate(tensors)
-
-
-default_collate_fn_map[SparseTensor] = _collate_for_loader

@@ -10,6 +10,8 @@ from tapconv._ops.operation import is_recorded
 from tapconv._ops.reduce import Links, reduce
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor, sites_of
+from tapconv._tracing import is_tracing
+from tapconv.functional._loader import mark_rows
 from tapconv.functional._lookup import corners_around, find_cells, flat_points, from_origin
 
 REDUCTIONS = "mean", "sum", "max", "first", "mode"
@@ -33,7 +35,7 @@ def find_rows(sites: Sites | SparseTensor, points: Tensor, stride: int | Sequenc
     samples, *positions = cells.long().unbind(1)
     positions = [axis // step - first for axis, step, first in zip(positions, stride, sites.origin, strict=True)]
     cells = torch.stack([samples, *positions], dim=1).clamp(-1, _INT32_MAX).int()
-    return find_cells(sites, cells).view(points.shape[:-1])
+    return mark_rows(find_cells(sites, cells).view(points.shape[:-1]), sites._coords.shape[0])
 
 
 def pool_points(values: Tensor, rows: Tensor, sites: Sites | SparseTensor, reduce: str = "mean") -> SparseTensor:
@@ -42,6 +44,7 @@ def pool_points(values: Tensor, rows: Tensor, sites: Sites | SparseTensor, reduc
     Args:
         values: `[P, C]`. `first` and `mode` take integers too, such as labels.
         rows: Integers `[P]`: each point's row, as `voxelize` or `find_rows` gives it. Points at -1 are left out.
+            Any other row that does not exist is an error: on CUDA, as with PyTorch's indices, a failed assertion.
         sites: The output sites, or a tensor on them.
         reduce: `mean`, `sum`, `max`, `first`, or `mode`, which is the most common value and the least among equals.
             The gradient of the last three goes to the first point that has the chosen value.
@@ -56,6 +59,7 @@ def pool_points(values: Tensor, rows: Tensor, sites: Sites | SparseTensor, reduc
     _check_values(values, "values", rows.shape[0], sites)
     if reduce not in ("first", "mode") and not values.is_floating_point():
         raise TypeError(f'the {reduce} takes floating values, not {values.dtype}: for labels, use reduce="mode"')
+    _check_rows(rows, sites._coords.shape[0])
     return SparseTensor._on(sites, reduce_points(values, rows, sites._coords.shape[0], reduce))
 
 
@@ -127,6 +131,21 @@ def _most_common(values: Tensor, rows: Tensor, count: int) -> Tensor:
     longest = lengths.new_zeros(count + 1).scatter_reduce(0, rows, lengths, "amax")
     places = _first_points(rows.where(lengths == longest[rows], count), count)
     return torch.cat([order, order.new_full((1,), order.shape[0])])[places]
+
+
+def _check_rows(rows: Tensor, count: int) -> None:
+    """CUDA is not waited for, and a graph cannot be. They fail as PyTorch's indexing does."""
+    is_traced = is_tracing()
+    while not is_traced and torch._C._functorch.is_functorch_wrapped_tensor(rows):  # `vmap` hides the values.
+        rows = torch._C._functorch.get_unwrapped(rows)
+    if rows.is_meta or (is_traced and rows.is_mps):
+        return
+    rows = rows if rows.dtype is torch.int32 else rows.long()
+    exist = ((rows >= -1) & (rows < count)).all()
+    if is_traced or rows.is_cuda:
+        torch._assert_async(exist, "rows must be -1 or rows of the sites")
+    elif not exist:
+        raise ValueError(f"rows must be -1 or below the {count} sites, but they run from {rows.min()} to {rows.max()}")
 
 
 def _check_values(values: Tensor, name: str, points: int, sites: Sites) -> None:

@@ -1,6 +1,5 @@
 """From a point cloud to a sparse tensor."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any, Literal, overload
 
@@ -16,6 +15,7 @@ from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor
 from tapconv._tracing import is_tracing, untraced
 from tapconv.functional._batch import collate
+from tapconv.functional._loader import mark_rows, moved_rows
 from tapconv.functional._points import reduce_points, require_reduction
 
 Cloud = Tensor | npt.NDArray[Any]
@@ -81,9 +81,8 @@ def voxelize(
     samples, rows = zip(*(_voxelize_cloud(cloud, voxel_size, bounds, dtype, reduce) for cloud in clouds), strict=True)
     results = samples[0], rows[0]
     if is_batch:
-        starts = itertools.accumulate((x.shape[0] for x in samples), initial=0)
-        moved = [part.where(part < 0, part + start) for part, start in zip(rows, starts, strict=False)]
-        results = collate(samples), torch.cat(moved)
+        results = collate(samples), torch.cat(moved_rows(rows, [x.shape[0] for x in samples]))
+    mark_rows(results[1], results[0].shape[0])
     if not return_origin:
         return results
     origins = torch.stack([_origin(cloud, bounds) for cloud in clouds])

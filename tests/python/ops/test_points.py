@@ -1,12 +1,13 @@
 """Batches, and features on their way from points to sites and back."""
 
+import itertools
 import math
 
 import pytest
 import torch
 
 import tapconv
-from lattice import assert_close_with_gradients, leaf, neighbours, signed_sites, tent_weights
+from lattice import assert_close_with_gradients, box, leaf, neighbours, signed_sites, tent_weights
 from tapconv import Sites, SparseTensor
 from tapconv import functional as F
 
@@ -46,6 +47,24 @@ def test_collate_and_unbind(device):
     weight = leaf(2, 3, 3, 3, 3, device=device)
     for x, y in zip(samples, F.submanifold_conv(batch, weight).unbind(), strict=True):
         torch.testing.assert_close(F.submanifold_conv(x, weight).features, y.features)
+
+
+def test_a_sample_keeps_its_edges_in_a_batch(device):
+    points = torch.rand(100, 3, device=device)
+    given, at_zero = (tapconv.voxelize(points, 0.25, bounds)[0] for bounds in ((0, 0, 0, 1, 1, 1), None))
+    edgeless = SparseTensor(given.features, given.coords)
+    empty, weight = SparseTensor(given.features[:0], given.coords[:0]), torch.ones(1, 3, 3, 3, 3, device=device)
+    for x, cells in (given, range(4)), (at_zero, range(5)), (edgeless, range(-1, 5)):
+        near = {
+            tuple(map(sum, zip(site[1:], step, strict=True)))
+            for site in x.coords.tolist()
+            for step in box(*[(-1, 0, 1)] * 3)
+        }
+        y = F.sparse_conv(tapconv.collate([x, empty, x]), weight, padding=1).unbind()[2]
+        assert y.coords[:, 1:].tolist() == [list(site) for site in sorted(near) if set(site) <= set(cells)]
+    for pair in itertools.permutations([given, at_zero, edgeless], 2):
+        with pytest.raises(ValueError, match="other sites in the batch than alone"):
+            tapconv.collate(pair)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -127,6 +146,29 @@ def test_voxelize_rounds_measurements_but_no_label_beyond_float64(device):
     assert torch.equal(tapconv.voxelize(points, 1, reduce="mode")[0].features, points.float())
     with pytest.raises(ValueError, match=f"the label {2**53 + 1},"):
         tapconv.voxelize(torch.tensor([[0, 0, 0, 2**53 + 1]], device=device), 1, dtype=torch.float64, reduce="mode")
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("row", [-2, 2, 2**32])
+def test_rows_that_do_not_exist_are_refused(reduction, row):
+    """On CUDA, the failed assertion would end the process's use of the device."""
+    sites = Sites(torch.tensor([[0, 0], [0, 1]]))
+    with pytest.raises(ValueError, match=f"below the 2 sites, but they run from {row} to {row}"):
+        F.pool_points(torch.ones(1, 1), torch.tensor([row]), sites, reduction)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="older tracers cannot follow the sparse layers")
+def test_rows_are_checked_within_a_graph_and_under_vmap():
+    sites, values, rows = Sites(torch.tensor([[0, 0], [0, 1]]), (2,)), torch.ones(3, 1), torch.tensor([1, -1, 1])
+
+    def pool(rows):
+        return F.pool_points(values, rows, sites, "first").features
+
+    compiled = torch.compile(pool, fullgraph=True, backend="aot_eager")
+    for call, error in (compiled, RuntimeError), (lambda rows: torch.vmap(pool)(rows[None])[0], ValueError):
+        assert call(rows).tolist() == [[0], [1]]
+        with pytest.raises(error, match="rows must be -1 or"):
+            call(rows + 1)
 
 
 @pytest.mark.parametrize("dimensions", [1, 3])

@@ -1,0 +1,77 @@
+"""What a default `DataLoader` does with sparse tensors, and with the rows of their points."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data._utils import collate as default
+
+from tapconv._tensor import SparseTensor
+from tapconv._tracing import is_watched
+from tapconv.functional._batch import collate
+
+_MARK = "_tapconv_sites"
+_pytorch_send = ForkingPickler._extra_reducers[Tensor]  # type: ignore[attr-defined]
+
+
+def mark_rows(rows: Tensor, sites: int) -> Tensor:
+    """Notes on the tensor that it holds rows among so many sites. Nothing else tells them from labels."""
+    if not is_watched():
+        setattr(rows, _MARK, sites)
+    return rows
+
+
+def moved_rows(parts: Sequence[Tensor], sites: Sequence[int]) -> list[Tensor]:
+    """Each sample's rows as rows of the batch, given each sample's number of `sites`."""
+    starts = itertools.accumulate(sites, initial=0)
+    return [part.where(part < 0, part + start) for part, start in zip(parts, starts, strict=False)]
+
+
+def _collate_sparse(tensors: Sequence[SparseTensor], **_: Any) -> SparseTensor:
+    return collate(tensors)
+
+
+def _collate_items(items: Sequence[Any], *, collate_fn_map: dict[Any, Callable[..., Any]]) -> Any:
+    """PyTorch collates the items, and only it reads them. Then any rows that were beside their sites are moved."""
+    site_counts: list[list[int]] = []
+    stacks: list[tuple[Sequence[Tensor], Any]] = []
+
+    def join(tensors: Sequence[SparseTensor], **options: Any) -> Any:
+        joined = collate_fn_map[SparseTensor](tensors, **options)
+        site_counts.append([len(x) for x in tensors])
+        return joined
+
+    def stack(parts: Sequence[Tensor], **options: Any) -> Any:
+        stacks.append((parts, stacked := collate_fn_map[Tensor](parts, **options)))
+        return stacked
+
+    watchers: dict[type, Callable[..., Any]] = {SparseTensor: join, Tensor: stack}
+    functions = {kind: watchers.get(kind, own) for kind, own in collate_fn_map.items() if own is not _collate_items}
+    batch = default.collate(items, collate_fn_map=functions)
+    for parts, stacked in stacks if site_counts else ():
+        marks: list[Any] = [getattr(part, _MARK, None) for part in parts]
+        if marks in site_counts and isinstance(stacked, Tensor):  # A program may have its own way with tensors.
+            stacked.copy_(collate_fn_map[Tensor](moved_rows(parts, marks), collate_fn_map=collate_fn_map))
+        elif None in marks and any(marks):
+            raise ValueError(
+                "some items have the rows that voxelize or find_rows returned, which are moved in a batch, where "
+                "others have another tensor, which is not: return the rows as they are, and convert them after loading"
+            )
+    return batch
+
+
+def _send(tensor: Tensor) -> Any:
+    """PyTorch drops a tensor's attributes on its way to another process, such as a spawned worker."""
+    sent = _pytorch_send(tensor)
+    return (_receive, (*sent, getattr(tensor, _MARK))) if hasattr(tensor, _MARK) else sent
+
+
+def _receive(rebuild: Callable[..., Tensor], arguments: Sequence[Any], sites: int) -> Tensor:
+    return mark_rows(rebuild(*arguments), sites)
+
+
+default.default_collate_fn_map[SparseTensor] = _collate_sparse
+default.default_collate_fn_map[tuple, list, Mapping] = _collate_items
+ForkingPickler.register(Tensor, _send)
