@@ -1,6 +1,6 @@
 """The checkpoints of MinkowskiEngine and torchsparse, whose keys differ from tapconv's as well as their layouts."""
 
-import warnings
+import math
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -74,23 +74,34 @@ def _check_geometry(prefix: str, layer: Any, layout: str) -> None:
     name, axes = prefix[:-1] or "the model", list(zip(layer.kernel_size, layer.dilation, strict=True))
     if layout != "minkowski" and any(size > 1 and step > 1 for size, step in axes):
         raise ValueError(f"{name} has the dilation {layer.dilation}, but torchsparse ignores dilation: make it 1")
-    if layout == "torchsparse2":  # Its layers have any padding, and their sites depend on a setting.
-        return
+    if layout == "torchsparse2" and max(getattr(layer, "stride", [1])) > 1:
+        return  # Such layers have any padding, and their sites depend on a setting.
     same = tuple((size - 1) * step // 2 for size, step in axes)
     theirs = tuple(size // 2 * step * (size % 2) for size, step in axes) if layout == "minkowski" else same
+    advice = 'use a SparseConv with that padding and sites="floor"'
+    if layout == "torchsparse2" and math.prod(layer.kernel_size) % 2 == 0:
+        theirs, advice = (0,) * len(axes), f'{advice}, or for kmap_mode="hashmap" the layout torchsparse1'
+    # Where torchsparse 1.4 does not floor its inputs, it creates each input plus an offset.
+    steps = zip(layer.kernel_size, getattr(layer, "stride", (1,) * len(axes)), strict=True)
+    floors = layout != "torchsparse1" or all(step in (1, size) for size, step in steps)
     if (ours := getattr(layer, "padding", same)) != theirs:
-        raise ValueError(
-            f"{name} has the padding {ours}, but that kernel has {theirs} in {layout}: use a SparseConv with that "
-            'padding and sites="floor"'
-        )
-    reaches = isinstance(layer, _SparseConv) and not layer._transposed and layer.sites is None
-    if (
-        reaches
-        and layout == "minkowski"
-        and (layer.kernel_size != layer.stride or any(ours) or max(layer.dilation) > 1)
-    ):
-        message = f'{name} creates other sites than MinkowskiEngine does, unless it is given sites="floor"'
-        warnings.warn(message, stacklevel=5)
+        advice = advice if floors else "give it that padding"
+        raise ValueError(f"{name} has the padding {ours}, but that kernel has {theirs} in {layout}: {advice}")
+    if isinstance(layer, _SparseConv) and not layer._transposed:
+        _check_sites(name, layer, layout, floors)
+
+
+def _check_sites(name: str, layer: _SparseConv, layout: str, floors: bool) -> None:
+    """`floors` is whether the library's layer writes to its floored inputs."""
+    differ = f"{name} creates other sites than that layer does in {layout}"
+    if floors:
+        tiles = layer.kernel_size == layer.stride and not any(layer.padding) and max(layer.dilation) == 1
+        if layer.sites is None and not tiles:
+            raise ValueError(f'{differ}: give it sites="floor"')
+    elif math.prod(layer.kernel_size) % 2 == 0:
+        raise ValueError(f"{differ}, as would any native layer with this kernel and stride: keep the adapter's Conv3d")
+    elif layer.sites is not None:
+        raise ValueError(f'{differ}, which has all that its kernel reaches: remove sites="floor"')
 
 
 def unwrap_keys(state: dict[str, Any], model: Module) -> None:
