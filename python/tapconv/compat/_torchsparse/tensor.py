@@ -9,6 +9,7 @@ from torch import Tensor
 from tapconv import _tensor
 from tapconv._arguments import per_axis, require_tensor
 from tapconv._sites import Sites
+from tapconv.compat._counted import counted
 from tapconv.compat._mutable import MutableTensor
 
 AnySparse = TypeVar("AnySparse", bound="SparseTensorBase")
@@ -28,16 +29,20 @@ class Level(NamedTuple):
     """The sites that stand for a tensor of coordinates, until PyTorch sees that change."""
 
     coords: Tensor
-    version: int | None
+    version: int
     sites: Sites
     fills_box: bool  # Whether the sites are known to touch every face of their box.
 
     @staticmethod
     def of(coords: Tensor, sites: Sites, fills_box: bool = False) -> "Level":
-        return Level(coords, None if coords.is_inference() else coords._version, sites, fills_box)
+        coords = counted(coords)
+        return Level(coords, coords._version, sites, fills_box)
 
     def holds(self, coords: Tensor) -> bool:
-        return coords is self.coords and (self.version is None or coords._version == self.version)
+        try:
+            return coords is self.coords and coords._version == self.version
+        except RuntimeError:  # A deep copy that is made in inference mode has no version.
+            return False
 
     def corners(self) -> tuple[list[int], list[int]]:
         """The least and the greatest position on each axis, of sites that are not empty. May wait for the GPU."""
@@ -151,6 +156,7 @@ class SparseTensorBase(_Located):
             if self.coords.shape[1:] != (4,):
                 raise ValueError(f"coords must be [N, 4], with the sample's index, not {list(self.coords.shape)}")
             level = maps[self.stride] = Level.of(self.coords, Sites(self._cells()), fills_box=True)
+            self.coords = level.coords
         return level
 
     def _native(self) -> _tensor.SparseTensor:

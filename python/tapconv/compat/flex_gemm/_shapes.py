@@ -6,7 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from tapconv._backends.choice import is_capturing
 from tapconv._tensor import SparseTensor
+from tapconv.compat._counted import counted
 from tapconv.compat._tables import blank_at
 
 
@@ -14,19 +16,29 @@ class Watched:
     """The tensors that a cache was made from, to notice that they have been changed in place."""
 
     def __init__(self, *tensors: Tensor | None) -> None:
-        counted = (tensor for tensor in tensors if tensor is not None and not tensor.is_inference())
-        self._versions = [(weakref.ref(tensor), tensor._version) for tensor in counted]
+        # Each tensor's version, or a copy of one that cannot be made to count any.
+        self._states: list[tuple[weakref.ref[Tensor], int | Tensor]] = []
+        for tensor in tensors:
+            if tensor is not None:
+                stand_in = counted(tensor)
+                self._states.append((weakref.ref(tensor), tensor._version if stand_in is tensor else stand_in))
 
     def changed(self, *tensors: Tensor | None) -> bool:
         """Whether any of these is such a tensor. A cache stands for other tensors whatever they hold."""
-        return any(
-            tensor is not None and known() is tensor and tensor._version != version
-            for known, version in self._versions
-            for tensor in tensors
-        )
+        for known, state in self._states:
+            for tensor in tensors:
+                if tensor is None or known() is not tensor:
+                    continue
+                if tensor._version != state if isinstance(state, int) else _differs(tensor, state):
+                    return True
+        return False
 
     def __reduce__(self) -> tuple[type["Watched"], tuple[()]]:
         return Watched, ()
+
+
+def _differs(tensor: Tensor, copy: Tensor) -> bool:
+    return not is_capturing(tensor.device) and not torch.equal(tensor, copy)
 
 
 def blank_3d(coords: Tensor, shape: Sequence[int]) -> SparseTensor:
