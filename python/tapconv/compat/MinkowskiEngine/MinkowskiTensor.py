@@ -72,6 +72,7 @@ def _default_manager(dimensions: int) -> CoordinateManager:
 class Tensor(MutableTensor):
     """Features under a key of a coordinate manager."""
 
+    quantization_mode: SparseTensorQuantizationMode
     _manager: CoordinateManager
     _key: CoordinateMapKey
     _coordinates: torch.Tensor | None = None
@@ -228,8 +229,10 @@ class Tensor(MutableTensor):
         return self
 
     def _with_features(self: AnyTensor, features: torch.Tensor) -> AnyTensor:
-        result = super()._with_features(features)
-        result._coordinates = None  # A program may have changed this tensor's `C`.
+        """Other attributes stay behind, as in MinkowskiEngine. PyTorch 2.11 could not trace a copy of them all."""
+        result = object.__new__(type(self))
+        result._features, result._manager, result._key = features, self._manager, self._key
+        result.quantization_mode, result._batch_rows = self.quantization_mode, self._batch_rows
         return result
 
     def _require_same_manager(self, other: Any) -> None:
