@@ -6,7 +6,7 @@ from torch.utils.data import Dataset
 
 CLASSES = ("floor", "box", "ball", "pole")
 
-Scan = tuple[Tensor, Tensor]  # Positions `[N, 3]` in metres with z up, and labels `[N]`.
+Scan = tuple[Tensor, Tensor]  # Points `[N, 3 + attributes]` in metres with z up, and labels `[N]` that index `CLASSES`.
 
 _ROOM = torch.tensor([4.0, 4.0, 2.0])
 _OBJECTS = 7

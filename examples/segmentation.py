@@ -21,7 +21,7 @@ from examples.scenes import CLASSES, Scan, Scenes
 from tapconv import SparseTensor, functional, nn
 
 VOXEL_SIZE = 0.1  # In metres.
-GRID = 512, 512, 128  # In voxels, for the exported network.
+GRID = 512, 512, 128  # In voxels. The exported network's grid is this, or larger if the held-out scans need it.
 HELD_OUT = Scenes(range(8))  # Training takes the seeds after these.
 
 
@@ -32,11 +32,13 @@ def voxelized(points: Tensor) -> tuple[SparseTensor, Tensor]:
 
 
 def augmented(points: Tensor) -> Tensor:
-    """Turned about the vertical, scaled and jittered."""
+    """Turned about the vertical, scaled and jittered. Any columns after x, y and z stay as they are."""
     angle = 2 * math.pi * torch.rand(()).item()
     cos, sin = math.cos(angle), math.sin(angle)
-    turned = points @ points.new_tensor([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
-    return turned * torch.empty(()).uniform_(0.9, 1.1) + 0.005 * torch.randn_like(points)
+    positions = points[:, :3].to(torch.promote_types(points.dtype, torch.float32))
+    turned = positions @ positions.new_tensor([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]])
+    moved = turned * torch.empty(()).uniform_(0.9, 1.1) + 0.005 * torch.randn_like(turned)
+    return torch.cat([moved, points[:, 3:]], dim=1)
 
 
 class TrainingSet(Dataset[tuple[SparseTensor, SparseTensor]]):
@@ -48,7 +50,7 @@ class TrainingSet(Dataset[tuple[SparseTensor, SparseTensor]]):
     def __getitem__(self, index: int) -> tuple[SparseTensor, SparseTensor]:
         points, labels = self.scans[index]
         x, rows = voxelized(augmented(points))
-        return x, functional.pool_points(labels[:, None], rows, x, reduce="mode")
+        return x, functional.pool_points(labels.long()[:, None], rows, x, reduce="mode")
 
 
 def block(in_channels: int, out_channels: int) -> nn.Sequential:
@@ -133,34 +135,40 @@ def show_progress(done: int, steps: int, loss: float) -> None:
 
 @torch.no_grad()
 def predict(network: torch.nn.Module, points: Tensor) -> Tensor:
-    """Each point takes the label of its voxel."""
+    """Each point takes the label of its voxel, or -1 if its position is not finite."""
     x, rows = voxelized(points)
     logits: Tensor = network.eval()(x)
-    return logits.argmax(dim=1)[rows]
+    return torch.nn.functional.pad(logits.argmax(dim=1), (0, 1), value=-1)[rows]  # Row -1 reads the padding.
 
 
 def evaluate(network: torch.nn.Module, device: torch.device, picture: Path) -> None:
     points, labels = zip(*(HELD_OUT[index] for index in range(len(HELD_OUT))), strict=True)
     predictions = [predict(network, scan.to(device)).cpu() for scan in points]
-    truth = torch.cat(labels)
-    accuracy, majority = (torch.cat(predictions) == truth).float().mean(), truth.bincount().max() / len(truth)
+    predicted = torch.cat(predictions)
+    predicted, truth = predicted[predicted >= 0], torch.cat(labels).long()[predicted >= 0]
+    accuracy, majority = (predicted == truth).float().mean(), truth.bincount().max() / len(truth)
     print(f"Held-out accuracy on points {accuracy:.1%}, against {majority:.1%} for the commonest class")
     if importlib.util.find_spec("matplotlib") is None:
         print("No picture was drawn, because matplotlib is not installed.")
         return
     from examples.picture import draw
 
-    draw(points[0], {"Truth": labels[0], "Prediction": predictions[0]}, picture)
+    shown = predictions[0] >= 0
+    draw(points[0][shown, :3], {"Truth": labels[0][shown], "Prediction": predictions[0][shown]}, picture)
     print(f"The first held-out scan is drawn in {picture}")
 
 
 def export(network: torch.nn.Module, device: torch.device, path: Path) -> None:
-    """A network file has a fixed grid, and room for a stated number of sites."""
-    x, _ = voxelized(HELD_OUT[0][0].to(device))
+    """A network file has a fixed grid, and room for a stated number of sites. Both suit twice the held-out scans."""
+    scans = [voxelized(HELD_OUT[index][0].to(device))[0] for index in range(len(HELD_OUT))]
+    extents = map(max, zip(GRID, *([2 * cells for cells in x.spatial_shape] for x in scans), strict=True))
+    grid = [1 << (cells - 1).bit_length() for cells in extents]  # No stride leaves out the end of a power of two.
+    x = max(scans, key=len)
+    max_sites = max(100_000, 2 * len(x))
     network.eval()
     path.parent.mkdir(parents=True, exist_ok=True)
-    tapconv.export(lambda f, c: network(SparseTensor(f, c, GRID, 1)), (x.features, x.coords), path, 100_000)
-    print(f"The network is exported to {path}")
+    tapconv.export(lambda f, c: network(SparseTensor(f, c, grid, 1)), (x.features, x.coords), path, max_sites)
+    print(f"The network is exported to {path}, for {max_sites} sites on a grid of {grid}")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

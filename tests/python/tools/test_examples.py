@@ -28,6 +28,27 @@ def test_the_example_learns_draws_and_exports(device, tmp_path, capsys):
     assert 100 * (logits.argmax(1)[rows].cpu() == labels).float().mean() > majority + 20
 
 
+def test_the_example_takes_a_wide_scan_with_attributes_and_holes(device, tmp_path, monkeypatch, capsys):
+    points = torch.rand(300, 4) * torch.tensor([160, 120, 20, 1])
+    points[0], labels = torch.nan, torch.randint(4, (300,), dtype=torch.uint8)
+    assert torch.equal(segmentation.augmented(points)[1:, 3], points[1:, 3])
+    x, voxel_labels = segmentation.TrainingSet([(points, labels)])[0]
+    network = segmentation.UNet().to(device)
+    assert segmentation.mean_loss(network(x.to(device)), voxel_labels.features[:, 0].to(device)).isfinite()
+
+    predicted = segmentation.predict(network, points.to(device))
+    assert predicted[0] == -1 and torch.equal(predicted[1:], segmentation.predict(network, points[1:].to(device)))
+    assert segmentation.predict(network, points[:1].to(device)).tolist() == [-1]
+    monkeypatch.setattr(segmentation, "HELD_OUT", [(points, predicted.clamp(min=0).cpu().byte())])
+    segmentation.evaluate(network, torch.device(device), tmp_path / "scene.png")
+    assert "on points 100.0%" in capsys.readouterr().out
+
+    segmentation.export(network, torch.device(device), tmp_path / "net.tap")
+    x, _ = segmentation.voxelized(points.to(device))
+    logits = tapconv.load(tmp_path / "net.tap", device)(x.features, x.coords)
+    torch.testing.assert_close(logits.double(), network.double()(x.to(torch.float64)), rtol=1e-2, atol=1e-3)
+
+
 def gradients(seeds, wrap=lambda network: network):
     torch.manual_seed(0)
     network = segmentation.UNet().double().eval()  # In training, a batch norm sees only its own rank.
