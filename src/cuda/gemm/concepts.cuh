@@ -44,15 +44,20 @@ concept DivisibleLoader = requires(const Loader& loader, const typename Loader::
 };
 
 /// What the producer of the sm90 pipeline needs of a loader besides.
-template <class Loader, class Job>
-concept ProducerLoader = requires(const Loader& loader, const Job& job, int warp, const typename Loader::Step& step,
+template <class Loader>
+concept ProducerLoader = requires(const Loader& loader, int warp, const typename Loader::Step& step,
                                   std::uint32_t stage, std::uint32_t barrier) {
+  // `tma_load` starts the step's TMA loads, if it has any, and has `barrier` expect their bytes.
+  loader.tma_load(warp, step, stage, barrier);
+};
+
+/// And what it needs to stay a step ahead of its copies, from one job into the next.
+template <class Loader, class Job>
+concept LookAheadLoader = requires(const Loader& loader, const Job& job) {
   // `done` says whether `next` has given the job's last stage.
   { loader.done() } -> std::same_as<bool>;
   // `announce` may prefetch for the job that follows the current one.
   loader.announce(job);
-  // `tma_load` starts the step's TMA loads, if it has any, and has `barrier` expect their bytes.
-  loader.tma_load(warp, step, stage, barrier);
 };
 
 /// An accumulator holds a warp's sums for 16 rows of a tile, from row `top` and column `left` on, in the layout that

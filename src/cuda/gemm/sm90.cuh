@@ -86,11 +86,11 @@ __device__ __forceinline__ void fill_stage(const typename Tile::Loader& loader, 
 }
 
 template <class Tile>
-__device__ void load_stages(const typename Tile::Problem& problem, Ring<Tile> ring, int thread) {
+__device__ __forceinline__ void fill_looking_ahead(const typename Tile::Problem& problem, typename Tile::Loader& loader,
+                                                   Ring<Tile>& ring, int warp) {
   using Job = typename Tile::Job;
-  typename Tile::Loader loader(problem, thread);
   using Step = decltype(loader.next());
-  const int warp = __shfl_sync(kWholeWarp, thread / 32, 0);
+  static_assert(LookAheadLoader<typename Tile::Loader, Job>);
   int round = 0;
   bool started = false;
   // Each iteration reads the map for one stage and copies the stage before it, so the first has nothing to copy.
@@ -112,6 +112,20 @@ __device__ void load_stages(const typename Tile::Problem& problem, Ring<Tile> ri
     }
   } else {
     while (turn(even, odd)) even = odd;
+  }
+}
+
+template <class Tile>
+__device__ void load_stages(const typename Tile::Problem& problem, Ring<Tile> ring, int thread) {
+  typename Tile::Loader loader(problem, thread);
+  const int warp = __shfl_sync(kWholeWarp, thread / 32, 0);
+  if constexpr (Tile::kAddressing == Addressing::kTiled) {  // There is no map to read ahead.
+    for (int round = 0; job_in<Tile>(round) < job_count<Tile>(problem); ++round) {
+      loader.start(typename Tile::Job(problem, job_in<Tile>(round)));
+      loader.for_each_stage([&](const auto& step, bool last) { fill_stage(loader, step, last, ring, warp); });
+    }
+  } else {
+    fill_looking_ahead(problem, loader, ring, warp);
   }
   ptx::commit_copies();
   ptx::wait_for_copies<0>();
@@ -256,7 +270,7 @@ template <class Tile>
 __global__ void __launch_bounds__(kThreads<Tile>, Tile::kBlocks)
     product(const __grid_constant__ typename Tile::Problem problem) {
   static_assert(StagedTile<Tile> && AccumulatingTile<Tile, Tile::kBlockN>);
-  static_assert(ProducerLoader<typename Tile::Loader, typename Tile::Job>);
+  static_assert(ProducerLoader<typename Tile::Loader>);
   // If an even share of the registers cannot hold the sums, the producer gives up some of its own.
   constexpr int kEven = 65536 / (kThreads<Tile> * Tile::kBlocks) / 8 * 8;
   constexpr int kOtherRegisters = Tile::kBlocks == 1 ? 56 : Tile::kClustersSplits ? 48 : 40;

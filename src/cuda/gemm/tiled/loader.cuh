@@ -62,8 +62,6 @@ class TiledLoader : public Copier {
     open_cut(cut, first == 0 ? 0 : (first - problem_.depth_cuts()[cut].first) * Tile::kDepth);
   }
 
-  __device__ void announce(const TiledJob<Tile>& /*job*/) const {}
-
   [[nodiscard]] __device__ bool done() const { return stages_ == 0; }
 
   __device__ Step next() {
@@ -76,6 +74,22 @@ class TiledLoader : public Copier {
       open_cut(depth_cut_ + 1, 0);
     }
     return step;
+  }
+
+  /// Calls `fill(step, last)` for each of the job's stages. Within a cut only the depth changes, so the inner loop is
+  /// far shorter than one over `next`, which would take longer than a narrow tile's products.
+  template <class Fill>
+  __device__ void for_each_stage(Fill fill) {
+    while (true) {
+      do {
+        stages_ = max(stages_ - 1, 0);
+        fill(step_, done());
+        step_.first += Tile::kDepth;
+        step_.extent -= Tile::kDepth;
+      } while (step_.extent > 0 && !done());
+      if (done()) return;
+      open_cut(depth_cut_ + 1, 0);
+    }
   }
 
   __device__ void tma_load(int warp, const Step& step, std::uint32_t stage, std::uint32_t barrier) const {
