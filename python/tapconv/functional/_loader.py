@@ -23,6 +23,10 @@ def mark_rows(rows: Tensor, sites: int) -> Tensor:
     return rows
 
 
+def marked_sites(rows: Tensor) -> int | None:
+    return getattr(rows, _MARK, None)
+
+
 def moved_rows(parts: Sequence[Tensor], sites: Sequence[int]) -> list[Tensor]:
     """Each sample's rows as rows of the batch, given each sample's number of `sites`."""
     starts = itertools.accumulate(sites, initial=0)
@@ -51,7 +55,7 @@ def _collate_items(items: Sequence[Any], *, collate_fn_map: dict[Any, Callable[.
     functions = {kind: watchers.get(kind, own) for kind, own in collate_fn_map.items() if own is not _collate_items}
     batch = default.collate(items, collate_fn_map=functions)
     for parts, stacked in stacks if site_counts else ():
-        marks: list[Any] = [getattr(part, _MARK, None) for part in parts]
+        marks: list[Any] = [marked_sites(part) for part in parts]
         if marks in site_counts and isinstance(stacked, Tensor):  # A program may have its own way with tensors.
             stacked.copy_(collate_fn_map[Tensor](moved_rows(parts, marks), collate_fn_map=collate_fn_map))
         elif None in marks and any(marks):

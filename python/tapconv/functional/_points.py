@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from tapconv._arguments import per_axis, require_tensor
+from tapconv._backends.choice import is_capturing
 from tapconv._ops.operation import is_recorded
 from tapconv._ops.reduce import Links, reduce
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor, sites_of
 from tapconv._tracing import is_tracing
-from tapconv.functional._loader import mark_rows
+from tapconv.functional._loader import mark_rows, marked_sites
 from tapconv.functional._lookup import corners_around, find_cells, flat_points, from_origin
 
 REDUCTIONS = "mean", "sum", "max", "first", "mode"
@@ -44,7 +45,7 @@ def pool_points(values: Tensor, rows: Tensor, sites: Sites | SparseTensor, reduc
     Args:
         values: `[P, C]`. `first` and `mode` take integers too, such as labels.
         rows: Integers `[P]`: each point's row, as `voxelize` or `find_rows` gives it. Points at -1 are left out.
-            Any other row that does not exist is an error: on CUDA, as with PyTorch's indices, a failed assertion.
+            Rows from anywhere else are checked, which waits for the GPU.
         sites: The output sites, or a tensor on them.
         reduce: `mean`, `sum`, `max`, `first`, or `mode`, which is the most common value and the least among equals.
             The gradient of the last three goes to the first point that has the chosen value.
@@ -134,15 +135,18 @@ def _most_common(values: Tensor, rows: Tensor, count: int) -> Tensor:
 
 
 def _check_rows(rows: Tensor, count: int) -> None:
-    """CUDA is not waited for, and a graph cannot be. They fail as PyTorch's indexing does."""
-    is_traced = is_tracing()
-    while not is_traced and torch._C._functorch.is_functorch_wrapped_tensor(rows):  # `vmap` hides the values.
-        rows = torch._C._functorch.get_unwrapped(rows)
-    if rows.is_meta or (is_traced and rows.is_mps):
+    """A graph cannot wait for the answer, and so fails as PyTorch's indexing does."""
+    if not is_tracing():
+        while torch._C._functorch.is_functorch_wrapped_tensor(rows):  # `vmap` hides the values.
+            rows = torch._C._functorch.get_unwrapped(rows)
+        if marked_sites(rows) == count and not rows.is_cpu:
+            return
+    is_in_graph = is_tracing() or is_capturing(rows.device)
+    if rows.is_meta or (is_in_graph and rows.is_mps):
         return
     rows = rows if rows.dtype is torch.int32 else rows.long()
     exist = ((rows >= -1) & (rows < count)).all()
-    if is_traced or rows.is_cuda:
+    if is_in_graph:
         torch._assert_async(exist, "rows must be -1 or rows of the sites")
     elif not exist:
         raise ValueError(f"rows must be -1 or below the {count} sites, but they run from {rows.min()} to {rows.max()}")

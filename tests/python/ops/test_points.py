@@ -150,11 +150,10 @@ def test_voxelize_rounds_measurements_but_no_label_beyond_float64(device):
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("row", [-2, 2, 2**32])
-def test_rows_that_do_not_exist_are_refused(reduction, row):
-    """On CUDA, the failed assertion would end the process's use of the device."""
-    sites = Sites(torch.tensor([[0, 0], [0, 1]]))
+def test_rows_that_do_not_exist_are_refused(reduction, row, device):
+    sites = Sites(torch.tensor([[0, 0], [0, 1]], device=device))
     with pytest.raises(ValueError, match=f"below the 2 sites, but they run from {row} to {row}"):
-        F.pool_points(torch.ones(1, 1), torch.tensor([row]), sites, reduction)
+        F.pool_points(torch.ones(1, 1, device=device), torch.tensor([row], device=device), sites, reduction)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.11", reason="older tracers cannot follow the sparse layers")
