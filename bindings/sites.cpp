@@ -35,8 +35,11 @@ std::tuple<Tensor, std::int64_t, SiteIndex> own_sites(const Tensor& coords, cons
   const Operand own = new_operand(given, given.view.shape, DType::kInt32);
   const Context context = current_context(given.view.device);
   SiteIndex index{{}, Shape(grid), context.stream};
+  // The index may never be needed, and beside a larger one the wait is too short to matter.
+  constexpr std::int64_t kMostIndexedRows = 1 << 21;
+  const bool indexes = given.view.shape.rank() == 2 && given.view.shape[0] <= kMostIndexedRows;
   const std::int64_t samples = run_unlocked(context, detail::own_sites, Sites{given.view, index.grid}, batch_size,
-                                            indexed({own.view, index.grid}, &index, context));
+                                            indexed({own.view, index.grid}, indexes ? &index : nullptr, context));
   return {Tensor(own.tensor), samples, std::move(index)};
 }
 
