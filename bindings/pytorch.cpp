@@ -46,6 +46,7 @@ const PyTorch& pytorch() { return found; }
 void find_pytorch() {
   found.module = nb::module_::import_("torch").release();
   found.tensor_type = nb::getattr(found.module, "Tensor").release();
+  found.parameter_type = nb::getattr(found.module.attr("nn"), "Parameter").release();
   found.new_empty = PyUnicode_InternFromString("new_empty");
   found.is_meta = PyUnicode_InternFromString("is_meta");
   found.get_num_threads = nb::getattr(found.module, "get_num_threads").release();

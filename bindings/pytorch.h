@@ -18,7 +18,7 @@ struct PyTorch {
                                        void* state);
 
   nb::handle module;
-  nb::handle tensor_type;
+  nb::handle tensor_type, parameter_type;
   nb::handle new_empty, is_meta;  ///< The attributes' names.
   nb::handle get_num_threads;
   nb::handle get_raw_stream;  ///< From a GPU's index to its current `cudaStream_t`. None in CPU-only builds.

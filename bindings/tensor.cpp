@@ -201,8 +201,10 @@ Operand to_operand(nb::handle tensor, const char* name, std::optional<DType> dty
 Tensor new_empty(const Operand& like, const Shape& shape, std::optional<DType> dtype) {
   const nb::handle type = to_torch(dtype.value_or(like.view.dtype));
   const PyTorch& torch = pytorch();
-  if (!like.allocates_quickly)
-    like.allocates_quickly = like.tensor.type().is(torch.tensor_type) && can_allocate_quickly(like.view.device);
+  if (!like.allocates_quickly) {
+    const bool is_plain = like.tensor.type().is(torch.tensor_type) || like.tensor.type().is(torch.parameter_type);
+    like.allocates_quickly = is_plain && can_allocate_quickly(like.view.device);
+  }
   // Separate extents are parsed faster than a tuple of them.
   if (!*like.allocates_quickly) return Tensor(like.tensor.attr(torch.new_empty)(*to_tuple(shape), "dtype"_a = type));
   std::array<std::int64_t, Shape::kMaxRank> strides{};

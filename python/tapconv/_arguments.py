@@ -33,9 +33,13 @@ def may_autocast(tensor: Tensor) -> bool:
     return torch._C._is_any_autocast_enabled() or tensor.is_mps
 
 
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """What autocast casts to on this device, if it is on."""
-    kind = device.type
+def device_type(tensor: Tensor) -> str:
+    return "cuda" if tensor.is_cuda else tensor.device.type  # PyTorch formats that string anew on each call.
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """What autocast casts to on the tensor's device, if it is on."""
+    kind = device_type(tensor)
     # Dynamo cannot trace `is_autocast_available`.
     available = kind in ("cpu", "cuda") or torch.amp.autocast_mode.is_autocast_available(kind)
     return torch.get_autocast_dtype(kind) if available and torch.is_autocast_enabled(kind) else None
@@ -43,7 +47,7 @@ def autocast_dtype(device: torch.device) -> torch.dtype | None:
 
 def autocast(tensor: Tensor) -> Tensor:
     """The tensor as autocast hands it to one of PyTorch's own convolutions or products."""
-    dtype = autocast_dtype(tensor.device)
+    dtype = autocast_dtype(tensor)
     return tensor.to(dtype) if dtype and tensor.is_floating_point() and tensor.dtype is not torch.float64 else tensor
 
 

@@ -16,7 +16,7 @@ from tapconv._ops.sites import own_sites
 from tapconv._tracing import assume_rows
 
 _MAPS = submanifold_map, strided_map
-_PURE = getattr, operator.getitem, operator.not_, assume_rows, indices_from, version_of
+_PURE = getattr, operator.getitem, operator.not_, "new_empty", assume_rows, indices_from, version_of
 _SYMBOLS = torch.SymInt, torch.SymBool, torch.SymFloat
 
 

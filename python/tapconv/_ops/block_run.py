@@ -11,8 +11,8 @@ from tapconv import _core
 from tapconv._backends.native import matmul_options
 from tapconv._ops.batch_norm import BatchNorm, batch_norm
 from tapconv._ops.conv import ALGORITHMS, Layer, conv
+from tapconv._ops.eager import differentiable_grads, is_native, needs_formula, quick_apply
 from tapconv._ops.epilogue import NO_EPILOGUE, Epilogue
-from tapconv._ops.norms import differentiable_grads, is_native, needs_formula, quick_apply
 from tapconv._ops.operation import is_recorded
 
 _PARAMETERS = 4  # A block's weight and bias, and its norm's.

@@ -50,7 +50,7 @@ def native_conv(input: Tensor, weight: Tensor, bias: Any, residual: Any, layer: 
 def _(input: Tensor, weight: Tensor, bias: Any, residual: Any, layer: Any, epilogue: Epilogue) -> Tensor:
     """For each tap: a gather, a matrix product and a scatter."""
     sums = input.new_zeros(layer.map.output_rows, weight.shape[0], dtype=sum_dtype(input.dtype))
-    with without_autocast(input.device):
+    with without_autocast(input):
         for matrices, (rows, sources) in zip(_by_tap(weight, layer.groups, input.dtype), layer.map.taps, strict=True):
             if rows.shape[0]:  # No row comes twice, so the order of the additions is fixed.
                 sums.index_add_(0, rows, _multiply(_gather(input, sources), matrices.transpose(1, 2)))
@@ -86,7 +86,7 @@ def native_conv_grads(output_grad: Tensor, input: Any, weight: Any, layer: Any, 
 
 @conv_grads.pytorch
 def _(output_grad: Tensor, input: Any, weight: Any, layer: Layer, specs: GradSpecs) -> Gradients:
-    with without_autocast(output_grad.device):
+    with without_autocast(output_grad):
         return (
             None if weight is None else _input_grad(layer, output_grad, weight),
             None if input is None else _weight_grad(layer, input, output_grad, specs),

@@ -41,7 +41,7 @@ def _(input: Tensor, weight: Tensor, bias: Any, residual: Any, layer: Layer, epi
     if 0 in layer.output.shape:
         return input.new_empty_strided(*layer.output)
     operands = _padded(widened(input), layer.geometry), widened(weight), None if bias is None else widened(bias)
-    with without_autocast(input.device):
+    with without_autocast(input):
         sums = torch.convolution(*operands, *_pytorch_geometry(layer.geometry))
     return _in_layout(activate(epilogue, sums if residual is None else sums + residual), layer.output, input.dtype)
 

@@ -8,8 +8,8 @@ from torch.autograd import Function
 
 from tapconv import _core
 from tapconv._backends.pytorch.sums import widened
+from tapconv._ops.eager import differentiable_grads, is_native, needs_formula, quick_apply
 from tapconv._ops.epilogue import Epilogue, activate
-from tapconv._ops.norms import differentiable_grads, is_native, needs_formula, quick_apply
 from tapconv._ops.operation import is_recorded
 
 

@@ -12,8 +12,8 @@ from torch.autograd import Function
 from tapconv import _core
 from tapconv._ops.conv import Layer, conv, conv_grads, native_conv, native_conv_grads
 from tapconv._ops.conv_derivatives import GradSpecs
+from tapconv._ops.eager import needs_formula, quick_apply
 from tapconv._ops.epilogue import NO_EPILOGUE
-from tapconv._ops.norms import needs_formula, quick_apply
 from tapconv._ops.operation import is_recorded
 
 

@@ -11,7 +11,8 @@ from tapconv._backends.choice import choice_for
 from tapconv._backends.native import matmul_options
 from tapconv._backends.pytorch.overlaps import require_apart
 from tapconv._backends.pytorch.sums import sum_dtype, widened
-from tapconv._ops.operation import operation
+from tapconv._ops.eager import is_native
+from tapconv._ops.operation import is_recorded, operation
 from tapconv._ops.schema import Axes
 from tapconv._tracing import is_tracing, is_watched
 
@@ -26,6 +27,9 @@ class Layout(NamedTuple):
 
 
 def tiled_matmul(a: Tiles, b: Tiles) -> list[list[Tensor]]:
+    first = a[0][0]
+    if is_native("tiled_matmul", first, None) and not is_recorded([*chain(*a, *b)]):
+        return _core.tiled_matmul(a, b, matmul_options(first.dtype))  # Without flattening the grids, and back.
     tiles = matmul_tiles(Layout([len(row) for row in a], [len(row) for row in b]), *chain(*a, *b))
     return _in_rows(tiles, [len(b[0])] * len(a))
 

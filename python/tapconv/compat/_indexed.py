@@ -16,7 +16,7 @@ from tapconv._ops.indices import NO_VERSION, are_unchanged, follow_indices, indi
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor
 from tapconv._tracing import traced_only_in_models
-from tapconv.compat._tables import blank_at, blank_of, inverted, neighbor_rows, pair_lists, tap_offsets
+from tapconv.compat._tables import blank_at, blank_of, blank_on, inverted, neighbor_rows, pair_lists, tap_offsets
 
 _Self = TypeVar("_Self", bound="IndexedTensor")
 
@@ -241,7 +241,7 @@ class IndexedTensor(FeatureHolder):
                 (known.blank._sites._coords, known.version) if known is not None and known.was_of(self) else (None, 0)
             )
             coords = follow_indices(indices, tuple(self.spatial_shape), self.batch_size, True, *earlier)
-            blank = SparseTensor._on(Sites._on(from_zero(self.spatial_shape), coords, self.batch_size), coords[:, :0])
+            blank = blank_on(Sites._on(from_zero(self.spatial_shape), coords, self.batch_size))
         else:
             blank = blank_at(indices, self.spatial_shape, self.batch_size, not is_capturing(indices.device))
         counts = is_dynamo_compiling() or not indices.is_inference()

@@ -23,7 +23,12 @@ def blank_at(coords: Tensor, spatial_shape: Sequence[int], batch_size: int | Non
 
 
 def blank_of(x: SparseTensor) -> SparseTensor:
-    return x.with_features(x.sites._grid_coords[:, :0])
+    return blank_on(x.sites)
+
+
+def blank_on(sites: Sites) -> SparseTensor:
+    coords = sites._grid_coords
+    return SparseTensor._on(sites, coords.new_empty(coords.shape[0], 0))
 
 
 def output_shape(

@@ -196,7 +196,7 @@ def multiply_pointwise(features: Tensor, kernel: Tensor, bias: Tensor | None) ->
         raise ValueError(f"the features have {features.shape[-1]} channels, but the layer takes {kernel.shape[0]}")
     if _are_plain(features, kernel) and features.is_cuda and features.ndim == 2 and features.dtype in _HALVES:
         dtypes = {kernel.dtype, features.dtype if bias is None else bias.dtype}
-        cast = autocast_dtype(features.device)
+        cast = autocast_dtype(features)
         fits = cast is features.dtype and dtypes.issubset(_AUTOCAST_DTYPES) if cast else dtypes == {features.dtype}
         if (
             fits
@@ -286,7 +286,7 @@ def _checked_features(x: SparseTensor, weight: Tensor, bias: Tensor | None) -> T
     features = x._features
     dtype = features.dtype
     allowed: tuple[torch.dtype, ...] = (dtype,)
-    if may_autocast(features) and (narrow := autocast_dtype(x._sites._device)) and dtype in _AUTOCAST_DTYPES:
+    if may_autocast(features) and (narrow := autocast_dtype(features)) and dtype in _AUTOCAST_DTYPES:
         allowed = _AUTOCAST_DTYPES
         features = features if dtype is narrow else features.to(narrow)
     if weight.dtype not in allowed:

@@ -81,7 +81,7 @@ class LayerNorm(torch.nn.LayerNorm, SparseModule):
         if is_tracing() or self.normalized_shape != features.shape[1:]:
             return x.with_features(super().forward(features))
         # PyTorch's autocast runs a layer norm in float32, except on the CPU.
-        widens = may_autocast(features) and not features.is_cpu and autocast_dtype(features.device) is not None
+        widens = may_autocast(features) and not features.is_cpu and autocast_dtype(features) is not None
         dtype = sum_dtype(features.dtype) if widens else features.dtype
         return SparseTensor._on(x._sites, layer_norm(features, self.weight, self.bias, self.eps, NO_EPILOGUE, dtype))
 

@@ -93,7 +93,7 @@ def test_a_kernel_of_the_wrong_shape_is_refused(case):
 
 
 @pytest.mark.parametrize("rows", [0, 1, 300])
-@pytest.mark.parametrize("widths", [(5, 3), (96, 128), (520, 8)], ids=str)
+@pytest.mark.parametrize("widths", [(5, 3), (96, 128), (512, 8)], ids=str)
 @pytest.mark.parametrize("autocast", [False, True])
 def test_a_pointwise_layer_in_16_bits(autocast, widths, rows, library, device):
     coords = torch.nn.functional.pad(torch.arange(rows)[:, None], (3, 0)).int().to(device)

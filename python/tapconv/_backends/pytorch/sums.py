@@ -18,9 +18,9 @@ def widened(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return tensor.to(dtype).to(sum_dtype(dtype))
 
 
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
     """Autocast would narrow the operands of a product again."""
-    return torch.autocast(device.type, enabled=False) if autocast_dtype(device) else contextlib.nullcontext()
+    return torch.autocast(tensor.device.type, enabled=False) if autocast_dtype(tensor) else contextlib.nullcontext()
 
 
 def add_rows(sums: Tensor, rows: Tensor, terms: Tensor) -> Tensor:

@@ -48,7 +48,7 @@ class _Link(NamedTuple):
 
 def conv3d(x: AnySparse, kernel: Tensor, bias: Tensor | None, rule: Rule, transposed: bool) -> AnySparse:
     features, size, stride = x._features, rule.kernel_size, rule.stride
-    if features.dtype is not kernel.dtype and features.is_floating_point() and not autocast_dtype(features.device):
+    if features.dtype is not kernel.dtype and features.is_floating_point() and not autocast_dtype(features):
         features = features.to(kernel.dtype)
     taps = math.prod(size)
     if kernel.shape[:-2] != (taps,) and (taps, kernel.ndim) != (1, 2):

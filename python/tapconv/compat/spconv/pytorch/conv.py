@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from tapconv._arguments import per_axis
+from tapconv._arguments import device_type, per_axis
 from tapconv._layouts import convert_weight
 from tapconv._tracing import traced_only_in_models
 from tapconv._unfinished import Unfinished, refuse_part
@@ -142,7 +142,7 @@ class SparseConvolution(Windowed):
         features, weight, bias = input._features, self.weight, self.bias
         if features.shape[1:] != (self.in_channels,):
             raise AssertionError(f"channel size mismatch: features are {list(features.shape)} for {self}")
-        if features.dtype is not weight.dtype and not torch.is_autocast_enabled(features.device.type):
+        if features.dtype is not weight.dtype and not torch.is_autocast_enabled(device_type(features)):
             features = features.to(weight.dtype)
 
         if self.conv1x1:

@@ -1,7 +1,7 @@
-"""What the fused norms share.
+"""What the routes for plain eager calls share, such as those of the fused norms.
 
-They are for plain eager calls. A tracer, a dispatch mode or a function transform is instead shown the operations of
-PyTorch that they stand for, which are also their fallback and give their higher derivatives.
+A tracer, a dispatch mode or a function transform is instead shown the operations that they stand for, which are also
+their fallback and give their higher derivatives.
 """
 
 from collections.abc import Callable, Sequence
