@@ -92,7 +92,8 @@ void batch_norm(const Context& context, const View& input, const View& output, c
   check_operands(model, norm.affine, epilogue, statistics, 1);
   check_array({"output", output}, input.dtype, input.shape, model);
   require(norm.training || norm.running, "a batch norm that is not training needs running statistics");
-  require(!norm.training || input.shape[0] != 1, "a batch norm needs more than 1 row to train");
+  require(!norm.training || input.shape[0] != 1,
+          "Expected more than 1 value per channel when training, but a batch norm got 1 row");  // PyTorch's words.
   std::optional<View> mean;
   std::optional<View> variance;
   std::optional<View> batches;

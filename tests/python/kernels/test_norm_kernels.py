@@ -148,7 +148,7 @@ def test_layer_norm_has_second_derivatives(device):
 @pytest.mark.parametrize(
     ("rows", "channels", "dtype", "message"),
     [
-        (1, 3, DOUBLE, "more than 1 row to train"),
+        (1, 3, DOUBLE, "more than 1 value per channel when training"),
         (5, 4, DOUBLE, r"running_mean must have shape \[4\], not \[3\]"),
         (5, 3, FLOAT, "running_mean is float64, but input is float32"),
         (5, 3, torch.int32, "input must be float16, bfloat16, float32 or float64, not int32"),
