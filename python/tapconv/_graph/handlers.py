@@ -25,7 +25,7 @@ def may_catch(frame: Any) -> bool:
         return False
     if any(_manager_may_catch(frame, manager) for manager in frame.active_generic_context_managers):
         return True
-    if any(_is_except(frame, handler) for handler in _handlers(frame)) and not _is_of_library(frame.f_code):
+    if any(_is_except(frame, handler) for handler in _handlers(frame)) and not is_of_library(frame.f_code.co_filename):
         return True
     return may_catch(frame.parent)
 
@@ -36,13 +36,14 @@ def may_clean_up(frame: Any) -> bool:
         return False
     if frame.active_generic_context_managers or frame.f_code in _HOOK_CALLERS:
         return True
-    if any(not _is_with(frame, handler) for handler in _handlers(frame)) and not _is_of_library(frame.f_code):
+    has_finally = any(not _is_with(frame, handler) for handler in _handlers(frame))
+    if has_finally and not is_of_library(frame.f_code.co_filename):
         return True
     return may_clean_up(frame.parent)
 
 
-def _is_of_library(code: CodeType) -> bool:
-    return any(map(Path(code.co_filename).is_relative_to, _LIBRARIES))
+def is_of_library(path: str) -> bool:
+    return any(map(Path(path).is_relative_to, _LIBRARIES))
 
 
 def _manager_may_catch(frame: Any, manager: Any) -> bool:
@@ -51,9 +52,16 @@ def _manager_may_catch(frame: Any, manager: Any) -> bool:
     is_generator = isinstance(manager.cm_obj, contextlib._GeneratorContextManager)
     if is_generator and effects.has_pending_mutation_of_attr(manager, "gen"):
         code = effects.load_attr(manager, "gen").get_code()
-        return not _is_of_library(code) and any(step.opname in _CATCHES for step in dis.get_instructions(code))
+        return not is_of_library(code.co_filename) and _has_except(code)
     code = manager.cm_obj.__exit__.__code__
-    return not _is_of_library(code) and not _ignores_error(code)
+    return not is_of_library(code.co_filename) and not _ignores_error(code)
+
+
+@functools.cache
+def _has_except(code: CodeType) -> bool:
+    """A `finally` drops an error too, but only after its `RERAISE`, and then raises it again."""
+    names = " ".join(step.opname for step in dis.get_instructions(code))
+    return not _CATCHES.isdisjoint(names.replace("RERAISE COPY POP_EXCEPT RERAISE", "RERAISE").split())
 
 
 @functools.cache

@@ -22,7 +22,6 @@ from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.types import ConvertFrameReturn
-from torch._dynamo.utils import counters
 from torch._dynamo.variables import user_defined
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.misc import AutogradFunctionVariable
@@ -30,12 +29,14 @@ from torch.fx import Node
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.nn import functional as F
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tapconv._graph import checkpoints, contexts, empty, retry
 from tapconv._graph.guards import add_short_cut
 from tapconv._graph.handlers import may_catch
 from tapconv._graph.nodes import ASSUMED, COUNTS_EMPTY, WRITES, are_alike, example, is_count, is_true, refuse
 from tapconv._graph.passes import optimize
+from tapconv._graph.reasons import collecting_refusals, in_words, of_refusals
 from tapconv._graph.report import Compilation
 from tapconv._graph.resume import resume, with_tail_calls
 from tapconv._ops.indices import follow_indices, indices_from, version_of
@@ -46,6 +47,7 @@ _CONTAINERS = _PACKAGE / "nn" / "_containers.py", _PACKAGE / "compat" / "_sequen
 _NORMS = _PACKAGE / "nn" / "_norm.py", _PACKAGE / "compat" / "_norm.py"
 _LAYER_NORM = F.layer_norm.__code__  # It may gain even by itself, where its caller runs eagerly.
 _MOST_TRACINGS = 32  # Of one function, for one model. The blocks of a model share their `forward`.
+_LONGEST_STREAK = 6  # Of calls that each trace a function again. Then something changes on every call.
 _SETTINGS = {
     "assume_static_by_default": False,  # One graph serves all sizes from the first call on.
     "specialize_float": True,
@@ -70,12 +72,15 @@ class Tracer:
     def __init__(self, forward: Callable[..., Any]) -> None:
         self.compilations: list[Compilation] = []
         self._tracings: collections.Counter[CodeType] = collections.Counter()
+        self._streaks: dict[CodeType, int] = {}  # How many calls in a row, up to the last, have traced a function.
+        self._stale_guard = ""  # Why the function that was last traced again had to be.
+        self._eager_containers: Any = WeakIdKeyDictionary()
         self._gainful: set[CodeType] = set()  # Functions in which something has been fused.
         self._on_trial: dict[CodeType, bool] = {}  # Others that this call has traced, and whether they may yet gain.
         self._traced: list[CodeType] = []  # In this call.
         self._has_given_up = False  # Whether a graph gave up in this call, which then traces nothing more.
         self._failures: list[tuple[Compilation, str]] = []  # Of graphs in this call.
-        context: Any = torch._dynamo.optimize(self._compile_graph)
+        context: Any = torch._dynamo.optimize(self._compile_graph, guard_fail_fn=self._note_stale_guard)
         # By this name Dynamo finds the back end, under which it keeps a frame's graphs.
         self._torchdynamo_orig_backend, context.callback = context.callback, self
         self._plain = _copied(forward)
@@ -94,6 +99,8 @@ class Tracer:
         else:
             for compilation, reason in self._failures:  # The model has not raised, so nothing else would tell.
                 compilation.reasons[:] = dict.fromkeys([*compilation.reasons, reason])
+            if self._traced or self._streaks:
+                self._streaks = {code: self._streaks.get(code, 0) + 1 for code in self._traced}
             if self._on_trial:
                 for code in self._on_trial.keys() - self._gainful:
                     _leave(code, FrameAction.DEFAULT)
@@ -116,6 +123,9 @@ class Tracer:
             return _leave(code, FrameAction.DEFAULT if calls_model else FrameAction.SKIP)
         if code is function and code is not _LAYER_NORM and not _is_of_module(frame):
             return _leave(code, FrameAction.DEFAULT)
+        module = frame.f_locals.get(name := function.co_varnames[0])
+        if is_ours and module in self._eager_containers:
+            return ConvertFrameReturn(apply_to_code=False)
         if self._has_given_up or (code not in self._gainful and not self._on_trial.get(code, True)):
             return ConvertFrameReturn(apply_to_code=False)
         with convert_frame.compile_lock:
@@ -124,9 +134,11 @@ class Tracer:
             self._is_model = code is self._code
             self._has_gained = function in self._gainful
             result = self._trace(frame, state)
-        name = function.co_varnames[0]
-        if result.guarded_code is not None and isinstance(module := frame.f_locals.get(name), torch.nn.Module):
+        if result.guarded_code is not None and isinstance(module, torch.nn.Module):
             add_short_cut(result.guarded_code.guard_manager, name, module)
+        elif is_ours and module is not None and _is_left(result):
+            self._eager_containers[module] = True  # The verdict must not go on the code, which all containers share.
+            result = ConvertFrameReturn(apply_to_code=False)
         if compilation.is_fused or compilation.reasons:
             self.compilations.append(compilation)
         if compilation.is_fused:
@@ -139,28 +151,29 @@ class Tracer:
         code, reasons = frame.f_code, self._compilation.reasons
         self._tracings[code] += 1
         self._traced.append(code)
-        if self._tracings[code] > _MOST_TRACINGS:
-            reasons.append(f"it has been traced {_MOST_TRACINGS} times, and its further variants run eagerly")
+        if self._tracings[code] > _MOST_TRACINGS or self._streaks.get(code, 0) >= _LONGEST_STREAK:
+            reasons.append(f"Further variants run eagerly. It was last traced again for the test {self._stale_guard}")
             return ConvertFrameReturn(frame_exec_strategy=FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.DEFAULT))
-        breaks = counters["graph_break"].copy()
-        try:
-            with _tracing_model(self._code):
-                return self._torchdynamo_orig_backend(frame, *state)  # type: ignore[no-any-return]
-        except Exception as error:
-            self._compilation.is_fused = False
-            reasons.append(_summary(str(error)))
-            if isinstance(error, torch._dynamo.exc.TorchRuntimeError):
+        result: ConvertFrameReturn
+        with collecting_refusals() as refusals:
+            try:
+                with _tracing_model(self._code):
+                    result = self._torchdynamo_orig_backend(frame, *state)
+            except Exception as error:
+                self._compilation.is_fused = False
+                reasons.append(in_words(str(error)))
                 # The input may be at fault. The eager call will say how, and the next one may be compiled.
-                return ConvertFrameReturn(apply_to_code=False)
-            return _leave(code, FrameAction.DEFAULT)
-        finally:
-            reasons[:] = dict.fromkeys([*reasons, *map(_summary, counters["graph_break"] - breaks)])
+                result = ConvertFrameReturn(apply_to_code=not isinstance(error, torch._dynamo.exc.TorchRuntimeError))
+        reasons[:] = dict.fromkeys([*reasons, *of_refusals(refusals, result.guarded_code is not None)])
+        return result
+
+    def _note_stale_guard(self, failure: Any) -> None:
+        self._stale_guard = failure.reason.partition(": ")[2].partition("#")[0].splitlines()[0].strip()
 
     def _compile_graph(self, module: Any, _: Any) -> Callable[..., Any]:
         compilation, end = self._compilation, module.compile_subgraph_reason
         if end.graph_break:
-            is_branch = end.reason.startswith("generic_jump")
-            compilation.reasons.append("A branch depends on a tensor" if is_branch else _summary(end.reason))
+            compilation.reasons.append(in_words(end.reason, end.user_stack))
         unchanged = torch.fx.GraphModule(module, module.graph)  # Its code is generated at once.
         module.graph.owning_module = module
         has_marks = checkpoints.are_in(module.graph)
@@ -200,18 +213,16 @@ def _is_of_module(frame: Any) -> bool:
     return code.co_argcount > 0 and isinstance(frame.f_locals.get(code.co_varnames[0]), torch.nn.Module)
 
 
+def _is_left(result: ConvertFrameReturn) -> bool:
+    return bool(result.apply_to_code and result.frame_exec_strategy.cur_action == FrameAction.SKIP)
+
+
 def _leave(code: CodeType, callees: FrameAction) -> ConvertFrameReturn:
     """From now on the code runs eagerly, unless it is traced as a part of its caller."""
     strategy = FrameExecStrategy(FrameAction.SKIP, callees)
     convert_frame.input_codes.add(code)  # So that `torch.compiler.reset` undoes it.
     set_code_exec_strategy(code, strategy)
     return ConvertFrameReturn(frame_exec_strategy=strategy)
-
-
-def _summary(message: str) -> str:
-    lines = [line.strip() for line in message.splitlines()] or [""]
-    details = [line.removeprefix("Explanation: ") for line in lines if line.startswith("Explanation: ")]
-    return ": ".join([lines[0].removesuffix(":"), *(details or lines[1:] * lines[0].endswith(":"))[:1]])[:300]
 
 
 @contextlib.contextmanager

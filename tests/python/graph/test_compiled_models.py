@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional as F
 
 import tapconv
-from networks import FlexGemm, Native, NativeBlock, Spconv, make_network, make_scan
+from networks import WIDTH, FlexGemm, Native, NativeBlock, Spconv, make_network, make_scan
 from tapconv import SparseTensor, nn
 from tapconv._graph import report
 from tapconv.compat.spconv import pytorch as spconv
@@ -108,7 +108,47 @@ def test_it_says_what_it_fused_and_what_it_left():
     assert "down.0: convolution + batch norm + relu" in lines
     assert "block.conv2: convolution + batch norm + residual + relu" in lines
     assert "block.conv1: convolution alone, because its result has several readers, or leaves the graph" in lines
-    assert "left: A branch depends on a tensor" in lines
+    branch = Network.forward.__code__.co_firstlineno + 4
+    assert f"left: A branch depends on a tensor (test_compiled_models.py:{branch})" in lines
+
+
+class Peak(torch.nn.Module):
+    def forward(self, features):
+        return features / features.max().item()
+
+
+@pytest.mark.parametrize("library", [nn, spconv])
+def test_a_container_that_cannot_be_traced_leaves_the_others_fused(library):
+    container, conv, tensor = (
+        (nn.Sequential, nn.SubmanifoldConv3d, SparseTensor)
+        if library is nn
+        else (spconv.SparseSequential, spconv.SubMConv3d, spconv.SparseConvTensor)
+    )
+
+    def block(*more):
+        return container(conv(4, 4, 3), torch.nn.BatchNorm1d(4), torch.nn.ReLU(), *more)
+
+    for _ in range(2):  # Nor does one model affect the next.
+        eager, compiled = twins(container(block(Peak()), block()).double())
+        for turn in range(2):
+            x = tensor(*make_scan(seed=turn))
+            assert_close(compiled(x).features, eager(x).features)
+        assert tracings(compiled) == 1 and "0: convolution + batch norm + relu" in tapconv.explain(compiled)
+        assert "left: A tensor's value is read (test_compiled_models.py:" in tapconv.explain(compiled)
+
+
+def test_a_value_that_changes_on_every_call_soon_ends_the_tracing():
+    class Scaled(NativeBlock):
+        def forward(self, x, scale):
+            return super().forward(x).features * scale
+
+    eager, compiled = twins(Scaled().double())
+    features, *sites = make_scan()
+    x = SparseTensor(features.repeat(1, WIDTH)[:, :WIDTH], *sites)
+    for turn in range(12):
+        assert_close(compiled(x, 1 / (turn + 2)), eager(x, 1 / (turn + 2)))
+    assert tracings(compiled) <= 7
+    assert "Further variants run eagerly. It was last traced again for the test scale ==" in tapconv.explain(compiled)
 
 
 class Traps(torch.nn.Module):
