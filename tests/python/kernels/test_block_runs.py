@@ -98,6 +98,7 @@ def test_a_run_is_one_node_with_derivatives_of_every_order(name, seed, device):
     torch.testing.assert_close(derivatives(output), derivatives(case.defined(*operands)), rtol=1e-8, atol=1e-8)
 
 
+@pytest.mark.sanitizer
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("width", [6, 32, 128, 256])
 @pytest.mark.parametrize("name", ["late-reader", "no-addend", "inference"])
@@ -128,6 +129,7 @@ def test_a_run_leaves_its_inputs_and_its_gradient_alone(device):
     torch.testing.assert_close([first, [grad, *operands]], [second, before], rtol=0, atol=0)
 
 
+@pytest.mark.sanitizer
 @pytest.mark.parametrize("seed", range(40))
 def test_rearranged_weights_are_pytorchs(seed, device):
     draw = random.Random(seed)
