@@ -195,6 +195,15 @@ TEST(Plan, RegroupsOnlyWhatTheKernelsCan) {
   EXPECT_GT(regrouped, 0);
 }
 
+TEST(Plan, SparesWeightGradientsThePartsThatGainLittle) {
+  const ProductShape shape{
+      .product = Product::kWgrad, .rows = 64256, .taps = 27, .channels = 512, .width = 512, .followed = true};
+  const Plan plan = plan_product(kH100, shape, {});
+  const Plan more = plan_product(kH100, shape, {.splits = plan.splits + 1});
+  EXPECT_LT(more.cycles, plan.cycles);
+  EXPECT_GT(more.cycles * 1.02, plan.cycles);
+}
+
 TEST(Plan, RegroupsWideLayersOnFewRows) {
   const auto regroups = [](std::int64_t rows, int channels) {
     const ProductShape shape{.rows = rows, .taps = 27, .channels = channels, .width = channels, .submanifold = true};

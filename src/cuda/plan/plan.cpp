@@ -14,6 +14,8 @@ namespace {
 constexpr double kTypicalDensity = 0.55;
 /// With at most this many rows, tiles of features skip few taps, whatever the order of the rows.
 constexpr int kMostFullRows = 1024;
+/// A sparse weight gradient's parts are up to a third of a layer's peak memory, so more must be this much faster.
+constexpr double kLeastGainOfSplits = 1.02;
 
 double loading_cycles(const Costs& costs, const Variant& variant) {
   if (variant.addressing == Addressing::kTiled)
@@ -180,8 +182,10 @@ Plan plan_variant(const Chip& chip, int index, const ProductShape& shape, const 
   const Tiling tiling(chip, kVariants[index], shape);
   int best = 1;
   double least = std::numeric_limits<double>::infinity();
+  const bool is_sparse_wgrad = shape.addressing == Addressing::kSparse && shape.product == Product::kWgrad;
+  const double least_gain = is_sparse_wgrad ? kLeastGainOfSplits : 1;
   const auto consider = [&](int splits) {
-    if (const double cycles = tiling.cycles(splits); cycles < least) least = cycles, best = splits;
+    if (const double cycles = tiling.cycles(splits); cycles * least_gain < least) least = cycles, best = splits;
   };
   const int fewest = options.splits > 0 ? 1 : tiling.fewest_splits();
   int tried = 0;
