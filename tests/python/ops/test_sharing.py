@@ -22,7 +22,7 @@ def instance(device):
 def requests(monkeypatch):
     """The (reversible, channelwise) of each map that is built between sites."""
     build, seen = _core.conv_map, []
-    monkeypatch.setattr(_core, "conv_map", lambda *arguments: seen.append(arguments[-3:-1]) or build(*arguments))
+    monkeypatch.setattr(_core, "conv_map", lambda *arguments: seen.append(arguments[5:7]) or build(*arguments))
     return seen
 
 
