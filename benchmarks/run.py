@@ -18,7 +18,7 @@ from benchmarks import provenance
 from benchmarks.geometry import SCANS
 from benchmarks.internals import PRECISIONS, Precision, reference_device
 from benchmarks.peers import PEERS
-from benchmarks.peers.library import Library, Tapconv
+from benchmarks.peers.base import Library, Tapconv
 from benchmarks.peers.pytorch import PlainTorch
 from benchmarks.reports import summary
 from benchmarks.suites.cases import Case

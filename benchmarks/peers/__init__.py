@@ -2,8 +2,8 @@
 
 import importlib.util
 
+from benchmarks.peers.base import Fallback, Library
 from benchmarks.peers.flexgemm import FlexGemm
-from benchmarks.peers.library import Fallback, Library
 from benchmarks.peers.pytorch import PlainTorch
 from benchmarks.peers.spconv import Spconv, SpconvTriton
 

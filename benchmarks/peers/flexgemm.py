@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.internals import Work, reference
-from benchmarks.peers.library import Bare, BareLibrary, Step
+from benchmarks.peers.base import Bare, BareLibrary, Step
 from benchmarks.suites.problems import ONES, Conv, Problem
 
 

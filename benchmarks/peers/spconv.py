@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from benchmarks.peers.library import Library, Step
+from benchmarks.peers.base import Library, Step
 from benchmarks.suites.problems import Conv, Sites
 
 

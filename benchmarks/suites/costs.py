@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from benchmarks.internals import batch_ms, wall_ms
-from benchmarks.peers.library import Tapconv
+from benchmarks.peers.base import Tapconv
 from benchmarks.suites.measure import Layer
 from benchmarks.suites.problems import Conv, Problem, Sites
 from tapconv import nn

@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.internals import Work, batch_ms, wall_ms, worst_errors
-from benchmarks.peers.library import Library, Tapconv
+from benchmarks.peers.base import Library, Tapconv
 from benchmarks.suites.deployed import deployed
 from benchmarks.suites.model import Model
 from benchmarks.suites.problems import Problem, in_order

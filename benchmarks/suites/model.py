@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.peers.library import Library, Step
+from benchmarks.peers.base import Library, Step
 from benchmarks.suites.networks import Activation, Layer, Linear, Network, Norm, Residual, Skip, Subdivide
 from benchmarks.suites.problems import Conv, Normals, Sites
 

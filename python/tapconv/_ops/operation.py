@@ -1,4 +1,4 @@
-"""Makes an operation's eager form and its `torch.library` operator from one definition.
+"""Makes an operation's eager form and its PyTorch operator from one definition.
 
 A definition starts with a function that gives the results' shapes, whose annotations are the schema. It then adds the
 native call, the PyTorch fallback and any derivative. Calling the operation takes one of three ways:
@@ -17,7 +17,7 @@ from functools import partial
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, library
 from torch._C import _functorch
 from torch.autograd import Function, forward_ad
 from torch.compiler import is_dynamo_compiling
@@ -34,7 +34,7 @@ _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-LIBRARY = torch.library.Library("tapconv", "FRAGMENT")
+LIBRARY = library.Library("tapconv", "FRAGMENT")
 OPERATIONS: dict[str, "Operation[..., Any]"] = {}
 _PLAIN = Tensor, torch.nn.Parameter
 
@@ -71,7 +71,7 @@ class Operation(Generic[_P, _R]):
         self._operator = getattr(torch.ops.tapconv, self.name).default
         LIBRARY.impl(self.name, untraced(self._kernel), "CompositeExplicitAutograd")
         LIBRARY.impl(self.name, untraced(self._autograd_kernel), "Autograd")
-        torch.library.register_fake(self._operator, self._fake_kernel, lib=LIBRARY)
+        library.register_fake(self._operator, self._fake_kernel, lib=LIBRARY)
 
     def native(self, function: _F) -> _F:
         """Calls the compiled library, which checks the arguments."""

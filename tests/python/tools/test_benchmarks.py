@@ -12,7 +12,7 @@ from benchmarks import geometry, peers, workloads
 from benchmarks.__main__ import main
 from benchmarks.geometry.voxels import Voxels
 from benchmarks.peers import PEERS
-from benchmarks.peers.library import Tapconv
+from benchmarks.peers.base import Tapconv
 from benchmarks.peers.pytorch import PlainTorch
 from benchmarks.reports import runs, summary
 from benchmarks.suites import cases, costs, networks, problems
