@@ -168,7 +168,7 @@ class Tracer:
         return result
 
     def _note_stale_guard(self, failure: Any) -> None:
-        self._stale_guard = failure.reason.partition(": ")[2].partition("#")[0].splitlines()[0].strip()
+        self._stale_guard = failure.reason.partition(": ")[2].partition("#")[0].partition("\n")[0].strip()
 
     def _compile_graph(self, module: Any, _: Any) -> Callable[..., Any]:
         compilation, end = self._compilation, module.compile_subgraph_reason
