@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.data._utils import collate as default
 
@@ -58,12 +59,19 @@ def _collate_items(items: Sequence[Any], *, collate_fn_map: dict[Any, Callable[.
         marks: list[Any] = [marked_sites(part) for part in parts]
         if marks in site_counts and isinstance(stacked, Tensor):  # A program may have its own way with tensors.
             stacked.copy_(collate_fn_map[Tensor](moved_rows(parts, marks), collate_fn_map=collate_fn_map))
-        elif None in marks and any(marks):
+        elif None in marks and (any(marks) or any(_are_copied_rows(parts, sites) for sites in site_counts)):
             raise ValueError(
-                "some items have the rows that voxelize or find_rows returned, which are moved in a batch, where "
-                "others have another tensor, which is not: return the rows as they are, and convert them after loading"
+                "an item has another tensor in place of the rows that voxelize or find_rows returned, and only those "
+                "are moved to their place in a batch: return the rows as they are, and convert them after loading"
             )
     return batch
+
+
+def _are_copied_rows(parts: Sequence[Tensor], sites: Sequence[int]) -> bool:
+    """Whether each sample's indices end at its own last site, as those of `rows.long()` do and labels do not."""
+    if len(set(sites)) < 2 or not all(part.dtype in (torch.int32, torch.int64) and part.ndim for part in parts):
+        return False
+    return all(part.numel() and part.max() == count - 1 for part, count in zip(parts, sites, strict=True))
 
 
 def _send(tensor: Tensor) -> Any:

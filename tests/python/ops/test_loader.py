@@ -66,14 +66,22 @@ def test_rows_without_their_sparse_tensor_stay_within_their_scan():
     assert default_collate(items)[1].tolist() == [rows.tolist() for _, rows in items]
 
 
-def test_no_other_tensor_is_moved_or_refused_whatever_it_holds(device):
-    items = [(x, rows.long()) for x, rows in voxelized(make_scans(device))]
-    assert default_collate(items)[1].tolist() == [labels.tolist() for _, labels in items]
+@pytest.mark.parametrize("copy", [torch.Tensor.long, torch.Tensor.clone, lambda rows: rows.cpu().numpy()])
+def test_a_copy_of_the_rows_is_refused(copy, device):
+    with pytest.raises(ValueError, match="return the rows as they are"):
+        default_collate([(x, copy(rows)) for x, rows in voxelized(make_scans(device))])
+
+
+def test_labels_and_counts_are_not_taken_for_rows(device):
+    items = [(x, rows % 8, torch.tensor(len(x) - 1)) for x, rows in voxelized(make_scans(device))]
+    _, labels, counts = default_collate(items)
+    assert labels.tolist() == [item[1].tolist() for item in items]
+    assert counts.tolist() == [len(item[0]) - 1 for item in items]
 
 
 def test_rows_are_not_mixed_with_other_tensors(device):
     first, (x, rows), _ = voxelized(make_scans(device))
-    with pytest.raises(ValueError, match="others have another tensor"):
+    with pytest.raises(ValueError, match="another tensor in place of the rows"):
         default_collate([first, (x, rows.clone())])
 
 
