@@ -5,7 +5,9 @@ import gc
 import pickle
 import random
 import weakref
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
@@ -394,3 +396,33 @@ def test_other_operations_and_second_derivatives(device):
         results.append([grad, *torch.autograd.grad(grad.square().mean(), list(network.parameters()))])
     assert_close(*results)
     assert tracings(network)
+
+
+class OnNumPyGrid(Spconv):
+    def __init__(self, grid, use):
+        super().__init__()
+        self.grid, self.use = np.array(grid), use
+
+    def forward(self, features, coords, _, batch_size):
+        x = self.down(spconv.SparseConvTensor(features, coords, self.grid, batch_size))
+        return x.features * x.spatial_shape[0] + self.use(self.grid)
+
+
+def grow(grid):
+    grid[0] += 2
+    return 0
+
+
+@pytest.mark.parametrize(
+    "use",
+    [None, grow, len, sum, lambda x: x[0], lambda x: (x * 2).sum(), lambda x: (x == x + 0).all() * 1, lambda x: 3 in x],
+)
+def test_a_grid_in_a_numpy_array_is_a_constant_until_it_changes(use):
+    features, coords, grid, batch_size = make_scan()
+    eager, compiled = twins(OnNumPyGrid(grid, use or (lambda _: 0)).double())
+    for growth in 0, 0, 4:
+        for network in eager, compiled:
+            network.grid += growth
+        assert_close(compiled(features, coords, grid, batch_size), eager(features, coords, grid, batch_size))
+        assert (compiled.grid == eager.grid).all()
+    assert use or "left" not in tapconv.explain(compiled)
