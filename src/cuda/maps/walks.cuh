@@ -11,37 +11,60 @@
 
 namespace tapconv::cuda {
 
-/// The walk for any stencil. It probes again wherever a line of taps enters a brick.
+/// The walk for any stencil. It takes each line of taps in spans that stay within two bricks, and probes those
+/// together.
 class LineWalk {
  public:
   static constexpr bool kFewTaps = false;
   static constexpr bool may_be_centre(int /*tap*/) { return true; }
 
-  LineWalk(const detail::Stencil& stencil, const detail::Grid& /*grid*/) : stencil_(stencil) {}
+  LineWalk(const detail::Stencil& stencil, const detail::Grid& /*grid*/)
+      : stencil_(stencil), span_((kLongestSpan - 1) / stencil.dilation[3] + 1) {}
 
   template <class Possible, class Visit>
   __device__ void for_each_tap(const SiteIndex& index, const detail::Site& site, Possible possible, Visit visit) const {
     int tap = 0;
     for_each_line(stencil_, index.sites.grid, site, [&](std::int64_t line, int x, int y) {
       const int line_bit = bit_share(1, x) | bit_share(2, y);
-      Occupancy cells;
-      int held = -1;
-      for (int i = 0; i < stencil_.size[3]; ++i) {
-        const int position = stencil_.source(3, site.position[3], i);
-        const bool inside = possible(tap) && line >= 0 && lies_within(position, index.sites.grid.extent[3]);
-        const int bit = line_bit | bit_share(3, position);
-        if (inside && (position | brick_mask(3)) != held) {
-          held = position | brick_mask(3);
-          cells = index.find<1>({index.brick_of(line + position, bit)})[0];
+      for (int first = 0; first < stencil_.size[3]; first += span_) {
+        const int count = min(span_, stencil_.size[3] - first);
+        int positions[kLongestSpan];  // Negative where there is nothing to look for.
+        unsigned lowest = ~0U;
+        int highest = -1;
+#pragma unroll
+        for (int i = 0; i < kLongestSpan; ++i) {
+          const int position = i < count && line >= 0 ? stencil_.source(3, site.position[3], first + i) : -1;
+          positions[i] = lies_within(position, index.sites.grid.extent[3]) && possible(tap + i) ? position : -1;
+          lowest = min(lowest, static_cast<unsigned>(positions[i]));
+          highest = max(highest, positions[i]);
         }
-        const bool found = inside && cells.has(bit);
-        visit(tap++, found, found ? static_cast<int>(__ldg(index.rows + cells.place(bit))) : -1);
+        const int border = static_cast<int>(lowest) | brick_mask(3);  // The nearer brick's last position.
+        const auto brick = [&](int position, bool wanted) {
+          return wanted ? index.brick_of(line + position, line_bit | bit_share(3, position)) : IndexEntry::kFree;
+        };
+        const auto [near, far] = index.find<2>({brick(border, highest >= 0), brick(highest, highest > border)});
+        bool found[kLongestSpan];
+        int rows[kLongestSpan];
+#pragma unroll
+        for (int i = 0; i < kLongestSpan; ++i) {
+          const Occupancy cells = positions[i] > border ? far : near;
+          const int bit = line_bit | bit_share(3, positions[i]);
+          found[i] = positions[i] >= 0 && cells.has(bit);
+          rows[i] = found[i] ? static_cast<int>(__ldg(index.rows + cells.place(bit))) : -1;
+        }
+#pragma unroll
+        for (int i = 0; i < kLongestSpan; ++i) {
+          if (i < count) visit(tap++, found[i], rows[i]);
+        }
       }
     });
   }
 
  private:
+  static constexpr int kLongestSpan = brick_mask(3) + 2;
+
   detail::Stencil stencil_;
+  int span_;
 };
 
 /// Whether a stencil stays within two bricks on each axis, by a rule that needs no division.
