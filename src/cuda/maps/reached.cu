@@ -69,6 +69,8 @@ struct Chain {
 struct Report {
   std::array<int, kMostLevels> ends{};  ///< The sites up to the end of each level.
   bool has_outside = false;
+
+  [[nodiscard]] constexpr int start(int level) const { return level == 0 ? 0 : ends[level - 1]; }
 };
 
 /// The inputs of the first level: a row to a thread.
@@ -160,11 +162,17 @@ __device__ void write_site(const Strips& strips, const int* ends, int row, int* 
   strips.write_coords(strip, bits, row - ends[strip] + __popc(bits), coords);
 }
 
-/// `ends` starts from `earlier`.
-__global__ void write_coords(Strips strips, const int* ends, int earlier, int rows, int* coords) {
-  if (thread_index() >= rows) return;
-  write_site(strips, ends, earlier + static_cast<int>(thread_index()),
-             coords + thread_index() * (1 + strips.grid.dimensions));
+/// A thread for each site of any level.
+__global__ void write_coords(const __grid_constant__ Chain chain, const int* ends,
+                             const __grid_constant__ Report report,
+                             const __grid_constant__ std::array<int*, kMostLevels> coords) {
+  if (thread_index() >= report.ends[chain.count - 1]) return;
+  const auto site = static_cast<int>(thread_index());
+  int level = 0;
+  while (site >= report.ends[level]) ++level;
+  const Strips& strips = chain.levels[level];
+  const std::int64_t row = site - report.start(level);
+  write_site(strips, ends + strips.first, site, coords[level] + row * (1 + strips.grid.dimensions));
 }
 
 __global__ void write_level(Strips strips, const int* ends, detail::LevelRoom level) {
@@ -255,12 +263,12 @@ detail::ReachedSites::Result reached_sites(Queue& queue, const detail::ReachedSi
   queue.wait();
 
   detail::ReachedSites::Result result{{}, !report->has_outside};
+  std::array<int*, kMostLevels> written{};
   for (int level = 0; level < chain.count; ++level) {
-    const int earlier = level == 0 ? 0 : report->ends[level - 1];
-    const int rows = report->ends[level] - earlier;
-    const View& view = result.levels.emplace_back(coords_for(queue, rows, levels[level].grid)).view;
-    queue.launch(write_coords, rows, levels[level], ends + levels[level].first, earlier, rows, view.as<int>());
+    const int rows = report->ends[level] - report->start(level);
+    written[level] = result.levels.emplace_back(coords_for(queue, rows, levels[level].grid)).view.as<int>();
   }
+  queue.launch(write_coords, report->ends[chain.count - 1], chain, ends, *report, written);
   return result;
 }
 
