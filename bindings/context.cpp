@@ -30,6 +30,19 @@ Buffer allocate(std::size_t bytes, Device device) {
   return allocate_tensor(bytes, device);
 }
 
+void free_raw(void* data) {
+  if (!nb::is_alive()) return;  // The process is ending, and takes the memory with it.
+  const nb::gil_scoped_acquire gil;
+  const nb::error_scope pending;  // It outlasts the call, and any error of the call's own is dropped.
+  Py_XDECREF(PyObject_CallFunction(pytorch().raw_free.ptr(), "K", reinterpret_cast<std::uintptr_t>(data)));
+}
+
+/// On the current GPU. A small layer makes several allocations, and would spend most of their time on the tensors.
+Buffer allocate_raw(std::size_t bytes, std::uintptr_t stream) {
+  const nb::gil_scoped_acquire gil;
+  return {reinterpret_cast<void*>(nb::cast<std::uintptr_t>(pytorch().raw_allocate(bytes, stream))), free_raw};
+}
+
 void parallel_for(std::int64_t count, const std::function<void(std::int64_t, std::int64_t)>& body) {
   // PyTorch would reduce an exception to a status, so the first one is carried past it.
   struct Loop {
@@ -65,7 +78,11 @@ Context current_context(Device device) {
   context.allocator = allocate;
   if (printing_plans) context.log = print_plan;
   if (device.kind == Device::Kind::kCuda) {
-    context.stream = reinterpret_cast<void*>(nb::cast<std::uintptr_t>(torch.get_raw_stream(device.index)));
+    const auto stream = nb::cast<std::uintptr_t>(torch.get_raw_stream(device.index));
+    context.stream = reinterpret_cast<void*>(stream);
+    if (can_allocate_quickly(device) && !torch.raw_allocate.is_none() && !torch.raw_free.is_none()) {
+      context.allocator = [stream](std::size_t bytes, Device /*device*/) { return allocate_raw(bytes, stream); };
+    }
   } else {
     context.threads = nb::cast<int>(torch.get_num_threads());
     if (torch.parallel_for != nullptr) context.parallel_for = parallel_for;

@@ -8,7 +8,8 @@
 
 namespace tapconv::python {
 
-/// The context for one call on `device`. Making it needs the GIL; using it and dropping its buffers do not.
+/// The context for one call on `device`. Making it needs the GIL; using it and dropping its buffers do not: they take
+/// it if they must.
 Context current_context(Device device);
 
 /// Whether contexts get a `log` that prints to stderr.

@@ -55,6 +55,8 @@ void find_pytorch() {
   found.is_deterministic = find_private({"_get_deterministic_algorithms"});
   const bool can_check = !found.get_current_gpu.is_none() && !found.is_deterministic.is_none();
   found.empty_on_gpu = can_check ? find_private({"_dynamo", "guards", "_empty_strided_cuda"}) : Py_None;
+  found.raw_allocate = find_private({"_cuda_cudaCachingAllocator_raw_alloc"});
+  found.raw_free = find_private({"_cuda_cudaCachingAllocator_raw_delete"});
   use_c_interfaces(true);
   pthread_atfork(nullptr, nullptr, leave_parents_threads);
 }

@@ -25,6 +25,8 @@ struct PyTorch {
   nb::handle get_current_gpu, is_deterministic;
   /// From extents, strides and a dtype to a tensor on the current GPU, as in compiled graphs. May be None.
   nb::handle empty_on_gpu;
+  /// The current GPU's caching allocator: from a size and a stream to an address, and back. Both may be None.
+  nb::handle raw_allocate, raw_free;
 
   // The C interfaces, which are null before PyTorch 2.10.
   const dlpack::ExchangeApi* exchange = nullptr;

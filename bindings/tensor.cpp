@@ -124,13 +124,6 @@ nb::tuple to_tuple(std::span<const std::int64_t> values) {
   return tuple;
 }
 
-/// `empty_on_gpu` bypasses PyTorch's dispatcher, and with it the choice of device and any filling with NaN.
-bool can_allocate_quickly(Device device) {
-  const PyTorch& torch = pytorch();
-  return device.kind == Device::Kind::kCuda && !torch.empty_on_gpu.is_none() &&
-         nb::cast<int>(torch.get_current_gpu()) == device.index && torch.is_deterministic().is(Py_False);
-}
-
 nb::object empty_vector(std::size_t size, nb::handle dtype, Device device) {
   if (can_allocate_quickly(device)) return pytorch().empty_on_gpu(nb::make_tuple(size), nb::make_tuple(1), dtype);
   return pytorch().module.attr("empty")(size, "dtype"_a = dtype, "device"_a = to_string(device));
@@ -152,6 +145,12 @@ struct TensorOwner {
 };
 
 }  // namespace
+
+bool can_allocate_quickly(Device device) {
+  const PyTorch& torch = pytorch();
+  return device.kind == Device::Kind::kCuda && !torch.empty_on_gpu.is_none() &&
+         nb::cast<int>(torch.get_current_gpu()) == device.index && torch.is_deterministic().is(Py_False);
+}
 
 bool StridedView::is_contiguous(std::optional<int> innermost) const {
   std::int64_t stride = 1;

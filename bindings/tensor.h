@@ -62,6 +62,8 @@ inline std::optional<Operand> to_optional_operand(nb::handle tensor, const char*
 inline std::optional<View> view_of(const std::optional<Operand>& operand) {
   return operand ? std::optional(operand->view) : std::nullopt;
 }
+/// Whether memory may bypass PyTorch's dispatcher, and with it the choice of device and any filling with NaN.
+bool can_allocate_quickly(Device device);
 /// `like.new_empty(shape, dtype=dtype)`.
 Tensor new_empty(const Operand& like, const Shape& shape, std::optional<DType> dtype = {});
 /// The same, with its view.
