@@ -2,7 +2,10 @@
 
 #include <cstring>
 
+#include "core/check.h"
+#include "core/check_sites.h"
 #include "core/generic/arrays.h"
+#include "core/jobs.h"
 #include "core/ops/padded_sites.h"
 #include "identity_map.h"
 #include "module.h"
@@ -17,15 +20,16 @@ Geometry to_geometry(const GeometryFields& fields) {
   return {Shape(kernel), Shape(stride), Shape(padding), Shape(dilation), transposed};
 }
 
-/// What a GPU has built for the first map of some sites.
+/// What a GPU builds to look up some sites. The first call that needs an empty one fills it.
 struct SiteIndex {
   std::shared_ptr<const void> data;
   Shape grid;
-  void* stream;
+  void* stream = nullptr;
 };
 
 /// With the index, if it serves them on this stream.
 detail::PaddedSites indexed(const Sites& sites, SiteIndex* index, const Context& context) {
+  if (index != nullptr && index->grid.rank() == 0) *index = {{}, sites.grid, context.stream};
   const bool serves = index != nullptr && index->grid == sites.grid && index->stream == context.stream;
   return {sites, nullptr, serves ? &index->data : nullptr};
 }
@@ -34,12 +38,13 @@ std::tuple<Tensor, std::int64_t, SiteIndex> own_sites(const Tensor& coords, cons
   const Operand given = to_operand(coords, "coords");
   const Operand own = new_operand(given, given.view.shape, DType::kInt32);
   const Context context = current_context(given.view.device);
-  SiteIndex index{{}, Shape(grid), context.stream};
+  const Shape shape(grid);
+  SiteIndex index;
   // The index may never be needed, and beside a larger one the wait is too short to matter.
   constexpr std::int64_t kMostIndexedRows = 1 << 21;
   const bool indexes = given.view.shape.rank() == 2 && given.view.shape[0] <= kMostIndexedRows;
-  const std::int64_t samples = run_unlocked(context, detail::own_sites, Sites{given.view, index.grid}, batch_size,
-                                            indexed({own.view, index.grid}, indexes ? &index : nullptr, context));
+  const std::int64_t samples = run_unlocked(context, detail::own_sites, Sites{given.view, shape}, batch_size,
+                                            indexed({own.view, shape}, indexes ? &index : nullptr, context));
   return {Tensor(own.tensor), samples, std::move(index)};
 }
 
@@ -49,6 +54,17 @@ Tensor copy_coords(const Tensor& coords) {
   const detail::CopyStrided copy{from.view.data, to.view.data, sizeof(int), 1, {from.view.shape.volume()}, {1}, {1}};
   run(from.view.device, detail::run<detail::CopyStrided>, from.view.device, copy);
   return Tensor(to.tensor);
+}
+
+std::pair<Extents, Extents> coords_range(const Tensor& coords) {
+  const Operand given = to_operand(coords, "coords", DType::kInt32);
+  const View& view = given.view;
+  detail::check_table({"coords", view}, "1 + dimensions");
+  detail::require(view.shape.volume() > 0 && view.shape[1] <= 1 + kMaxDimensions, "coords of shape ", view.shape,
+                  " have no range");
+  const auto [least, greatest] = run_unlocked(current_context(view.device), detail::run<detail::CoordsRange>,
+                                              view.device, detail::CoordsRange{view});
+  return {{least.begin(), least.begin() + view.shape[1]}, {greatest.begin(), greatest.begin() + view.shape[1]}};
 }
 
 }  // namespace
@@ -73,10 +89,13 @@ void bind_sites(nb::module_& module) {
       },
       "coords"_a, "grid"_a, "batch_size"_a.none());
 
-  nb::class_<SiteIndex>(module, "SiteIndex", nb::is_final()).doc() = "It serves one map.";
+  nb::class_<SiteIndex>(module, "SiteIndex", nb::is_final(), "Maps on the same sites can share it.").def(nb::init());
   module.def("own_sites", own_sites, "coords"_a, "grid"_a, "batch_size"_a.none(),
              "`check_sites` on a GPU. Returns an int32 copy, the number of samples, and an index for the first map.");
   module.def("copy_coords", copy_coords, "coords"_a, "On a GPU it takes half the host's time of `clone`.");
+
+  module.def("coords_range", coords_range, "coords"_a,
+             "The least and the greatest of each column, on a GPU, which it waits for.");
 
   module.def(
       "same_bytes",
@@ -128,15 +147,17 @@ void bind_sites(nb::module_& module) {
       "conv_map",
       [](const Tensor& input_coords, const Extents& input_grid, const Tensor& output_coords, const Extents& output_grid,
          const GeometryFields& geometry, bool reversible, bool channelwise, std::int64_t pair_products,
-         SiteIndex* index) {
+         SiteIndex* index, SiteIndex* output_index) {
         const Sites input = to_sites(input_coords, input_grid);
         const Context context = current_context(input.coords.device);
+        // This map leaves out the samples that only one of two huge grids has room for, and so would its indexes.
+        if (detail::check_grid(input.grid) != detail::check_grid(Shape(output_grid))) index = output_index = nullptr;
         return run_in(context, input.coords.device, detail::padded_conv_map, indexed(input, index, context),
-                      detail::PaddedSites{to_sites(output_coords, output_grid)}, to_geometry(geometry),
+                      indexed(to_sites(output_coords, output_grid), output_index, context), to_geometry(geometry),
                       MapOptions{reversible, channelwise, pair_products});
       },
       "input_coords"_a, "input_grid"_a, "output_coords"_a, "output_grid"_a, "geometry"_a, "reversible"_a,
-      "channelwise"_a, "pair_products"_a = 0, "index"_a.none() = nb::none());
+      "channelwise"_a, "pair_products"_a = 0, "index"_a.none() = nb::none(), "output_index"_a.none() = nb::none());
 
   module.def(
       "count_pairs", [](const Map& map) { return run_unlocked(current_context(map.device()), count_pairs, map); },

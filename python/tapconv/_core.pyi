@@ -21,7 +21,9 @@ def check_grid(grid: Sequence[int], batch_size: int | None) -> None:
 def check_sites(coords: torch.Tensor, grid: Sequence[int], batch_size: int | None) -> int: ...
 
 class SiteIndex:
-    """It serves one map."""
+    """Maps on the same sites can share it."""
+
+    def __init__(self) -> None: ...
 
 def own_sites(coords: torch.Tensor, grid: Sequence[int], batch_size: int | None) -> tuple[torch.Tensor, int, SiteIndex]:
     """
@@ -30,6 +32,11 @@ def own_sites(coords: torch.Tensor, grid: Sequence[int], batch_size: int | None)
 
 def copy_coords(coords: torch.Tensor) -> torch.Tensor:
     """On a GPU it takes half the host's time of `clone`."""
+
+def coords_range(coords: torch.Tensor) -> tuple[list[int], list[int]]:
+    """
+    The least and the greatest of each column, on a GPU, which it waits for.
+    """
 
 def same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
     """For CPU tensors. It takes a fraction of the time of `torch.equal`."""
@@ -70,6 +77,7 @@ def conv_map(
     channelwise: bool,
     pair_products: int = 0,
     index: SiteIndex | None = None,
+    output_index: SiteIndex | None = None,
 ) -> Map: ...
 def count_pairs(map: Map) -> int: ...
 

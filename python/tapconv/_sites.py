@@ -14,7 +14,7 @@ from tapconv._ops.cache import Copy, cache_of, unchanged
 from tapconv._ops.maps import strided_map, submanifold_map
 from tapconv._ops.reached_sites import reached_levels, reached_sites
 from tapconv._ops.schema import Map
-from tapconv._ops.sites import own_sites, shifted, shifted_coords
+from tapconv._ops.sites import own_sites, range_of, shifted, shifted_coords
 from tapconv._tracing import is_tracing, is_watched, untraced
 
 _MAX_DIMENSIONS = 4
@@ -200,7 +200,7 @@ def _in_least_box(coords: Tensor, batch_size: int | None) -> tuple[Tensor, Grid,
     if coords.shape[0] == 0:
         least, greatest = [0] * coords.shape[1], [-1] + [0] * (coords.shape[1] - 1)
     else:
-        least, greatest = torch.stack(coords.aminmax(dim=0)).tolist()
+        least, greatest = range_of(coords)
     if least[0] < 0:
         raise ValueError(f"coords has the negative batch index {least[0]}")
     if batch_size is None:
@@ -208,7 +208,7 @@ def _in_least_box(coords: Tensor, batch_size: int | None) -> tuple[Tensor, Grid,
     elif greatest[0] >= batch_size:
         raise ValueError(f"coords has the batch index {greatest[0]}, which is not below the batch size {batch_size}")
     grid = _grid.around(least[1:], greatest[1:])
-    from_origin = shifted(coords.long(), [-first for first in grid.origin])
+    from_origin = shifted(coords.long(), [-first for first in grid.origin]) if any(grid.origin) else coords
     return own_sites(from_origin, grid.shape, batch_size, False), grid, batch_size
 
 

@@ -22,6 +22,13 @@ struct ScanCoords {
   const SiteSet* own = nullptr;  ///< Only for a GPU: see `own_sites`.
 };
 
+/// The least and then the greatest value in each column of int32 `coords`, which has rows. A job for GPUs.
+struct CoordsRange {
+  static constexpr std::string_view kName = "coords_range";
+  using Result = std::array<std::array<int, 1 + kMaxDimensions>, 2>;
+  const View& coords;
+};
+
 /// A checked `Level`. Both grids have the same `samples`.
 struct SiteStep {
   Grid input, output;

@@ -36,6 +36,11 @@ detail::CoordsScan run_scan_coords(const Context& context, Device device, const 
   return cuda::scan_coords(queue, job.coords, job.grid, job.own);
 }
 
+detail::CoordsRange::Result run_coords_range(const Context& context, Device device, const detail::CoordsRange& job) {
+  Queue queue(context, device);
+  return cuda::coords_range(queue, job.coords);
+}
+
 detail::ReachedSites::Result run_reached_sites(const Context& context, Device device, const detail::ReachedSites& job) {
   Queue queue(context, device);
   return cuda::reached_sites(queue, job);
@@ -122,7 +127,7 @@ detail::Backend make_backend() {
               run_submanifold_map, run_conv_map, run_transpose, run_count_pairs, run_conv_bias_grad,
               run_dense_conv_grads, run_dense_kernel, run_tiled_matmul, run_voxelize);
   backend.add(run_batch_norm, run_batch_norm_grads, run_fold_batch_norms, run_layer_norm, run_layer_norm_grads);
-  backend.add(run_reach_level, run_voxelize_level, run_copy_weights);
+  backend.add(run_reach_level, run_voxelize_level, run_copy_weights, run_coords_range);
   add_generic_jobs(backend);
   return backend;
 }

@@ -25,6 +25,7 @@ def optimize(module: GraphModule, report: Compilation) -> None:
                 with graph.inserting_before(node):  # FX cannot print a named tuple within another.
                     node.update_arg(index, _constructed(graph, argument))
     checkpoints.cut_out(module)
+    structure.share_indexes(graph)
     graph.lint()
     module.recompile()
 

@@ -7,6 +7,7 @@ import torch
 from torch.fx import Graph, Node
 
 from tapconv._graph.nodes import WRITES, calls, example, replace
+from tapconv._ops.cache import share_index
 from tapconv._ops.indices import follow_indices, indices_from, version_of
 from tapconv._ops.maps import strided_map, submanifold_map
 from tapconv._ops.operation import OPERATIONS
@@ -17,6 +18,7 @@ from tapconv._tracing import assume_rows
 
 _MAPS = submanifold_map, strided_map
 _PURE = getattr, operator.getitem, operator.not_, "new_empty", assume_rows, indices_from, version_of
+_IS_TRANSPOSE = "tapconv_is_transpose"  # Of a map that is another one, read the other way.
 _SYMBOLS = torch.SymInt, torch.SymBool, torch.SymFloat
 
 
@@ -77,6 +79,7 @@ def _pair_opposite_maps(graph: Graph) -> None:
         inputs, outputs, pairing, *_, channelwise = node.args
         if opposite := earlier.get(repr((outputs, inputs, pairing.geometry.reversed(), channelwise))):
             opposite.update_arg(3, True)
+            node.meta[_IS_TRANSPOSE] = True
         earlier[repr((inputs, outputs, pairing.geometry, channelwise))] = node
 
 
@@ -118,6 +121,19 @@ def postpone_copies(graph: Graph) -> None:
         if all(user is output or user in versions for reader in (node, *versions) for user in reader.users):
             for moved in node, *versions:
                 output.prepend(moved)
+
+
+def share_indexes(graph: Graph) -> None:
+    """A GPU looks sites up in an index. Where several maps will need that of one level, it is built once."""
+    readers: dict[Any, list[Node]] = {}
+    for node in graph.nodes:
+        if calls(node, *_MAPS) and _IS_TRANSPOSE not in node.meta:
+            for coords in node.args[: 2 if calls(node, strided_map) and node.args[3] else 1]:
+                readers.setdefault(coords, []).append(node)
+    for coords, maps in readers.items():
+        if len(maps) > 1:
+            with graph.inserting_before(maps[0]):
+                graph.call_function(share_index, (coords, len(maps)))
 
 
 def _move_after(place: Node, node: Node) -> bool:

@@ -27,7 +27,18 @@ class Copy(NamedTuple):
 
 
 class Cache:
-    __slots__ = ("__weakref__", "between", "captured", "copies", "device", "entries", "gpu", "index", "samples")
+    __slots__ = (
+        "__weakref__",
+        "between",
+        "captured",
+        "copies",
+        "device",
+        "entries",
+        "gpu",
+        "index",
+        "index_readers",
+        "samples",
+    )
 
     def __init__(self, coords: Tensor) -> None:
         self.device = coords.device
@@ -39,6 +50,7 @@ class Cache:
         self.captured = False  # Whether the coordinates were made within a CUDA graph.
         self.samples: int | None = None  # One more than the largest sample index, if a check has found it.
         self.index: _core.SiteIndex | None = None
+        self.index_readers = 0  # How many maps a compiled model has yet to build on these sites.
 
     def keep_index(self, index: _core.SiteIndex) -> None:
         """It is larger than the coordinates, which may never get a map. So only the latest sites have one."""
@@ -49,6 +61,9 @@ class Cache:
 
     def take_index(self) -> _core.SiteIndex | None:
         index, self.index = self.index, None
+        self.index_readers -= 1
+        if self.index_readers > 0:
+            index = self.index = index or _core.SiteIndex()
         return None if index is None or self.is_capturing() else index  # A CUDA graph would outlive it.
 
     def find(self, table: Table, key: Hashable) -> Any:
@@ -95,6 +110,11 @@ def cache_of(coords: Tensor) -> Cache:
     attributes = coords.__dict__
     cache: Cache = attributes.get("_tapconv") or attributes.setdefault("_tapconv", Cache(coords))
     return cache
+
+
+def share_index(coords: Tensor, maps: int) -> None:
+    """Lets the next maps on these sites share one index, which goes with the last."""
+    cache_of(coords).index_readers = maps
 
 
 def unchanged(tensor: Tensor) -> Tensor:

@@ -142,9 +142,8 @@ def _(
     coords: Tensor, output_coords: Tensor, pairing: Pairing, reversible: bool, products: int, channelwise: bool
 ) -> Map:
     sides = _sides(coords, output_coords, pairing)
-    return _core.conv_map(
-        *sides, reversible, channelwise, 0 if reversible else products, cache_of(sides[0]).take_index()
-    )
+    indexes = cache_of(sides[0]).take_index(), cache_of(sides[2]).take_index() if reversible else None
+    return _core.conv_map(*sides, reversible, channelwise, 0 if reversible else products, *indexes)
 
 
 @strided_map.pytorch

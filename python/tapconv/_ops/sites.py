@@ -46,10 +46,23 @@ def _(*arguments: Any) -> Tensor:
 
 def copy_of(coords: Tensor) -> Tensor:
     """A contiguous one."""
+    return (
+        _core.copy_coords(coords) if _has_quick_route(coords) else coords.clone(memory_format=torch.contiguous_format)
+    )
+
+
+def range_of(coords: Tensor) -> tuple[list[int], list[int]]:
+    """The least and the greatest value in each column. There must be rows. Waits for the GPU."""
+    if _has_quick_route(coords):
+        return _core.coords_range(coords)
+    least, greatest = torch.stack(coords.aminmax(dim=0)).tolist()
+    return least, greatest
+
+
+def _has_quick_route(coords: Tensor) -> bool:
+    """The library takes a fraction of the host's time that PyTorch's operations do."""
     is_plain = not is_watched() and type(coords) is Tensor and coords.dtype is torch.int32
-    if is_plain and coords.is_cuda and choice_for(coords.device)["check_sites"]:
-        return _core.copy_coords(coords)
-    return coords.clone(memory_format=torch.contiguous_format)
+    return is_plain and coords.is_cuda and choice_for(coords.device)["check_sites"]
 
 
 def _owned(check_sites: Any, coords: Tensor, grid: Axes, batch_size: int | None, check: bool) -> Tensor:

@@ -14,7 +14,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "core/backend.h"
+#include "core/jobs.h"
 #include "cuda/plan/variants.h"
 #include "cuda/support/runtime.h"
 #include "cuda/support/signal.h"
@@ -164,6 +164,7 @@ struct DeviceMap : detail::MapData {
 inline const DeviceMap& device_map(const detail::MapData& map) { return static_cast<const DeviceMap&>(map); }
 
 detail::CoordsScan scan_coords(Queue& queue, const View& coords, const detail::Grid& grid, const detail::SiteSet* own);
+detail::CoordsRange::Result coords_range(Queue& queue, const View& coords);
 std::shared_ptr<const DeviceMap> submanifold_map(Queue& queue, const detail::SiteSet& sites,
                                                  const detail::Stencil& stencil, const MapOptions& options);
 std::shared_ptr<const DeviceMap> conv_map(Queue& queue, const detail::SiteSet& input, const detail::SiteSet& output,

@@ -1,4 +1,6 @@
-// The scan of coordinates and the count of a map's pairs, whose results are read back by the host.
+// The scans of coordinates and the count of a map's pairs, whose results are read back by the host.
+
+#include <limits>
 
 #include "cuda/maps/lines.cuh"
 #include "cuda/maps/map.h"
@@ -64,6 +66,34 @@ detail::CoordsScan scan_as(Queue& queue, const View& coords, const detail::Grid&
   return scan;
 }
 
+using Range = detail::CoordsRange::Result;
+
+/// Each warp keeps to one column.
+__global__ void __launch_bounds__(kThreads)
+    find_range(const int* coords, std::int64_t rows, int columns, Range* by_block) {
+  const int column = threadIdx.x / 32 % columns;
+  const int height = static_cast<int>(blockDim.x) / columns;
+  int least = std::numeric_limits<int>::max();
+  int greatest = std::numeric_limits<int>::min();
+#pragma unroll 8
+  for (std::int64_t row = blockIdx.x * height + threadIdx.x / 32 / columns * 32 + threadIdx.x % 32; row < rows;
+       row += gridDim.x * height) {
+    const int value = __ldg(coords + row * columns + column);
+    least = min(least, value);
+    greatest = max(greatest, value);
+  }
+  __shared__ int2 by_warp[kThreads / 32];
+  const int2 found{__reduce_min_sync(kWholeWarp, least), __reduce_max_sync(kWholeWarp, greatest)};
+  if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = found;
+  __syncthreads();
+  if (threadIdx.x >= columns) return;
+  int2 range = by_warp[threadIdx.x];
+  for (unsigned warp = threadIdx.x + columns; warp < blockDim.x / 32; warp += columns)
+    range = {min(range.x, by_warp[warp].x), max(range.y, by_warp[warp].y)};
+  by_block[blockIdx.x][0][threadIdx.x] = range.x;
+  by_block[blockIdx.x][1][threadIdx.x] = range.y;
+}
+
 __global__ void count_inputs(Table table, unsigned long long* total) {
   int count = 0;
   for (int tap = 0; tap < table.taps; ++tap) count += *table.at(tap, static_cast<int>(thread_index())) >= 0;
@@ -77,6 +107,25 @@ detail::CoordsScan scan_coords(Queue& queue, const View& coords, const detail::G
   if (coords.shape[0] == 0) return {};
   return coords.dtype == DType::kInt32 ? scan_as<std::int32_t>(queue, coords, grid, own)
                                        : scan_as<std::int64_t>(queue, coords, grid, own);
+}
+
+Range coords_range(Queue& queue, const View& coords) {
+  constexpr int kMostRanges = 100;  // A mailbox holds them.
+  const auto columns = static_cast<int>(coords.shape[1]);
+  const auto blocks =
+      static_cast<int>(std::min<std::int64_t>(ceil_div<std::int64_t>(coords.shape[0], 2 * kThreads), kMostRanges));
+  Range* by_block = queue.mailbox<std::array<Range, kMostRanges>>()->data();
+  queue.launch_as({blocks, kThreads / 32 / columns * columns * 32}, find_range, coords.as<int>(), coords.shape[0],
+                  columns, by_block);
+  queue.wait();
+  Range range = by_block[0];
+  for (const auto& [least, greatest] : std::span(by_block, blocks)) {
+    for (int column = 0; column < columns; ++column) {
+      range[0][column] = std::min(range[0][column], least[column]);
+      range[1][column] = std::max(range[1][column], greatest[column]);
+    }
+  }
+  return range;
 }
 
 std::int64_t count_pairs(Queue& queue, const Table& table) {

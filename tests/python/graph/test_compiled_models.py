@@ -14,8 +14,9 @@ from torch.nn import functional as F
 
 import tapconv
 from networks import WIDTH, FlexGemm, Native, NativeBlock, Spconv, make_network, make_scan
-from tapconv import SparseTensor, nn
+from tapconv import SparseTensor, _core, nn
 from tapconv._graph import report
+from tapconv._ops.cache import cache_of
 from tapconv.compat.spconv import pytorch as spconv
 from twins import assert_close, needs_compile, step, tracings, twins
 
@@ -112,6 +113,24 @@ def test_it_says_what_it_fused_and_what_it_left():
     assert "block.conv1: convolution alone, because its result has several readers, or leaves the graph" in lines
     branch = Network.forward.__code__.co_firstlineno + 4
     assert f"left: A branch depends on a tensor (test_compiled_models.py:{branch})" in lines
+
+
+def test_the_maps_on_a_level_share_an_index_that_goes_with_the_last(device):
+    _, compiled = twins(make_network(Spconv).to(device))
+    scan = make_scan(device=device)
+    compiled(*scan)
+    with (
+        mock.patch.object(_core, "submanifold_map", wraps=_core.submanifold_map) as within,
+        mock.patch.object(_core, "conv_map", wraps=_core.conv_map) as between,
+    ):
+        compiled(*scan)
+    readers = [(call.args[0], call.args[-1]) for call in within.call_args_list]
+    readers += [(call.args[2 * side], call.args[side - 2]) for call in between.call_args_list for side in (0, 1)]
+    assert (
+        len({(id(coords), id(index)) for coords, index in readers}) == len({id(x) for x, _ in readers}) < len(readers)
+    )
+    assert any(index for _, index in readers)
+    assert not any(cache_of(coords).index for coords, _ in readers)
 
 
 class Peak(torch.nn.Module):

@@ -9,6 +9,7 @@ import tapconv
 from problems import DEVICES, Case, Operands, assert_same_bits, differentiate, make_sites, problem
 from tapconv import _core
 from tapconv import functional as F
+from tapconv._ops.sites import range_of
 
 pytestmark = pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU and a build with CUDA")
 
@@ -186,3 +187,11 @@ def test_graph_captures_strided_layers_whose_sites_exist():
     features.neg_()
     graph.replay()
     assert torch.equal(output, down_and_up())
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("columns", [2, 3, 4, 5])
+@pytest.mark.parametrize("rows", [1, 33, 2049, 300_001])
+def test_the_range_of_coordinates(rows, columns):
+    coords = torch.randint(-(2**31), 2**31, (rows, columns + 1), dtype=torch.int32)
+    assert range_of(coords.cuda()[:, 1:]) == (coords[:, 1:].amin(0).tolist(), coords[:, 1:].amax(0).tolist())

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tapconv import _tensor
 from tapconv._arguments import per_axis, require_tensor
+from tapconv._ops.sites import range_of
 from tapconv._sites import Sites
 from tapconv.compat._counted import counted
 from tapconv.compat._mutable import MutableTensor
@@ -50,7 +51,7 @@ class Level(NamedTuple):
         if self.fills_box:
             extremes = [[0, 0, 0], [extent - 1 for extent in sites.spatial_shape]]
         else:
-            extremes = torch.stack(sites._grid_coords[:, 1:].aminmax(dim=0)).tolist()
+            extremes = [corner[1:] for corner in range_of(sites._grid_coords)]
         least, greatest = ([a + b for a, b in zip(corner, sites.origin, strict=True)] for corner in extremes)
         return least, greatest
 
