@@ -190,13 +190,15 @@ std::pair<Tensor, nb::list> Blocks::forward(const Maps& maps, const nb::tuple& o
       perform(conv, map, input.view, block.weight, std::nullopt, output.view, layer, epilogue);
     } else {
       const View summed = output.view;
-      perform(conv, map, input.view, block.weight, block.bias, summed, layer, Epilogue{});
+      detail::Moments moments;
+      perform(detail::conv_with_moments, map, input.view, block.weight, block.bias, summed, layer, Epilogue{},
+              step.training ? &moments : nullptr);
       std::optional<View> own;
       if (saves) {
         all_sums.push_back(std::exchange(output, features.take(summed.shape)).tensor);
         own = part_of(statistics.view, block.statistics, {2, block.channels()});
       }
-      perform(batch_norm, summed, output.view, norms[index].norm, epilogue, own);
+      perform(detail::batch_norm_from, summed, output.view, norms[index].norm, epilogue, own, moments);
     }
     values.push_back(std::move(output));
     for (int value = inputs_; value < std::ssize(values); ++value) {
@@ -308,8 +310,8 @@ nb::list Blocks::backward(const Maps& maps, const nb::list& saved, const Tensor&
     };
     if (wanted[first]) conv_grads.weight = sum_for(0, block.stored_weight, block.weight.shape, block.strides);
     if (sums_bias && block.stored_bias) conv_grads.bias = sum_for(1, *block.stored_bias, {block.channels()}, {1});
-    perform(detail::conv_grads_onto, map, input.view, block.weight, of_sums.view, conv_grads, layer,
-            addend.tensor.is_valid() ? std::optional(addend.view) : std::nullopt);
+    perform(detail::conv_grads_with, map, input.view, block.weight, of_sums.view, conv_grads, layer,
+            detail::GradExtras{addend.tensor.is_valid() ? std::optional(addend.view) : std::nullopt});
     features.give_back(of_sums);
     if (addend.tensor.is_valid()) features.give_back(addend);
     if (conv_grads.input) add_to(step.input, of_input);

@@ -11,6 +11,8 @@ namespace {
 
 using OptionsFields = std::tuple<int, Algorithm, bool, std::string_view, int>;
 using TensorSpec = std::pair<Extents, TorchDType>;
+/// The shape of a weight that is stored in another order, and the strides of the library's weight within it.
+using Stored = std::pair<Extents, Extents>;
 using Gradients = std::tuple<std::optional<Tensor>, std::optional<Tensor>, std::optional<Tensor>>;
 
 ConvOptions to_options(const OptionsFields& fields) {
@@ -52,7 +54,7 @@ Tensor forward(const Map& map, const Tensor& input, const Tensor& weight, const 
 
 Gradients backward(const Map& map, const Tensor& input, const Tensor& weight, const Tensor& output_grad,
                    const std::optional<TensorSpec>& weight_spec, const TorchDType& bias_dtype,
-                   const OptionsFields& fields) {
+                   const OptionsFields& fields, const std::optional<Stored>& stored) {
   const ConvOptions options = to_options(fields);
   const Operand grad = to_operand(output_grad, "output_grad");
   const std::optional<Operand> features = to_optional_operand(input, "input");
@@ -68,15 +70,19 @@ Gradients backward(const Map& map, const Tensor& input, const Tensor& weight, co
     of_input = new_empty(grad, {map.input_rows(), taps->view.shape.back() * options.groups});
     grads.input = to_view(*of_input, "input_grad");
   }
+  detail::GradExtras extras;
   if (features && weight_spec) {
-    of_weight = empty_sum(grad, Shape(weight_spec->first), weight_spec->second);
-    grads.weight = to_view(*of_weight, "weight_grad");
+    const Shape shape(weight_spec->first);
+    of_weight = empty_sum(grad, stored ? Shape(stored->first) : shape, weight_spec->second);
+    const View whole = to_view(*of_weight, "weight_grad");
+    if (stored) check_reach(whole, shape, extras.weight_strides.emplace(stored->second), 0);
+    grads.weight = part_of(whole, 0, shape);
   }
   if (!bias_dtype.is_none()) {
     of_bias = empty_sum(grad, {grad.view.shape[1]}, bias_dtype);
     grads.bias = to_view(*of_bias, "bias_grad");
   }
-  run(map.device(), conv_grads, map, view_of(features), view_of(taps), grad.view, grads, options);
+  run(map.device(), detail::conv_grads_with, map, view_of(features), view_of(taps), grad.view, grads, options, extras);
   if (weight_spec) convert(of_weight, grads.weight, weight_spec->second);
   convert(of_bias, grads.bias, bias_dtype);
   return results;
@@ -113,8 +119,9 @@ void bind_conv(nb::module_& module) {
   module.def("conv", forward, "map"_a, "input"_a, "weight"_a, "bias"_a.none(), "residual"_a.none(), "epilogue"_a,
              "options"_a, "Takes operands with any strides, casts the weight and the bias, and allocates the result.");
   module.def("conv_grads", backward, "map"_a, "input"_a.none(), "weight"_a.none(), "output_grad"_a,
-             "weight_spec"_a.none(), "bias_dtype"_a.none(), "options"_a,
-             "Takes operands as `conv` does, and returns the gradients of the input, the weight and the bias.");
+             "weight_spec"_a.none(), "bias_dtype"_a.none(), "options"_a, "stored"_a.none() = nb::none(),
+             "Takes operands as `conv` does, and returns the gradients of the input, the weight and the bias.\n\n"
+             "On a GPU, `stored` may give another shape for the weight's, and its strides within that.");
 
   module.def("rearranged", rearranged, "weight"_a, "view"_a, "strides"_a, "shape"_a, "dtype"_a,
              "A tensor of this `shape` and `dtype` that holds `weight.contiguous().as_strided(view, strides)`.");

@@ -16,7 +16,8 @@ nb::object strided(const Operand& array, const Shape& shape, const Shape& stride
                                          offset);
 }
 
-/// Requires that the array holds all that these strides reach.
+}  // namespace
+
 void check_reach(const View& array, const Shape& shape, const Shape& strides, std::int64_t first) {
   detail::check_floating("weight", array.dtype);
   detail::require(strides.rank() == shape.rank(), "a weight of shape ", shape, " cannot have the strides ", strides);
@@ -24,8 +25,6 @@ void check_reach(const View& array, const Shape& shape, const Shape& strides, st
   for (int axis = 0; axis < shape.rank(); ++axis) last += (shape[axis] - 1) * strides[axis];
   detail::require(last < array.shape.volume(), "a weight of shape ", array.shape, " cannot be read as ", shape);
 }
-
-}  // namespace
 
 Shape strides_of(const Shape& shape) {
   std::array<std::int64_t, Shape::kMaxRank> strides{};

@@ -12,6 +12,9 @@ namespace tapconv::python {
 /// Those of a contiguous array.
 Shape strides_of(const Shape& shape);
 
+/// Requires that the array holds all that these strides reach from its element `first`.
+void check_reach(const View& array, const Shape& shape, const Shape& strides, std::int64_t first);
+
 /// Collects copies that may rearrange and cast, so that a GPU makes them all in one launch. Their tensors are
 /// contiguous and lie on one device. Nothing is read before `run`.
 class WeightCopies {

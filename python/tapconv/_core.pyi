@@ -116,9 +116,12 @@ def conv_grads(
     weight_spec: tuple[Sequence[int], torch.dtype] | None,
     bias_dtype: torch.dtype | None,
     options: tuple[int, Algorithm, bool, str, int],
+    stored: tuple[Sequence[int], Sequence[int]] | None = None,
 ) -> tuple[torch.Tensor | None, torch.Tensor | None, torch.Tensor | None]:
     """
     Takes operands as `conv` does, and returns the gradients of the input, the weight and the bias.
+
+    On a GPU, `stored` may give another shape for the weight's, and its strides within that.
     """
 
 def rearranged(

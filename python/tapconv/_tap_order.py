@@ -33,7 +33,7 @@ def listing_of(shape: Sequence[int], kernel_size: Sequence[int], layout: str) ->
     if math.prod(shape) != math.prod(box):
         raise ValueError(f"a kernel of {tuple(kernel_size)} must have {math.prod(kernel_size)} taps, not {list(shape)}")
     shape, to_box = (outputs, *kernel_size, inputs), (*[1 + axis for axis in axes], -1, 0)
-    return Listing(box, to_weight, to_box, shape, _permuted_strides(box, to_weight), _permuted_strides(shape, to_box))
+    return Listing(box, to_weight, to_box, shape, _permuted_strides(box, to_weight))
 
 
 def _permuted_strides(shape: Sequence[int], axes: Sequence[int]) -> tuple[int, ...]:

@@ -4,6 +4,7 @@
 #include "core/backend.h"
 #include "core/generic/binning.h"
 #include "core/generic/level.h"
+#include "core/ops/blocks.h"
 #include "tapconv/norm.h"
 
 namespace tapconv::detail {
@@ -91,6 +92,7 @@ struct Conv {
   const View& output;
   const ConvOptions& options;
   const Epilogue& epilogue;
+  Moments* moments;
 };
 
 /// `weight` is present and checked if `grads.input` is wanted, and `input` if `grads.weight` is.
@@ -101,7 +103,7 @@ struct ConvBackward {
   const View& output_grad;
   const ConvGrads& grads;
   const ConvOptions& options;
-  const std::optional<View>& addend;  ///< See `conv_grads_onto`.
+  const GradExtras& extras;
 };
 
 struct ConvBiasGrad {
@@ -115,6 +117,7 @@ struct BatchNormForward {
   const BatchNorm& norm;
   const Epilogue& epilogue;
   const std::optional<View>& statistics;
+  const Moments& moments;
 };
 
 /// There is at least one norm, and each has running statistics.

@@ -94,7 +94,7 @@ Array rounded_to(const Context& context, const InstructionSet& simd, DType dtype
 }
 
 void run_conv(const Context& context, Device /*device*/, const detail::Conv& job) {
-  const auto& [map, input, given_weight, given_bias, output, options, epilogue] = job;
+  const auto& [map, input, given_weight, given_bias, output, options, epilogue, moments] = job;
   const InstructionSet& simd = choose_simd(context, job, options.kernel);
   const auto [weight, weight_memory] = rounded_to(context, simd, input.dtype, given_weight);
   const Array rounded_bias = given_bias ? rounded_to(context, simd, input.dtype, *given_bias) : Array{};
@@ -108,7 +108,7 @@ void run_conv(const Context& context, Device /*device*/, const detail::Conv& job
 }
 
 void run_conv_grads(const Context& context, Device /*device*/, const detail::ConvBackward& job) {
-  const auto& [map, input, weight, output_grad, grads, options, addend] = job;
+  const auto& [map, input, weight, output_grad, grads, options, extras] = job;
   const InstructionSet& simd = choose_simd(context, job, options.kernel);
   if (grads.input && weight) {
     prefer_huge_pages(grads.input->data, grads.input->bytes());
@@ -116,7 +116,7 @@ void run_conv_grads(const Context& context, Device /*device*/, const detail::Con
     if (is_depthwise(rounded, options.groups)) {
       depthwise_input_grad(context, simd, tiled(map), output_grad, rounded, *grads.input);
     } else {
-      conv_input_grad(context, simd, tiled(map), options.groups, output_grad, rounded, *grads.input, addend);
+      conv_input_grad(context, simd, tiled(map), options.groups, output_grad, rounded, *grads.input, extras.addend);
     }
   }
   if (grads.weight && input) {

@@ -68,17 +68,17 @@ std::int64_t run_count_pairs(const Context& context, Device device, const detail
 }
 
 void run_conv(const Context& context, Device device, const detail::Conv& job) {
-  const auto& [map, input, weight, bias, output, options, epilogue] = job;
+  const auto& [map, input, weight, bias, output, options, epilogue, moments] = job;
   Queue queue(context, device, true);
   const Parameters rounded = rounded_to(queue, input.dtype, {weight, bias});
-  cuda::conv(queue, device_map(map), input, rounded.weight, rounded.bias, output, options, epilogue);
+  cuda::conv(queue, device_map(map), input, rounded.weight, rounded.bias, output, options, epilogue, moments);
 }
 
 void run_conv_grads(const Context& context, Device device, const detail::ConvBackward& job) {
-  const auto& [map, input, weight, output_grad, grads, options, addend] = job;
+  const auto& [map, input, weight, output_grad, grads, options, extras] = job;
   Queue queue(context, device, true);
   const View rounded = grads.input && weight ? rounded_to(queue, output_grad.dtype, {*weight}).weight : View{};
-  cuda::conv_grads(queue, device_map(map), input.value_or(View{}), rounded, output_grad, grads, options, addend);
+  cuda::conv_grads(queue, device_map(map), input.value_or(View{}), rounded, output_grad, grads, options, extras);
 }
 
 void run_conv_bias_grad(const Context& context, Device device, const detail::ConvBiasGrad& job) {

@@ -185,6 +185,7 @@ TEST(Plan, RegroupsOnlyWhatTheKernelsCan) {
         }
         const Plan plan = plan_product(chip, shape, {.splits = splits});
         EXPECT_TRUE(splits == 0 || plan.splits == splits);
+        EXPECT_TRUE(!plan.chained || (plan.regrouped && kVariants[plan.variant].chains(shape.math)));
         if (!plan.regrouped) return;
         ++regrouped;
         EXPECT_EQ(shape.product, Product::kFeatures);
@@ -202,6 +203,13 @@ TEST(Plan, SparesWeightGradientsThePartsThatGainLittle) {
   const Plan more = plan_product(kH100, shape, {.splits = plan.splits + 1});
   EXPECT_LT(more.cycles, plan.cycles);
   EXPECT_GT(more.cycles * 1.02, plan.cycles);
+}
+
+TEST(Plan, ChainsOnlyWholeTiles) {
+  for (const int width : {1000, 1024}) {
+    const ProductShape shape{.rows = 15000, .taps = 27, .channels = 1024, .width = width, .submanifold = true};
+    EXPECT_EQ(plan_product(kH100, shape, {}).chained, width == 1024);
+  }
 }
 
 TEST(Plan, RegroupsWideLayersOnFewRows) {

@@ -10,11 +10,15 @@ from torch import Tensor
 from torch.autograd import Function
 
 from tapconv import _core
-from tapconv._ops.conv import Layer, conv, conv_grads, native_conv, native_conv_grads
+from tapconv._backends.native import matmul_options
+from tapconv._ops.conv import Layer, conv, conv_grads
 from tapconv._ops.conv_derivatives import GradSpecs
 from tapconv._ops.eager import needs_formula, quick_apply
 from tapconv._ops.epilogue import NO_EPILOGUE
 from tapconv._ops.operation import is_recorded
+from tapconv._ops.schema import Map
+
+_PLAIN_LAYER = 1, _core.Algorithm.auto  # Its groups and its algorithm.
 
 
 class Listing(NamedTuple):
@@ -25,50 +29,48 @@ class Listing(NamedTuple):
     to_box: tuple[int, ...]  # Its inverse.
     weight_shape: tuple[int, ...]
     weight_strides: tuple[int, ...]  # Those of that view, if the kernel is contiguous.
-    box_strides: tuple[int, ...]  # Those of the inverse view, if the weight is.
 
     def weight(self, kernel: Tensor) -> Tensor:
         return kernel.reshape(*self.box).permute(*self.to_weight)
 
 
-def listed_conv(input: Tensor, kernel: Tensor, bias: Tensor | None, layer: Layer, listing: Listing) -> Tensor:
-    if type(layer.map) is not _core.Map:
-        return conv(input, listing.weight(kernel), bias, None, layer, NO_EPILOGUE)
+def listed_conv(input: Tensor, kernel: Tensor, bias: Tensor | None, map: Map, listing: Listing) -> Tensor:
+    if type(map) is not _core.Map:
+        return conv(input, listing.weight(kernel), bias, None, Layer(map), NO_EPILOGUE)
     if is_recorded((input, kernel, bias)):
-        return _apply(input, kernel, bias, layer, listing)
-    return _convolved(input, kernel, bias, layer, listing)[0]
+        return _apply(input, kernel, bias, (map, listing))
+    return _convolved(input, kernel, bias, map, listing)[0]
 
 
-def _convolved(input: Tensor, kernel: Tensor, bias: Any, layer: Layer, listing: Listing) -> tuple[Tensor, Tensor]:
+def _convolved(input: Tensor, kernel: Tensor, bias: Any, map: _core.Map, listing: Listing) -> tuple[Tensor, Tensor]:
     """The output, and the weight that the library has read."""
-    weight = _core.rearranged(kernel, listing.weight_shape, listing.weight_strides, listing.weight_shape, input.dtype)
-    return native_conv(input, weight, bias, None, layer, NO_EPILOGUE), weight
+    dtype, shape = input.dtype, listing.weight_shape
+    weight = _core.rearranged(kernel, shape, listing.weight_strides, shape, dtype)
+    return _core.conv(map, input, weight, bias, None, NO_EPILOGUE, _PLAIN_LAYER + matmul_options(dtype)), weight
 
 
 class _ListedConv(Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, kernel: Tensor, bias: Any, layer: Layer, listing: Listing) -> Tensor:
-        output, weight = _convolved(input, kernel, bias, layer, listing)
+    def forward(ctx: Any, input: Tensor, kernel: Tensor, bias: Any, call: tuple[_core.Map, Listing]) -> Tensor:
+        output, weight = _convolved(input, kernel, bias, *call)
         needs = ctx.needs_input_grad
-        specs = GradSpecs(listing.weight_shape, kernel.dtype, bias.dtype if needs[2] else None)
-        ctx.call = layer, listing, specs, kernel.shape
+        ctx.call = call, kernel.shape, kernel.dtype, bias.dtype if needs[2] else None
         ctx.save_for_backward(input if needs[1] else None, *((kernel, weight) if needs[0] else (None, None)))
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        layer, listing, specs, shape = ctx.call
+        (map, listing), shape, dtype, bias_dtype = ctx.call
         input, kernel, weight = ctx.saved_tensors
+        spec = listing.weight_shape, dtype
         if needs_formula(grad):  # Higher derivatives cannot reach the kernel through the copy.
             weight = None if kernel is None else listing.weight(kernel)
-            input_grad, sums, bias_grad = conv_grads(grad, input, weight, layer, specs)
-            kernel_grad = None if sums is None else sums.permute(*listing.to_box).reshape(*shape)
-        else:
-            input_grad, sums, bias_grad = native_conv_grads(grad, input, weight, layer, specs)
-            kernel_grad = (
-                None if sums is None else _core.rearranged(sums, listing.box, listing.box_strides, shape, specs[1])
-            )
-        return input_grad, kernel_grad, bias_grad, None, None
+        elif grad.is_cuda:  # There the split-K reduction writes the kernel's layout.
+            options, stored = _PLAIN_LAYER + matmul_options(grad.dtype), (shape, listing.weight_strides)
+            return *_core.conv_grads(map, input, weight, grad, spec, bias_dtype, options, stored), None
+        input_grad, sums, bias_grad = conv_grads(grad, input, weight, Layer(map), GradSpecs(*spec, bias_dtype))
+        kernel_grad = None if sums is None else sums.permute(*listing.to_box).reshape(*shape)
+        return input_grad, kernel_grad, bias_grad, None
 
 
 _apply = quick_apply(_ListedConv)

@@ -184,7 +184,7 @@ def convolve_listed(
         map = submanifold_map.run((source._coords, source._grid.shape, size, dilation, False))
     else:
         _, map = _route(features, source, sites, geometry, False, False, listing.weight_shape, True)
-    return listed_conv(features, kernel, bias, Layer(map), listing)
+    return listed_conv(features, kernel, bias, map, listing)
 
 
 def multiply_pointwise(features: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
@@ -205,7 +205,7 @@ def multiply_pointwise(features: Tensor, kernel: Tensor, bias: Tensor | None) ->
         ):
             listing = listing_of(kernel.shape, (1,), "minkowski")
             bias = bias if bias is None or bias.ndim == 1 else bias.view(-1)
-            return listed_conv(features, kernel, bias, Layer(_core.identity_map(features)), listing)
+            return listed_conv(features, kernel, bias, _core.identity_map(features), listing)
     return features @ kernel if bias is None else torch.addmm(bias, features, kernel)
 
 

@@ -6,14 +6,35 @@
 #include <string_view>
 
 #include "tapconv/conv.h"
+#include "tapconv/norm.h"
 
 namespace tapconv::detail {
 
-/// `conv_grads`, with `addend` added to the input's gradient before that is rounded.
-/// `takes_addend` says which layers can do so.
-void conv_grads_onto(const Context& context, const Map& map, const std::optional<View>& input,
+/// What a convolution's epilogue has found out about its output, which spares a batch norm a pass over that.
+struct Moments {
+  Buffer sums;  ///< Null, or float32 [parts, 2, channels]: sums of the rounded values, and of their squares.
+  int parts = 0;
+};
+
+/// `conv`. If there are `moments`, a back end fills them in where that repays it.
+void conv_with_moments(const Context& context, const Map& map, const View& input, const View& weight,
+                       const std::optional<View>& bias, const View& output, const ConvOptions& options,
+                       const Epilogue& epilogue, Moments* moments);
+
+/// `batch_norm` of the output that has these `moments`.
+void batch_norm_from(const Context& context, const View& input, const View& output, const BatchNorm& norm,
+                     const Epilogue& epilogue, const std::optional<View>& statistics, const Moments& moments);
+
+struct GradExtras {
+  /// It is added to the input's gradient before that is rounded. `takes_addend` says which layers can do so.
+  std::optional<View> addend{};
+  /// Those of the weight's gradient, if its axes lie in another order. Only for a layer of one group on a GPU.
+  std::optional<Shape> weight_strides{};
+};
+
+void conv_grads_with(const Context& context, const Map& map, const std::optional<View>& input,
                      const std::optional<View>& weight, const View& output_grad, const ConvGrads& grads,
-                     const ConvOptions& options, const std::optional<View>& addend);
+                     const ConvOptions& options, const GradExtras& extras);
 
 inline bool takes_addend(const Map& map, const ConvOptions& options) {
   return options.groups == 1 && options.algorithm != Algorithm::kExplicit && map.output_rows() > 0;

@@ -125,6 +125,12 @@ void check_conv_widths(std::int64_t in_channels, const Shape& weight, int groups
 
 void conv(const Context& context, const Map& map, const View& input, const View& weight,
           const std::optional<View>& bias, const View& output, const ConvOptions& options, const Epilogue& epilogue) {
+  detail::conv_with_moments(context, map, input, weight, bias, output, options, epilogue, nullptr);
+}
+
+void detail::conv_with_moments(const Context& context, const Map& map, const View& input, const View& weight,
+                               const std::optional<View>& bias, const View& output, const ConvOptions& options,
+                               const Epilogue& epilogue, Moments* moments) {
   const Argument result{"output", output};
   check_layer(map.data(), {"input", input}, {"weight", weight}, result, options.groups);
   check_apart(result, {"input", input});
@@ -135,18 +141,19 @@ void conv(const Context& context, const Map& map, const View& input, const View&
   }
   detail::check_epilogue(epilogue, result, /*takes_norm=*/options.groups == 1);
   check_options(options, map.device());
-  detail::run(context, map.device(), detail::Conv{map.data(), input, weight, bias, output, options, epilogue});
+  detail::run(context, map.device(), detail::Conv{map.data(), input, weight, bias, output, options, epilogue, moments});
 }
 
 void conv_grads(const Context& context, const Map& map, const std::optional<View>& input,
                 const std::optional<View>& weight, const View& output_grad, const ConvGrads& grads,
                 const ConvOptions& options) {
-  detail::conv_grads_onto(context, map, input, weight, output_grad, grads, options, {});
+  detail::conv_grads_with(context, map, input, weight, output_grad, grads, options, {});
 }
 
-void detail::conv_grads_onto(const Context& context, const Map& map, const std::optional<View>& input,
+void detail::conv_grads_with(const Context& context, const Map& map, const std::optional<View>& input,
                              const std::optional<View>& weight, const View& output_grad, const ConvGrads& grads,
-                             const ConvOptions& options, const std::optional<View>& addend) {
+                             const ConvOptions& options, const GradExtras& extras) {
+  const auto& [addend, weight_strides] = extras;
   const detail::MapData& data = map.data();
   const Argument operand{"output_grad", output_grad};
   if (grads.input) {
@@ -159,6 +166,8 @@ void detail::conv_grads_onto(const Context& context, const Map& map, const std::
   if (grads.weight) {
     if (!input) detail::refuse("a weight gradient needs the input");
     check_layer(data, {"input", *input}, {"weight_grad", *grads.weight}, operand, options.groups);
+    require(!weight_strides || (options.groups == 1 && map.device().kind == Device::Kind::kCuda),
+            "this layer's weight gradient takes no strides");
     if (grads.input) {
       require(grads.input->shape == input->shape, "input_grad has shape ", grads.input->shape, ", but input has ",
               input->shape);
@@ -168,7 +177,7 @@ void detail::conv_grads_onto(const Context& context, const Map& map, const std::
   if (grads.bias) check_bias({"bias_grad", *grads.bias}, operand);
   check_grads_apart(input, weight, operand, grads);
   check_options(options, map.device());
-  detail::run(context, map.device(), detail::ConvBackward{data, input, weight, output_grad, grads, options, addend});
+  detail::run(context, map.device(), detail::ConvBackward{data, input, weight, output_grad, grads, options, extras});
 }
 
 void conv_bias_grad(const Context& context, const View& output_grad, const View& bias_grad) {

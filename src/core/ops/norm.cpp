@@ -88,6 +88,11 @@ void check_grads(const View& input, const View& statistics, const View& output_g
 
 void batch_norm(const Context& context, const View& input, const View& output, const BatchNorm& norm,
                 const Epilogue& epilogue, const std::optional<View>& statistics) {
+  detail::batch_norm_from(context, input, output, norm, epilogue, statistics, {});
+}
+
+void detail::batch_norm_from(const Context& context, const View& input, const View& output, const BatchNorm& norm,
+                             const Epilogue& epilogue, const std::optional<View>& statistics, const Moments& moments) {
   const Argument model{"input", input};
   check_operands(model, norm.affine, epilogue, statistics, 1);
   check_array({"output", output}, input.dtype, input.shape, model);
@@ -114,7 +119,7 @@ void batch_norm(const Context& context, const View& input, const View& output, c
       {{"input", input.data == output.data ? std::nullopt : std::optional(input)}, {"residual", epilogue.residual}});
   check_all_apart({{"output", output}, {"statistics", statistics}},
                   {{"weight", norm.affine.weight}, {"bias", norm.affine.bias}});
-  detail::run(context, input.device, detail::BatchNormForward{input, output, norm, epilogue, statistics});
+  detail::run(context, input.device, detail::BatchNormForward{input, output, norm, epilogue, statistics, moments});
 }
 
 void fold_batch_norms(const Context& context, std::span<const NormToFold> norms) {

@@ -67,6 +67,7 @@ struct Planned {
               .submanifold = setting.submanifold,
               .padded = table.used_rows != nullptr},
         plan(recent_plan(queue, shape, options)) {
+    plan.chained = plan.chained && lies_on_chunk(result.data);
     queue.log([&] { return describe(queue.chip(), shape, plan); });
   }
 
@@ -85,12 +86,12 @@ class SparseProduct {
   /// `operands` has all that is not gathered. The constructor queues the kernels that make any other table or matrix
   /// which the plan needs.
   SparseProduct(Queue& queue, const Planned& planned, const Gathered& gathered, const Problem& operands,
-                const View& result, const ConvOptions& options)
+                const View& result, const ConvOptions& options, const std::optional<Shape>& strides = {})
       : queue_(queue),
         math_(planned.shape.math),
         plan_(planned.plan),
         problem_(problem_of(planned.shape, gathered, operands)),
-        reduction_(queue, plan_, problem_, planned.dtype, result) {
+        reduction_(queue, plan_, problem_, planned.dtype, result, 1, strides) {
     if (options.algorithm == Algorithm::kImplicit || options.algorithm == Algorithm::kImplicitSplitK) {
       problem_.table.masks = nullptr;
     } else if (options.algorithm == Algorithm::kExplicit) {
@@ -99,7 +100,23 @@ class SparseProduct {
       problem_.table = pack_pairs(queue, gathered.table);
     } else if (plan_.regrouped) {
       read(problem_, regroup(queue, gathered, plan_.splits));
+      if (plan_.chained) problem_.carry = queue.scratch(static_cast<std::int64_t>(result.bytes()));
     }
+  }
+
+  /// Has the epilogue sum the moments of a 16-bit `result`, if it sees the whole sums. Each warp adds to a part of its
+  /// own, so the order is fixed. Unless `forced`, the parts must be small, and the result too large for a norm to find
+  /// it on the chip again.
+  detail::Moments add_moments(const View& result, bool forced) {
+    constexpr std::size_t kLeastBytes = 64 << 20, kLeastBytesPerPartByte = 12;
+    const std::int64_t parts = warps_of(queue_, plan_, problem_);
+    const auto bytes = static_cast<std::size_t>(parts * 2 * result.shape[1]) * sizeof(float);
+    const bool repays = result.bytes() >= std::max(kLeastBytes, kLeastBytesPerPartByte * bytes);
+    if (plan_.splits > 1 || !detail::kVariants[plan_.variant].sums_moments(math_) || !(repays || forced)) return {};
+    detail::Moments moments{queue_.allocate(bytes), static_cast<int>(parts)};
+    problem_.moments = static_cast<float*>(moments.sums.get());
+    queue_.fill(problem_.moments, 0, bytes);
+    return moments;
   }
 
   /// The product must live until the work has run.
@@ -159,7 +176,8 @@ void explicit_input_grad(Queue& queue, const DeviceMap& map, const View& output_
 
 void multiply_for_grads(Queue& queue, const DeviceMap& map, const View& input, const View& weight,
                         const View& output_grad, const ConvGrads& grads, const ConvOptions& options,
-                        const std::optional<View>& addend) {
+                        const detail::GradExtras& extras) {
+  const auto& [addend, weight_strides] = extras;
   const Table& table = map.adjoint.table;
   const bool mirrored = map.adjoint.mirrored;
   const DType dtype = output_grad.dtype;
@@ -192,7 +210,8 @@ void multiply_for_grads(Queue& queue, const DeviceMap& map, const View& input, c
   if (grads.weight) {
     const Planned planned(queue, Product::kWgrad, map.table, dtype, input.shape[1], *grads.weight, options,
                           {.followed = weights_first});
-    of_weight.emplace(queue, planned, Gathered{map.table, {}, input_rows}, for_weight, *grads.weight, options);
+    of_weight.emplace(queue, planned, Gathered{map.table, {}, input_rows}, for_weight, *grads.weight, options,
+                      weight_strides);
   }
 
   SideBySide work;
@@ -207,7 +226,7 @@ void multiply_for_grads(Queue& queue, const DeviceMap& map, const View& input, c
 }  // namespace
 
 void conv(Queue& queue, const DeviceMap& map, const View& input, const View& weight, const std::optional<View>& bias,
-          const View& output, const ConvOptions& options, const Epilogue& epilogue) {
+          const View& output, const ConvOptions& options, const Epilogue& epilogue, detail::Moments* moments) {
   if (map.output_rows == 0) return;
   const bool channelwise = is_depthwise(weight, options) && map.input_rows > 0;
   const int groups = channelwise ? 1 : options.groups;
@@ -224,11 +243,13 @@ void conv(Queue& queue, const DeviceMap& map, const View& input, const View& wei
   if (channelwise) return depthwise(queue, {map.table, {}, rows}, weight, false, packed, output);
   const Planned planned(queue, Product::kFeatures, map.table, input.dtype, input.shape[1], output, options,
                         {.submanifold = map.submanifold});
-  SparseProduct(queue, planned, {map.table, {}, rows}, operands, output, options).run(epilogue.norm);
+  SparseProduct product(queue, planned, {map.table, {}, rows}, operands, output, options);
+  if (moments != nullptr) *moments = product.add_moments(output, options.splits == 1);
+  product.run(epilogue.norm);
 }
 
 void conv_grads(Queue& queue, const DeviceMap& map, const View& input, const View& weight, const View& output_grad,
-                ConvGrads grads, const ConvOptions& options, const std::optional<View>& addend) {
+                ConvGrads grads, const ConvOptions& options, const detail::GradExtras& extras) {
   // Each special case below computes a gradient and removes it from `grads`. The implicit GEMMs compute those that
   // remain.
   const auto take = [](std::optional<View>& grad) { return *std::exchange(grad, {}); };
@@ -252,7 +273,7 @@ void conv_grads(Queue& queue, const DeviceMap& map, const View& input, const Vie
     explicit_input_grad(queue, map, output_grad, weight, take(grads.input), options);
   }
   if (grads.input || grads.weight)
-    return multiply_for_grads(queue, map, input, weight, output_grad, grads, options, addend);
+    return multiply_for_grads(queue, map, input, weight, output_grad, grads, options, extras);
   if (grads.bias) add_rows(queue, output_grad, *grads.bias);
 }
 

@@ -39,7 +39,8 @@ void run(const Queue& queue, const detail::Plan& plan, Math math, Problem& probl
   problem.splits = Divisor(plan.splits);
   problem.chunks = Divisor(problem.source.chunks());
   // Every job has hundreds of bytes of results to itself, so no GPU's memory holds enough to overflow this.
-  problem.jobs = problem.tiles_across.value * problem.groups * problem.tiles_down.value * plan.splits;
+  problem.jobs =
+      problem.tiles_across.value * problem.groups * problem.tiles_down.value * (plan.chained ? 1 : plan.splits);
   // A TMA load cannot leap over the taps that a tile skips, so TMA needs every stage to lie within one tap.
   problem.uses_tma = variant.pipeline == Pipeline::kSm90 && features && problem.source.group_bytes % kLineBytes == 0;
   problem.near = variant.addressing == Addressing::kDense && problem.source.group_bytes < kLineBytes;
@@ -60,6 +61,12 @@ void run(const Queue& queue, const detail::Plan& plan, Math math, Problem& probl
          problem.pdl_skip_wait);
 }
 
+int blocks_for(const Queue& queue, const detail::Plan& plan, int jobs) {
+  const detail::Variant& variant = detail::kVariants[plan.variant];
+  const int at_once = queue.chip().multiprocessors * variant.blocks / variant.cluster;
+  return (plan.persistent ? std::min(jobs, at_once) : jobs) * variant.cluster;
+}
+
 Kernel find_kernel(int index, Math math) {
   const detail::Variant& variant = detail::kVariants[index];
   const bool sm90 = variant.pipeline == Pipeline::kSm90;
@@ -78,11 +85,24 @@ Math math_for(DType dtype, bool allow_tf32) {
   return allow_tf32 ? Math::kTf32 : Math::kFloat32;
 }
 
+std::int64_t warps_of(const Queue& queue, const detail::Plan& plan, const SparseProblem& problem) {
+  const detail::Variant& variant = detail::kVariants[plan.variant];
+  const int jobs = problem.table.slots / variant.block_m * ceil_div(problem.width, variant.block_n) * problem.groups;
+  return std::int64_t{blocks_for(queue, plan, jobs * plan.splits)} * variant.math_warpgroups * 4;
+}
+
 void multiply(const Queue& queue, const detail::Plan& plan, Math math, SparseProblem& problem) {
   const detail::Variant& variant = detail::kVariants[plan.variant];
   const int slots = problem.table.slots;
   problem.run_jobs =
       kRunSlots / variant.block_m * ceil_div(problem.width, variant.block_n) * problem.groups * plan.splits;
+  if (plan.chained) {
+    // Each split starts while the one before it ends, and waits for that only in its epilogue.
+    if (!problem.pdl_skip_wait) queue.pdl_fence();
+    for (; problem.first_split < plan.splits; ++problem.first_split, problem.pdl_skip_wait = true)
+      run(queue, plan, math, problem, slots / variant.block_m);
+    return;
+  }
   const bool drifts = plan.persistent && variant.product == Product::kFeatures && problem.table.used_rows == nullptr;
   const int stretches = drifts ? slots / kStretchSlots : 0;
   if (stretches <= 1) return run(queue, plan, math, problem, slots / variant.block_m);
@@ -103,8 +123,7 @@ void launch(const Queue& queue, const detail::Plan& plan, Math math, int jobs, v
             bool pdl_skip_wait) {
   const Kernel kernel = find_kernel(plan.variant, math);
   const detail::Variant& variant = detail::kVariants[plan.variant];
-  const int at_once = queue.chip().multiprocessors * variant.blocks / variant.cluster;
-  const int blocks = (plan.persistent ? std::min(jobs, at_once) : jobs) * variant.cluster;
+  const int blocks = blocks_for(queue, plan, jobs);
   const int shared_bytes = kernel.shared_bytes + weight_bytes;
   const int cluster = plan.clustered ? plan.splits : variant.cluster;
   queue.launch_blocks(kernel.function, {blocks, kernel.threads, shared_bytes, cluster, pdl_skip_wait}, &problem);

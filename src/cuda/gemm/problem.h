@@ -105,6 +105,7 @@ struct Problem {
   bool by_split = false, clustered = false;  ///< The plan's `regrouped` and `clustered`.
   bool near = false;      ///< Whether rows are so short that they are better read through the L1 cache.
   bool uses_tma = false;  ///< Whether TMA loads `dense`, through `tensor_map`.
+  int first_split = 0;    ///< Of this launch, in a chain.
   CUtensorMap tensor_map{};
 };
 
@@ -112,7 +113,10 @@ struct SparseProblem : Problem {
   Table table;
   Repeats repeats;
   const void* norm = nullptr;  ///< The data of `Epilogue::norm`. Every split multiplies by it, and the first adds.
-  int run_jobs = 0;            ///< Set by `multiply`: the jobs of features for each run of slots.
+  /// If set, each math warp of the grid adds to its own part of these: see `Moments`.
+  float* moments = nullptr;
+  void* carry = nullptr;  ///< In a chain, as much memory again as the results have.
+  int run_jobs = 0;       ///< Set by `multiply`: the jobs of features for each run of slots.
 };
 
 struct DenseProblem : Problem {
@@ -121,6 +125,9 @@ struct DenseProblem : Problem {
 };
 
 Math math_for(DType dtype, bool allow_tf32);
+
+/// The most math warps that a launch for these features has.
+std::int64_t warps_of(const Queue& queue, const detail::Plan& plan, const SparseProblem& problem);
 
 void multiply(const Queue& queue, const detail::Plan& plan, Math math, SparseProblem& problem);
 void multiply(const Queue& queue, const detail::Plan& plan, Math math, DenseProblem& problem);

@@ -7,13 +7,18 @@
 namespace tapconv::cuda {
 
 SplitKReduction::SplitKReduction(Queue& queue, const detail::Plan& plan, Problem& problem, DType dtype,
-                                 const View& result, int cells)
-    : queue_(queue), result_(result), cells_(cells), splits_(plan.clustered ? 1 : plan.splits) {
+                                 const View& result, int cells, const std::optional<Shape>& strides)
+    : queue_(queue),
+      result_(result),
+      strides_(strides),
+      cells_(cells),
+      splits_(plan.clustered || plan.chained ? 1 : plan.splits) {
   const bool features = detail::kVariants[plan.variant].product == detail::Product::kFeatures;
   const int columns = problem.groups * problem.width;
   const int channels = problem.source.group_bytes / size_of(dtype);
   const std::int64_t fan_in = std::int64_t{problem.taps} * channels;
-  const bool fits = features || (channels == result.shape.back() && cells == 1 && lies_on_chunk(result.data));
+  const bool fits =
+      features || (channels == result.shape.back() && cells == 1 && !strides && lies_on_chunk(result.data));
   const bool dense = detail::kVariants[plan.variant].addressing == Addressing::kDense;
   const bool deferred = dense && (problem.epilogue.residual.data != nullptr || is_costly(problem.epilogue.activator));
   if (splits_ == 1 && fits && !deferred) {
@@ -31,7 +36,7 @@ SplitKReduction::SplitKReduction(Queue& queue, const detail::Plan& plan, Problem
 
 void SplitKReduction::finish(bool pdl_skip_wait, const int* used_rows) const {
   if (parts_ != nullptr)
-    add_parts(queue_, parts_, splits_, pitch_, result_, {cells_, epilogue_, pdl_skip_wait, used_rows});
+    add_parts(queue_, parts_, splits_, pitch_, result_, {cells_, epilogue_, pdl_skip_wait, used_rows, strides_});
 }
 
 SideBySide::Launcher SplitKReduction::finisher() const {

@@ -13,9 +13,9 @@ class SplitKReduction {
  public:
   /// Sets the results of a problem whose operands are of `dtype`, and takes from its epilogue what the GEMM is not to
   /// apply. `result` is taken as rows of its last axis. If `cells` is above 1, `result` has its channels first: each
-  /// sample of `cells` rows is stored transposed.
+  /// sample of `cells` rows is stored transposed. A weight gradient may have any `strides` instead.
   SplitKReduction(Queue& queue, const detail::Plan& plan, Problem& problem, DType dtype, const View& result,
-                  int cells = 1);
+                  int cells = 1, const std::optional<Shape>& strides = {});
 
   /// To be called after the product's last launch. The arguments are as in `Adding`.
   void finish(bool pdl_skip_wait = false, const int* used_rows = nullptr) const;
@@ -25,6 +25,7 @@ class SplitKReduction {
  private:
   const Queue& queue_;
   View result_;
+  std::optional<Shape> strides_;
   int cells_, splits_;
   void* parts_ = nullptr;
   int pitch_ = 0;

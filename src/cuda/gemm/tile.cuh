@@ -61,6 +61,8 @@ struct Tile {
   static constexpr bool kRoundsTf32 =
       kMath == Math::kTf32 && detail::kVariants[kVariant].addressing != Addressing::kSparse;
   static constexpr bool kClustersSplits = detail::kVariants[kVariant].clusters_splits();
+  static constexpr bool kSumsMoments = detail::kVariants[kVariant].sums_moments(kMath);
+  static constexpr bool kChains = detail::kVariants[kVariant].chains(kMath);
 
   static constexpr int kSlabs = kBlockM / kSlabRows;
   static constexpr unsigned kAllSlabs = (1 << kSlabs) - 1;
@@ -120,7 +122,7 @@ struct ConvJob {
     left = problem.tiles_across.take(index) * Tile::kBlockN;
     group = problem.group_count.take(index);
     down = by_split ? problem.tiles_down.take(index) : index;
-    if (by_split) split = index;
+    if (by_split) split = Tile::kChains ? problem.first_split + index : index;
   }
 };
 

@@ -7,19 +7,48 @@ namespace tapconv::cuda {
 namespace norm {
 namespace {
 
-/// Each part's mean, and its sum of squared deviations from that. Deviations are always taken from a value nearby,
-/// since a large mean would otherwise cancel their digits: a thread's from its first row, and a block's from its mean.
+/// The arrays of a `Normalizer`, in its order.
+struct ChannelArrays {
+  static constexpr int kCount = 4, kWeight = 2;
+  std::array<AnyArray, kCount> arrays;
+
+  /// Each is a wait for memory, so different warps load them.
+  template <class Chunk, class Sum = typename Chunk::Sum>
+  __device__ Normalizer<Chunk> load(const Column<Chunk>& column) const {
+    __shared__ Sum table[kCount][Columns::kTileChannels];
+    const int array = threadIdx.x / Columns::kTileChannels;
+    const int place = threadIdx.x % Columns::kTileChannels;
+    const int channel = min(column.first_chunk * Chunk::kSize + place, column.all.channels - 1);
+    if (array < kCount) table[array][place] = arrays[array].load<Sum, 1>(channel, array == kWeight ? 1 : 0)[0];
+    __syncthreads();
+    const auto own = [&](int which) {
+      typename Chunk::Values values;
+#pragma unroll
+      for (int i = 0; i < Chunk::kSize; ++i) values[i] = table[which][column.x * Chunk::kSize + i];
+      return values;
+    };
+    return {own(0), own(1), own(2), own(3)};
+  }
+};
+
+/// Row 0 or 1 of [2, channels], if there is such an array.
+AnyArray row_of(std::optional<View> pair, int row) {
+  if (pair) pair->data = pair->as<std::byte>() + row * pair->bytes() / 2;
+  return AnyArray(pair);
+}
+
+/// A part's mean, and its sum of squared deviations from that. Deviations are always taken from a value nearby, since a
+/// large mean would otherwise cancel their digits: a thread's from its first row, and a block's from its mean.
 template <class Chunk>
-__device__ void sum_moments(const Columns& columns, const void* input, typename Chunk::Sum* part_sums) {
+__device__ typename Column<Chunk>::Pair sum_moments(const Column<Chunk>& column, const void* input) {
   using Sum = typename Chunk::Sum;
   using Values = typename Chunk::Values;
-  const Column<Chunk> column{columns};
   Values first{}, sums{}, squares{};
-  int count = 0;
-  column.template for_each<8>([&](std::int64_t /*row*/, std::int64_t index) { return Chunk::load(input, index); },
-                              [&](std::int64_t /*index*/, const Chunk& chunk) {
+  column.template for_each<8>([&](const Place& place) { return Chunk::load(input, place.index); },
+                              [&](const Place& place, const Chunk& chunk) {
+                                column.keep(place, 0, chunk);
                                 const Values values = chunk.widened();
-                                if (count++ == 0) first = values;
+                                if (place.turn == 0) first = values;
 #pragma unroll
                                 for (int i = 0; i < Chunk::kSize; ++i) {
                                   sums[i] += values[i] - first[i];
@@ -27,122 +56,129 @@ __device__ void sum_moments(const Columns& columns, const void* input, typename 
                                 }
                               });
 
-  const Sum share = Sum{1} / max(columns.rows_in(column.part), 1);
+  const Sum share = Sum{1} / max(column.rows_in(column.part), 1);
   Values mean;
 #pragma unroll
-  for (int i = 0; i < Chunk::kSize; ++i) mean[i] = first[i] * (count * share) + sums[i] * share;
+  for (int i = 0; i < Chunk::kSize; ++i) mean[i] = first[i] * (column.turns * share) + sums[i] * share;
   mean = column.sum_down(mean);
 #pragma unroll
   for (int i = 0; i < Chunk::kSize; ++i) {
     const Sum offset = first[i] - mean[i];
-    squares[i] += offset * (2 * sums[i] + count * offset);
+    squares[i] += offset * (2 * sums[i] + column.turns * offset);
   }
-  column.store_part(part_sums, 0, mean);
-  column.store_part(part_sums, 1, column.sum_down(squares));
-}
-
-struct Running {
-  AnyArray mean, variance;
-  std::int64_t* batches = nullptr;
-  std::optional<double> momentum;
-};
-
-template <class Sum>
-__device__ void finish_moments(const Columns& columns, int channel, const Sum* part_sums, Sum eps,
-                               const Running& running, Sum* statistics) {
-  const Sum* means = part_sums + std::int64_t{channel} * columns.parts;
-  const Sum* squares = means + std::int64_t{columns.channels} * columns.parts;
-  const Sum rows = max(columns.rows, std::int64_t{1});
-  const Sum mean =
-      means[0] + sum_parts(columns, [&](int part) { return (means[part] - means[0]) * columns.rows_in(part); }) / rows;
-  const Sum spread = sum_parts(columns, [&](int part) {
-    return squares[part] + (means[part] - mean) * (means[part] - mean) * columns.rows_in(part);
-  });
-  if (threadIdx.x % 32 != 0) return;
-  statistics[channel] = mean;
-  statistics[columns.channels + channel] = rsqrt(spread / rows + eps);
-  if (running.mean.data == nullptr) return;
-  const Sum share = running.momentum ? static_cast<Sum>(*running.momentum) : Sum{1} / *running.batches;
-  const auto update = [&](const AnyArray& average, Sum value) {
-    average.store(channel, std::array{(1 - share) * average.load<Sum, 1>(channel)[0] + share * value});
-  };
-  update(running.mean, mean);
-  update(running.variance, spread / (rows - 1));
-}
-
-template <class Chunk, class Sum = typename Chunk::Sum>
-__device__ Normalizer<Chunk> normalizer_of(int chunk, const AnyArray& mean, const AnyArray& scale,
-                                           const AnyArray& weight, const AnyArray& bias) {
-  return {mean.load_singly<Sum, Chunk::kSize>(chunk), scale.load_singly<Sum, Chunk::kSize>(chunk),
-          weight.load_singly<Sum, Chunk::kSize>(chunk, 1), bias.load_singly<Sum, Chunk::kSize>(chunk)};
-}
-
-/// Row 0 or 1 of [2, channels].
-template <class Sum>
-AnyArray row_of(const Sum* pair, int row, int channels) {
-  const DType dtype = std::is_same_v<Sum, double> ? DType::kFloat64 : DType::kFloat32;
-  return AnyArray(View{const_cast<Sum*>(pair) + std::int64_t{row} * channels, dtype, {}, {}});
+  return {mean, column.sum_down(squares)};
 }
 
 template <class Chunk, class Sum = typename Chunk::Sum>
 struct Forward {
+  using Column = norm::Column<Chunk>;
+  using Pair = typename Column::Pair;
+
   const void *input, *residual;
   void* output;
-  Running running;
-  AnyArray mean, scale, weight, bias;  ///< In inference `scale` is a variance.
+  ChannelArrays operands;  ///< With the running mean and variance in place of the statistics.
+  std::int64_t* batches;
+  std::optional<double> momentum;
   detail::Activator activator;
   Sum eps;
-  Sum* statistics;           ///< In inference they may not be wanted.
-  Sum* part_sums = nullptr;  ///< Only in training.
+  std::array<AnyArray, 2> statistics;
+  Sum* part_sums;      ///< Only in training.
+  const Sum* moments;  ///< Any that the convolution has left, as in `Moments`.
+  int moment_parts;
 
-  __device__ void sum(const Columns& columns) const {
-    if (running.batches != nullptr && thread_index() == 0) ++*running.batches;
-    sum_moments<Chunk>(columns, input, part_sums);
-  }
-  __device__ void finish(const Columns& columns, int channel) const {
-    finish_moments(columns, channel, part_sums, eps, running, statistics);
-  }
-  __device__ void write(const Columns& columns) const { normalize(columns, *this); }
-};
+  __device__ Normalizer<Chunk> open(const Column& column) const { return operands.load(column); }
 
-template <class Chunk>
-__device__ void normalize(const Columns& columns, const Forward<Chunk>& forward) {
-  const Column<Chunk> column{columns};
-  auto normalizer = normalizer_of<Chunk>(column.chunk, forward.mean, forward.scale, forward.weight, forward.bias);
-  const bool infers = forward.part_sums == nullptr;
-  if (infers) {
+  __device__ void sum(const Column& column, const Normalizer<Chunk>& /*given*/) const {
+    if (batches != nullptr && blockIdx.x == 0 && threadIdx.x == 0) ++*batches;
+    const Columns& all = column.all;
+    column.store_part(part_sums, moments == nullptr ? sum_moments(column, input)
+                                                    : column.sum_pairs(moments, column.part * all.down, all.round(),
+                                                                       moment_parts, kAsTheyAre));
+  }
+
+  __device__ void finish(const Column& column, Normalizer<Chunk> normalizer) const {
+    if (part_sums != nullptr) {
+      const auto [mean, variance] = mean_and_variance(column);
+      if (column.leads()) update(column, normalizer, mean, variance);
+      normalizer.mean = mean;
+      normalizer.scale = variance;
+    }
 #pragma unroll
-    for (auto& scale : normalizer.scale) scale = rsqrt(scale + forward.eps);
+    for (Sum& scale : normalizer.scale) scale = rsqrt(scale + eps);
+    if (column.leads()) {
+      statistics[0].store_singly(column.chunk, normalizer.mean);
+      statistics[1].store_singly(column.chunk, normalizer.scale);
+    }
+    column.template for_each<4, true>(
+        [&](const Place& place) {
+          return std::array{column.load_again(place, 0, input),
+                            residual != nullptr ? Chunk::load(residual, place.index) : Chunk{}};
+        },
+        [&](const Place& place, const std::array<Chunk, 2>& loaded) {
+          auto values = normalizer.affine(normalizer.normalized(loaded[0].widened()));
+          if (residual != nullptr) add(values, loaded[1].widened());
+          Chunk::store(output, place.index, activated(activator, values));
+        });
   }
-  if (infers && forward.statistics != nullptr && column.active && column.part == 0 && column.y == 0) {
+
+ private:
+  /// The parts' moments are moved to the first one's mean. A convolution's are all about zero.
+  __device__ Pair mean_and_variance(const Column& column) const {
+    const auto centre = moments == nullptr ? column.load_pair(part_sums, 0)[0] : typename Chunk::Values{};
+    auto [mean, variance] = column.sum_parts(part_sums, [&](int part, Pair pair) {
+      if (moments != nullptr) return pair;
+      const Sum rows = column.rows_in(part);
+#pragma unroll
+      for (int i = 0; i < Chunk::kSize; ++i) {
+        const Sum offset = pair[0][i] - centre[i];
+        pair[0][i] = offset * rows;
+        pair[1][i] += offset * offset * rows;
+      }
+      return pair;
+    });
+    const Sum share = Sum{1} / max(column.all.rows, 1);
 #pragma unroll
     for (int i = 0; i < Chunk::kSize; ++i) {
-      forward.statistics[column.chunk * Chunk::kSize + i] = normalizer.mean[i];
-      forward.statistics[columns.channels + column.chunk * Chunk::kSize + i] = normalizer.scale[i];
+      const Sum offset = mean[i] * share;
+      const Sum spread = variance[i] * share - offset * offset;
+      mean[i] = centre[i] + offset;
+      variance[i] = spread < 0 ? 0 : spread;
     }
+    return {mean, variance};
   }
-  struct Loaded {
-    Chunk input, residual;
-  };
-  column.template for_each<4, true>(
-      [&](std::int64_t /*row*/, std::int64_t index) {
-        return Loaded{Chunk::load(forward.input, index),
-                      forward.residual != nullptr ? Chunk::load(forward.residual, index) : Chunk{}};
-      },
-      [&](std::int64_t index, const Loaded& loaded) {
-        auto values = normalizer.affine(normalizer.normalized(loaded.input.widened()));
-        if (forward.residual != nullptr) add(values, loaded.residual.widened());
-        Chunk::store(forward.output, index, activated(forward.activator, values));
-      });
-}
 
-template <class Chunk>
+  template <class Values>
+  __device__ void update(const Column& column, Normalizer<Chunk> running, const Values& mean,
+                         const Values& variance) const {
+    if (operands.arrays[0].data == nullptr) return;
+    const Sum share = momentum ? static_cast<Sum>(*momentum) : Sum{1} / *batches;
+    const Sum unbiased = static_cast<Sum>(column.all.rows) / (column.all.rows - 1);
+#pragma unroll
+    for (int i = 0; i < Chunk::kSize; ++i) {
+      running.mean[i] = (1 - share) * running.mean[i] + share * mean[i];
+      running.scale[i] = (1 - share) * running.scale[i] + share * unbiased * variance[i];
+    }
+    operands.arrays[0].store_singly(column.chunk, running.mean);
+    operands.arrays[1].store_singly(column.chunk, running.scale);
+  }
+};
+
+template <class Chunk, class Sum = typename Chunk::Sum>
 struct Backward {
+  using Column = norm::Column<Chunk>;
+
   const void *input, *output_grad;
   const void* other;  ///< The output if `has_output`, and else any residual.
-  bool has_output;
-  AnyArray mean, scale, weight, bias;
+  void *input_grad, *residual_grad;
+  ChannelArrays operands;
   detail::Activator activator;
+  AffineGrads<Chunk> affine;
+  bool has_output;
+  bool training;  ///< Whether the statistics were the rows' own, and so have a part in the input's gradient.
+  bool sums;
+  /// Whether the first phase writes the residual's gradient, which the second then reads in place of two arrays.
+  /// Only a ReLU's loses nothing by being rounded.
+  bool residual_first;
 
   struct Loaded {
     Chunk input, output_grad, other;
@@ -152,47 +188,52 @@ struct Backward {
     const Backward& from;
     Normalizer<Chunk> normalizer;
 
-    __device__ Reader(const Backward& from, int chunk)
-        : from(from), normalizer(normalizer_of<Chunk>(chunk, from.mean, from.scale, from.weight, from.bias)) {}
-
-    __device__ Loaded load(std::int64_t /*row*/, std::int64_t index) const {
+    __device__ Loaded load(int /*row*/, std::int64_t index) const {
       return {Chunk::load(from.input, index), Chunk::load(from.output_grad, index),
               from.other != nullptr ? Chunk::load(from.other, index) : Chunk{}};
     }
 
-    __device__ Terms<Chunk> terms(const Loaded& loaded) const {
+    __device__ Terms<Chunk> terms(const Loaded& loaded, bool is_chained = false) const {
       const auto normalized = normalizer.normalized(loaded.input.widened());
+      if (is_chained) return {normalized, loaded.output_grad.widened()};
       auto arguments = loaded.other.widened();
       if (!from.has_output) add(arguments, normalizer.affine(normalized));
       return {normalized, chained(from.activator, loaded.output_grad.widened(), arguments)};
     }
   };
-};
 
-template <class Chunk, class Sum = typename Chunk::Sum>
-struct Gradients : AffineGrads<Chunk, Backward<Chunk>> {
-  bool training;  ///< Whether the statistics were the rows' own, and so have a part in the input's gradient.
-  void *input_grad, *residual_grad;
+  __device__ Reader open(const Column& column) const { return {*this, operands.load(column)}; }
 
-  __device__ void write(const Columns& columns) const {
-    const Column<Chunk> column{columns};
-    const typename Backward<Chunk>::Reader reader(this->backward, column.chunk);
-    typename Chunk::Values shift{}, slope{};
+  __device__ void sum(const Column& column, const Reader& reader) const {
+    affine.sum(column, reader, [&](const Place& place, const Loaded& loaded, const Terms<Chunk>& terms) {
+      column.keep(place, 0, loaded.input);
+      if (!residual_first) return column.keep(place, 1, loaded.output_grad);
+      column.keep(place, 1, Chunk::rounded(terms.grad));
+      Chunk::store(residual_grad, place.index, terms.grad);
+    });
+  }
+
+  __device__ void finish(const Column& column, const Reader& reader) const {
+    auto [shift, slope] = sums ? affine.finish(column) : typename Column::Pair{};
+    void* const second_result = residual_first ? nullptr : residual_grad;
+    if (input_grad == nullptr && second_result == nullptr) return;
+    const Sum share = Sum{1} / max(column.all.rows, 1);
 #pragma unroll
-    for (int i = 0; i < Chunk::kSize; ++i) {
-      if (training) shift[i] = this->means[column.chunk * Chunk::kSize + i];
-      if (training) slope[i] = this->means[columns.channels + column.chunk * Chunk::kSize + i];
-    }
-    const auto load = [&](std::int64_t row, std::int64_t index) { return reader.load(row, index); };
-    column.template for_each<2, true>(load, [&](std::int64_t index, const auto& loaded) {
-      auto [normalized, grad] = reader.terms(loaded);
-      if (residual_grad != nullptr) Chunk::store(residual_grad, index, grad);
+    for (int i = 0; i < Chunk::kSize; ++i) shift[i] *= share, slope[i] *= share;
+    const auto load = [&](const Place& place) {
+      return Loaded{column.load_again(place, 0, input),
+                    column.load_again(place, 1, residual_first ? residual_grad : output_grad),
+                    other != nullptr && !residual_first ? Chunk::load(other, place.index) : Chunk{}};
+    };
+    column.template for_each<2, true>(load, [&](const Place& place, const Loaded& loaded) {
+      auto [normalized, grad] = reader.terms(loaded, residual_first);
+      if (second_result != nullptr) Chunk::store(second_result, place.index, grad);
 #pragma unroll
       for (int i = 0; i < Chunk::kSize; ++i) {
         if (training) grad[i] -= shift[i] + normalized[i] * slope[i];
         grad[i] *= reader.normalizer.scale[i] * reader.normalizer.weight[i];
       }
-      if (input_grad != nullptr) Chunk::store(input_grad, index, grad);
+      if (input_grad != nullptr) Chunk::store(input_grad, place.index, grad);
     });
   }
 };
@@ -201,49 +242,46 @@ template <class Chunk, class Sum = typename Chunk::Sum>
 void batch_norm(Queue& queue, const detail::BatchNormForward& job) {
   const Columns columns(queue, job.input.shape, Chunk::kSize);
   const auto& [affine, averages, training] = job.norm;
-  Running running;
-  if (averages && (columns.rows > 0 || !training)) {
-    running = {AnyArray(averages->mean), AnyArray(averages->variance),
-               static_cast<std::int64_t*>(data_of(averages->batches)), averages->momentum};
-  }
-  Forward<Chunk> forward{.input = job.input.data,
-                         .residual = data_of(job.epilogue.residual),
-                         .output = job.output.data,
-                         .running = running,
-                         .mean = running.mean,
-                         .scale = running.variance,
-                         .weight = AnyArray(affine.weight),
-                         .bias = AnyArray(affine.bias),
-                         .activator = detail::Activator(job.epilogue),
-                         .eps = static_cast<Sum>(affine.eps),
-                         .statistics = static_cast<Sum*>(data_of(job.statistics))};
-  if (training) {
-    forward.part_sums = queue.scratch<Sum>(columns.part_sums() + std::int64_t{2} * columns.channels);
-    if (forward.statistics == nullptr) forward.statistics = forward.part_sums + columns.part_sums();
-    forward.mean = row_of(forward.statistics, 0, columns.channels);
-    forward.scale = row_of(forward.statistics, 1, columns.channels);
-  }
-  launch_phases(queue, columns, forward, training ? kSum : kWrite, kWrite);
+  const RunningStatistics running =
+      columns.rows > 0 || !training ? averages.value_or(RunningStatistics{}) : RunningStatistics{};
+  const detail::Moments& moments = job.moments;
+  const Forward<Chunk> forward{
+      .input = job.input.data,
+      .residual = data_of(job.epilogue.residual),
+      .output = job.output.data,
+      .operands = {AnyArray(running.mean), AnyArray(running.variance), AnyArray(affine.weight), AnyArray(affine.bias)},
+      .batches = static_cast<std::int64_t*>(data_of(running.batches)),
+      .momentum = running.momentum,
+      .activator = detail::Activator(job.epilogue),
+      .eps = static_cast<Sum>(affine.eps),
+      .statistics = {row_of(job.statistics, 0), row_of(job.statistics, 1)},
+      .part_sums = training ? queue.scratch<Sum>(columns.part_sums()) : nullptr,
+      .moments = static_cast<const Sum*>(moments.sums.get()),
+      .moment_parts = moments.parts};
+  launch_phases(queue, columns, forward, training, moments.sums ? 0 : sizeof(Chunk));
 }
 
-template <class Chunk, class Sum = typename Chunk::Sum>
+template <class Chunk>
 void batch_norm_grads(Queue& queue, const detail::BatchNormBackward& job) {
   const Columns columns(queue, job.input.shape, Chunk::kSize);
   const bool activates = job.epilogue.activation != Activation::kNone;
-  const Backward<Chunk> backward{job.input.data,
-                                 job.output_grad.data,
-                                 activates ? data_of(job.output ? job.output : job.epilogue.residual) : nullptr,
-                                 job.output.has_value(),
-                                 row_of(job.statistics.as<Sum>(), 0, columns.channels),
-                                 row_of(job.statistics.as<Sum>(), 1, columns.channels),
-                                 AnyArray(job.affine.weight),
-                                 AnyArray(job.affine.bias),
-                                 detail::Activator(job.epilogue)};
   const NormGrads& grads = job.grads;
-  const Gradients<Chunk> work{
-      {queue, columns, backward, grads}, job.training, data_of(grads.input), data_of(grads.residual)};
-  launch_phases(queue, columns, work, job.training || grads.weight || grads.bias ? kSum : kWrite,
-                grads.input || grads.residual ? kWrite : kFinish);
+  const bool sums = job.training || grads.weight || grads.bias;
+  const Backward<Chunk> backward{
+      .input = job.input.data,
+      .output_grad = job.output_grad.data,
+      .other = activates ? data_of(job.output ? job.output : job.epilogue.residual) : nullptr,
+      .input_grad = data_of(grads.input),
+      .residual_grad = data_of(grads.residual),
+      .operands = {row_of(job.statistics, 0), row_of(job.statistics, 1), AnyArray(job.affine.weight),
+                   AnyArray(job.affine.bias)},
+      .activator = detail::Activator(job.epilogue),
+      .affine = {queue, columns, grads},
+      .has_output = job.output.has_value(),
+      .training = job.training,
+      .sums = sums,
+      .residual_first = sums && grads.residual && job.epilogue.activation == Activation::kRelu};
+  launch_phases(queue, columns, backward, sums, 2 * sizeof(Chunk));
 }
 
 struct Folding {

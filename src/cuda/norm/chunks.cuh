@@ -35,15 +35,25 @@ struct Chunk {
     return chunk;
   }
 
-  __device__ static void store(void* data, std::int64_t index, const Values& values) {
+  __device__ static Chunk rounded(const Values& values) {
     Chunk chunk;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) chunk.elements.values[i] = values[i];
+    return chunk;
+  }
+
+  __device__ static void store(void* data, std::int64_t index, const Values& values) {
+    const Chunk chunk = rounded(values);
     if constexpr (sizeof(Chunk) == sizeof(uint4)) {
       ptx::store_global(static_cast<uint4*>(data) + index, reinterpret_cast<const uint4&>(chunk));
     } else {
       static_cast<Chunk*>(data)[index] = chunk;
     }
+  }
+
+  __device__ void copy_to(Chunk* to) const {
+    using Bits = std::conditional_t<sizeof(Chunk) == sizeof(uint4), uint4, Chunk>;
+    *reinterpret_cast<Bits*>(to) = reinterpret_cast<const Bits&>(*this);
   }
 
   __device__ Values widened() const {
@@ -72,21 +82,18 @@ struct AnyArray {
     return values;
   }
 
-  /// As `load`, for an array of any alignment.
-  template <class Sum, int kCount>
-  __device__ std::array<Sum, kCount> load_singly(int index, Sum otherwise = 0) const {
-    std::array<Sum, kCount> values;
-    values.fill(otherwise);
-    visit<Sum>([&]<class Element>(Element) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = static_cast<const Element*>(data)[index * kCount + i];
-    });
-    return values;
-  }
-
   template <class Sum, std::size_t kCount>
   __device__ void store(std::int64_t index, const std::array<Sum, kCount>& values) const {
     visit<Sum>([&]<class Element>(Element) { Chunk<Element, kCount>::store(data, index, values); });
+  }
+
+  /// As `store`, for an array of any alignment.
+  template <class Sum, std::size_t kCount>
+  __device__ void store_singly(int index, const std::array<Sum, kCount>& values) const {
+    visit<Sum>([&]<class Element>(Element) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) static_cast<Element*>(data)[index * kCount + i] = values[i];
+    });
   }
 
  private:
@@ -142,7 +149,13 @@ struct Normalizer {
 template <class Sum, std::size_t kCount>
 __device__ void add(std::array<Sum, kCount>& sums, const std::array<Sum, kCount>& terms) {
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) sums[i] += terms[i];
+  for (int i = 0; i < kCount; ++i) {
+    if constexpr (std::is_arithmetic_v<Sum>) {
+      sums[i] += terms[i];
+    } else {
+      add(sums[i], terms[i]);
+    }
+  }
 }
 
 template <class Values>

@@ -1,10 +1,8 @@
 // Kernels in which a thread keeps to one chunk of channels and strides down the rows, and their sums over those rows.
 //
-// Such a kernel has phases. Each block sums a part of the rows, then a warp adds the parts of each channel, and then
-// the blocks write the result. The order is fixed, and so are the bits.
+// Such a kernel has two phases. Each block sums a part of the rows. Then each adds up all parts of its own channels,
+// which is quicker than waiting for another to do so, and writes its rows. The order is fixed, and so are the bits.
 #pragma once
-
-#include <bit>
 
 #include "cuda/norm/chunks.cuh"
 #include "cuda/support/sync_grid.cuh"
@@ -13,32 +11,34 @@ namespace tapconv::cuda::norm {
 
 /// The division of a matrix of chunks among blocks of `across` by `down` threads. Any other threads idle.
 struct Columns {
-  std::int64_t rows;
-  int channels, chunks, tiles, across, down, parts;
+  static constexpr int kThreads = 512;
+  /// Every block reads all sums of its tile, so wider tiles would take longer between the phases.
+  static constexpr int kTileChannels = 64;
+  static constexpr int kMinRowsPerThread = 2;
+
+  int rows, channels, chunks, tiles, across, down, parts;
+  int kept = 0;  ///< How many of its rows a thread keeps in shared memory from the first phase to the second.
 
   Columns(const Queue& queue, const Shape& shape, int chunk_size)
-      : rows(shape[0]),
+      : rows(static_cast<int>(shape[0])),
         channels(static_cast<int>(shape[1])),
         chunks(channels / chunk_size),
-        tiles(ceil_div(chunks, 32)),
+        tiles(ceil_div(channels, kTileChannels)),
         across(ceil_div(chunks, tiles)),
-        down(Queue::kThreads / across),
-        parts(static_cast<int>(
-            std::clamp<std::int64_t>(ceil_div<std::int64_t>(rows, std::int64_t{down} * kMinRowsPerThread), 1,
-                                     std::max(queue.chip().multiprocessors * kBlocksPerMultiprocessor / tiles, 1)))) {}
+        down(kThreads / across),
+        parts(std::clamp(rows / (down * kMinRowsPerThread), 1, std::max(queue.chip().multiprocessors / tiles, 1))) {}
 
-  static constexpr int kMinRowsPerThread = 4;
-  static constexpr int kBlocksPerMultiprocessor = 2;
-
-  [[nodiscard]] Launch launch() const { return {tiles * parts, Queue::kThreads}; }
-  /// The size of [2, channels, parts], in which the blocks leave their sums.
+  /// The size of [parts, 2, channels], in which the blocks leave their sums.
   [[nodiscard]] std::int64_t part_sums() const { return std::int64_t{2} * channels * parts; }
 
-  /// The parts take turns at `down` rows each.
-  __device__ int rows_in(int part) const {
-    const int round = parts * down;
-    return static_cast<int>(rows) / round * down + min(max(static_cast<int>(rows) % round - part * down, 0), down);
-  }
+  /// The parts take turns at `down` rows each, so this many make a round.
+  [[nodiscard]] constexpr int round() const { return parts * down; }
+};
+
+/// One of a thread's chunks.
+struct Place {
+  int turn, row;
+  std::int64_t index;
 };
 
 /// A thread's place among `Columns`.
@@ -46,110 +46,156 @@ template <class Chunk>
 struct Column {
   using Sum = typename Chunk::Sum;
   using Values = typename Chunk::Values;
+  using Pair = std::array<Values, 2>;
 
   const Columns& all;
   int part = blockIdx.x / all.tiles;
+  int first_chunk = blockIdx.x % all.tiles * all.across;
   int y = threadIdx.x / all.across;
   int x = threadIdx.x % all.across;
-  bool active = y < all.down && blockIdx.x % all.tiles * all.across + x < all.chunks;
-  int chunk = active ? blockIdx.x % all.tiles * all.across + x : 0;
+  bool active = y < all.down && first_chunk + x < all.chunks;
+  int chunk = active ? first_chunk + x : 0;
+  int whole_rounds = all.rows / all.round();
+  int spare_rows = all.rows % all.round();
+  int turns = active ? whole_rounds + (part * all.down + y < spare_rows ? 1 : 0) : 0;
 
-  /// Calls `use(index, load(row, index))` for each of the thread's chunks. `kAhead` loads are in flight at once.
-  /// Going `kUpwards` it starts with the rows that an earlier phase has left in the cache.
+  [[nodiscard]] __device__ int rows_in(int any_part) const {
+    return whole_rounds * all.down + min(max(spare_rows - any_part * all.down, 0), all.down);
+  }
+
+  /// Whether this is the one thread that stores what belongs to its channels.
+  [[nodiscard]] __device__ bool leads() const { return active && part == 0 && y == 0; }
+
+  /// Calls `use(place, load(place))` for each of the thread's chunks. `kAhead` loads are in flight at once. Going
+  /// `kUpwards` it starts with the rows that an earlier pass has left in the cache.
   template <int kAhead, bool kUpwards = false, class Load, class Use>
   __device__ void for_each(Load load, Use use) const {
-    const std::int64_t step = all.parts * all.down;
-    for (std::int64_t row = active ? part * all.down + y : all.rows; row < all.rows; row += kAhead * step) {
-      const auto row_at = [&](int i) { return kUpwards ? all.rows - 1 - row - i * step : row + i * step; };
-      decltype(load(0, 0)) loaded[kAhead];
+    for (int first = 0; first < turns; first += kAhead) {
+      const auto place = [&](int i) {
+        const int turn = kUpwards ? turns - 1 - first - i : first + i;
+        const int row = (turn * all.parts + part) * all.down + y;
+        return Place{turn, row, std::int64_t{row} * all.chunks + chunk};
+      };
+      decltype(load(Place{})) loaded[kAhead];
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
-        if (row + i * step < all.rows) loaded[i] = load(row_at(i), row_at(i) * all.chunks + chunk);
+        if (first + i < turns) loaded[i] = load(place(i));
       }
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {
-        if (row + i * step < all.rows) use(row_at(i) * all.chunks + chunk, loaded[i]);
+        if (first + i < turns) use(place(i), loaded[i]);
       }
     }
+  }
+
+  /// Keeps a chunk of the array with this number for the second phase, if there is room.
+  __device__ void keep(const Place& place, int array, const Chunk& value) const {
+    if (place.turn < all.kept) value.copy_to(kept_chunk(place, array));
+  }
+  __device__ Chunk load_again(const Place& place, int array, const void* data) const {
+    return Chunk::load(place.turn < all.kept ? kept_chunk(place, array) : static_cast<const Chunk*>(data) + place.index,
+                       0);
   }
 
   /// The sums over the block's threads that share this chunk. Every thread of the block must call it.
   __device__ Values sum_down(Values values) const {
-    __shared__ Sum cells[Chunk::kSize][Queue::kThreads];
-    for (int height = all.down; height > 1;) {
-      const int kept = (height + 1) / 2;
-      if (y >= kept && y < height) {
+    constexpr int kLanes = Columns::kThreads / Columns::kTileChannels;
+    __shared__ Sum cells[Chunk::kSize][Columns::kThreads + 1], totals[Columns::kTileChannels];
 #pragma unroll
-        for (int i = 0; i < Chunk::kSize; ++i) cells[i][threadIdx.x] = values[i];
-      }
-      __syncthreads();
-      if (y + kept < height) {
-#pragma unroll
-        for (int i = 0; i < Chunk::kSize; ++i) values[i] += cells[i][threadIdx.x + kept * all.across];
-      }
-      height = kept;
-    }
-    if (y == 0) {
-#pragma unroll
-      for (int i = 0; i < Chunk::kSize; ++i) cells[i][x] = values[i];
-    }
+    for (int i = 0; i < Chunk::kSize; ++i) cells[i][threadIdx.x] = values[i];
+    __syncthreads();
+    const int channel = threadIdx.x / kLanes;
+    Sum sum = 0;
+#pragma unroll 8
+    for (int line = channel < all.across * Chunk::kSize ? threadIdx.x % kLanes : all.down; line < all.down;
+         line += kLanes)
+      sum += cells[channel % Chunk::kSize][line * all.across + channel / Chunk::kSize];
+    sum = sum_lanes(sum, kLanes);
+    if (threadIdx.x % kLanes == 0) totals[channel] = sum;
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < Chunk::kSize; ++i) values[i] = cells[i][x];
-    __syncthreads();
+    for (int i = 0; i < Chunk::kSize; ++i) values[i] = totals[x * Chunk::kSize + i];
     return values;
   }
 
-  /// Leaves the block's result as the first or the second of its `part_sums`.
-  __device__ void store_part(Sum* part_sums, int which, const Values& values) const {
+  /// This thread's channels of one of the pairs in [count, 2, channels].
+  __device__ Pair load_pair(const Sum* pairs, int index) const {
+    const std::int64_t first = std::int64_t{2} * index * all.chunks + chunk;
+    return {Wide::load(pairs, first).widened(), Wide::load(pairs, first + all.chunks).widened()};
+  }
+
+  /// Leaves the block's two sums in `part_sums`.
+  __device__ void store_part(Sum* part_sums, const Pair& sums) const {
     if (!active || y != 0) return;
-    Sum* to = part_sums + (std::int64_t{which} * all.channels + chunk * Chunk::kSize) * all.parts + part;
-#pragma unroll
-    for (int i = 0; i < Chunk::kSize; ++i) to[i * all.parts] = values[i];
+    const std::int64_t first = std::int64_t{2} * part * all.chunks + chunk;
+    Wide::store(part_sums, first, sums[0]);
+    Wide::store(part_sums, first + all.chunks, sums[1]);
+  }
+
+  /// The sums of `terms(index, pair)` over the pairs from `first` to `count` that the block's threads come to.
+  template <class Terms>
+  __device__ Pair sum_pairs(const Sum* pairs, int first, int step, int count, Terms terms) const {
+    Pair sums{};
+    for (int index = active ? first + y : count; index < count; index += 2 * step) {
+      const bool has_second = index + step < count;
+      const Pair loaded[] = {load_pair(pairs, index), load_pair(pairs, has_second ? index + step : index)};
+      add(sums, terms(index, loaded[0]));
+      if (has_second) add(sums, terms(index + step, loaded[1]));
+    }
+    return {sum_down(sums[0]), sum_down(sums[1])};
+  }
+  template <class Terms>
+  __device__ Pair sum_parts(const Sum* part_sums, Terms terms) const {
+    return sum_pairs(part_sums, 0, all.down, all.parts, terms);
+  }
+
+ private:
+  using Wide = norm::Chunk<Sum, Chunk::kSize>;
+
+  __device__ Chunk* kept_chunk(const Place& place, int array) const {
+    extern __shared__ uint4 memory[];
+    return reinterpret_cast<Chunk*>(memory) + (array * all.kept + place.turn) * Columns::kThreads + threadIdx.x;
   }
 };
 
-enum Phase : std::uint8_t { kSum, kFinish, kWrite };
+/// The terms of a plain sum.
+inline constexpr struct {
+  template <class Pair>
+  __device__ Pair operator()(int /*index*/, const Pair& pair) const {
+    return pair;
+  }
+} kAsTheyAre{};
 
-/// `Work` has a method for each phase: `sum(columns)`, `finish(columns, channel)` and `write(columns)`.
+/// `Work` reads what both phases need with `open(column)`, and has `sum(column, opened)` and `finish(column, opened)`.
 template <class Work>
-__global__ __launch_bounds__(Queue::kThreads,
-                             Columns::kBlocksPerMultiprocessor) void run_phases(const __grid_constant__ Columns columns,
-                                                                                const __grid_constant__ Work work,
-                                                                                Phase first, Phase last) {
+__global__ void __launch_bounds__(Columns::kThreads, 1)
+    run_phases(const __grid_constant__ Columns columns, const __grid_constant__ Work work, bool sums, bool finishes) {
+  const typename Work::Column column{columns};
   ptx::pdl_wait_and_trigger();
-  if (first == kSum) work.sum(columns);
-  if (first == kSum && last > kSum) sync_grid();
-  if (first <= kFinish && last >= kFinish) {
-    // Neighbouring channels go to different blocks, so that few channels still use many multiprocessors.
-    const int warps = static_cast<int>(gridDim.x) * Queue::kThreads / 32;
-    for (int channel = threadIdx.x / 32 * gridDim.x + blockIdx.x; channel < columns.channels; channel += warps) {
-      work.finish(columns, channel);
-    }
-  }
-  if (first < kWrite && last == kWrite) sync_grid();
-  if (last == kWrite) work.write(columns);
+  const auto opened = work.open(column);
+  if (sums) work.sum(column, opened);
+  if (sums && finishes) sync_grid();
+  if (finishes) work.finish(column, opened);
 }
 
-/// In one launch if the GPU can hold all blocks, since a norm of few rows takes less time than its launches.
+/// In one launch if the GPU can hold all blocks, since a norm of few rows takes less time than its launches. The first
+/// phase then keeps as much of `kept_bytes` for each chunk as there is room for.
 template <class Work>
-void launch_phases(const Queue& queue, const Columns& columns, const Work& work, Phase first, Phase last) {
-  const Launch launch = columns.launch();
-  if (first < last &&
-      queue.try_launch_together(run_phases<Work>, launch.blocks, launch.threads, 0, columns, work, first, last))
-    return;
-  for (int phase = first; phase <= last; ++phase) {
-    queue.launch_as(launch, run_phases<Work>, columns, work, static_cast<Phase>(phase), static_cast<Phase>(phase));
+void launch_phases(const Queue& queue, const Columns& columns, const Work& work, bool sums, int kept_bytes = 0) {
+  const Launch launch{columns.tiles * columns.parts, Columns::kThreads};
+  if (sums) {
+    // The rest is for the sums, and for the L1 cache, through which the loads in flight pass.
+    const int room = queue.chip().shared_bytes_for(1) - 51 * 1024;
+    const int turn_bytes = kept_bytes * Columns::kThreads;
+    Columns keeping = columns;
+    if (kept_bytes > 0) keeping.kept = std::min(room / turn_bytes, columns.rows / columns.round() + 1);
+    queue.allow_shared_memory(reinterpret_cast<const void*>(run_phases<Work>));
+    if (queue.try_launch_together(run_phases<Work>, launch.blocks, launch.threads, keeping.kept * turn_bytes, keeping,
+                                  work, true, true))
+      return;
+    queue.launch_as(launch, run_phases<Work>, columns, work, true, false);
   }
-}
-
-/// The sum of `term(part)` over all parts, by one warp.
-template <class Term>
-__device__ auto sum_parts(const Columns& columns, Term term) {
-  decltype(term(0)) sum = 0;
-#pragma unroll 9
-  for (int part = threadIdx.x % 32; part < columns.parts; part += 32) sum += term(part);
-  return sum_lanes(sum);
+  queue.launch_as(launch, run_phases<Work>, columns, work, false, true);
 }
 
 /// What the gradients need of a chunk: its normalised input, and the gradient of the activation's argument.
@@ -158,52 +204,38 @@ struct Terms {
   typename Chunk::Values normalized, grad;
 };
 
-/// The gradients of the bias and the weight. `Backward` opens a `Reader` on a chunk of channels, which has
-/// `load(row, index)` and makes `terms` of the result.
-template <class Chunk, class Backward, class Sum = typename Chunk::Sum>
+/// The gradients of the bias and the weight. A `reader` has `load(row, index)`, and makes `terms` of the result.
+template <class Chunk, class Sum = typename Chunk::Sum>
 struct AffineGrads {
-  Backward backward;
+  using Column = norm::Column<Chunk>;
+
   AnyArray bias_grad, weight_grad;
   Sum* part_sums;
-  Sum* means;  ///< [2, channels]: both gradients, divided by the number of rows.
 
-  AffineGrads(Queue& queue, const Columns& columns, const Backward& backward, const NormGrads& grads)
-      : backward(backward),
-        bias_grad(grads.bias),
-        weight_grad(grads.weight),
-        part_sums(queue.scratch<Sum>(columns.part_sums() + std::int64_t{2} * columns.channels)),
-        means(part_sums + columns.part_sums()) {}
+  AffineGrads(Queue& queue, const Columns& columns, const NormGrads& grads)
+      : bias_grad(grads.bias), weight_grad(grads.weight), part_sums(queue.scratch<Sum>(columns.part_sums())) {}
 
-  __device__ void sum(const Columns& columns) const {
-    const Column<Chunk> column{columns};
-    const typename Backward::Reader reader(backward, column.chunk);
+  /// Also calls `note(place, loaded, terms)`.
+  template <class Reader, class Note>
+  __device__ void sum(const Column& column, const Reader& reader, Note note) const {
     typename Chunk::Values bias{}, weight{};
-    const auto load = [&](std::int64_t row, std::int64_t index) { return reader.load(row, index); };
-    column.template for_each<3>(load, [&](std::int64_t /*index*/, const auto& loaded) {
+    const auto load = [&](const Place& place) { return reader.load(place.row, place.index); };
+    column.template for_each<3>(load, [&](const Place& place, const auto& loaded) {
       const Terms<Chunk> terms = reader.terms(loaded);
+      note(place, loaded, terms);
       add(bias, terms.grad);
 #pragma unroll
       for (int i = 0; i < Chunk::kSize; ++i) weight[i] += terms.grad[i] * terms.normalized[i];
     });
-    column.store_part(part_sums, 0, column.sum_down(bias));
-    column.store_part(part_sums, 1, column.sum_down(weight));
+    column.store_part(part_sums, {column.sum_down(bias), column.sum_down(weight)});
   }
 
-  __device__ void finish(const Columns& columns, std::int64_t channel) const {
-    Sum sums[2];
-#pragma unroll
-    for (int which = 0; which < 2; ++which) {
-      const Sum* parts = part_sums + (which * columns.channels + channel) * columns.parts;
-      sums[which] = sum_parts(columns, [&](int part) { return parts[part]; });
-    }
-    if (threadIdx.x % 32 != 0) return;
-    bias_grad.store(channel, std::array{sums[0]});
-    weight_grad.store(channel, std::array{sums[1]});
-    means[channel] = sums[0] / columns.rows;
-    means[columns.channels + channel] = sums[1] / columns.rows;
+  /// Stores both gradients, and returns them.
+  __device__ typename Column::Pair finish(const Column& column) const {
+    const auto sums = column.sum_parts(part_sums, kAsTheyAre);
+    if (column.leads()) bias_grad.store_singly(column.chunk, sums[0]), weight_grad.store_singly(column.chunk, sums[1]);
+    return sums;
   }
-
-  __device__ void write(const Columns& /*columns*/) const {}
 };
 
 }  // namespace tapconv::cuda::norm

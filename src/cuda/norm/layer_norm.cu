@@ -117,6 +117,21 @@ struct Backward {
 };
 
 template <class Chunk>
+struct ParameterGrads {
+  using Column = norm::Column<Chunk>;
+  using Reader = typename Backward<Chunk>::Reader;
+
+  Backward<Chunk> backward;
+  AffineGrads<Chunk> grads;
+
+  __device__ Reader open(const Column& column) const { return {backward, column.chunk}; }
+  __device__ void sum(const Column& column, const Reader& reader) const {
+    grads.sum(column, reader, [](const auto&...) {});
+  }
+  __device__ void finish(const Column& column, const Reader& /*reader*/) const { grads.finish(column); }
+};
+
+template <class Chunk>
 __global__ __launch_bounds__(Queue::kThreads) void differentiate(Rows rows, Backward<Chunk> backward,
                                                                  void* input_grad) {
   using Sum = typename Chunk::Sum;
@@ -181,8 +196,7 @@ void run_layer_norm_grads(const Context& context, Device device, const detail::L
     }
     if (job.grads.weight || job.grads.bias) {
       const norm::Columns columns(queue, job.input.shape, Chunk::kSize);
-      const norm::AffineGrads<Chunk, norm::Backward<Chunk>> work(queue, columns, backward, job.grads);
-      norm::launch_phases(queue, columns, work, norm::kSum, norm::kFinish);
+      norm::launch_phases(queue, columns, norm::ParameterGrads<Chunk>{backward, {queue, columns, job.grads}}, true);
     }
   });
 }

@@ -42,6 +42,7 @@ inline std::string describe(const Chip& chip, const ProductShape& shape, const P
   if (plan.packed) line += " packed";
   if (plan.clustered) line += " clustered";
   if (plan.regrouped) line += " regrouped";
+  if (plan.chained) line += " chained";
   if (plan.cycles == 0) return line + " cycles=unknown";
   line += " cycles=" + std::to_string(std::llround(plan.cycles));
   return chip.architecture->fitted ? line : line + " (not fitted to " + std::string(chip.architecture->name) + ")";

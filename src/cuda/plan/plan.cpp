@@ -16,6 +16,8 @@ constexpr double kTypicalDensity = 0.55;
 constexpr int kMostFullRows = 1024;
 /// A sparse weight gradient's parts are up to a third of a layer's peak memory, so more must be this much faster.
 constexpr double kLeastGainOfSplits = 1.02;
+/// With fewer waves in each launch of a chain, its blocks would wait for the slowest of the launch before.
+constexpr double kLeastChainedWaves = 2;
 
 double loading_cycles(const Costs& costs, const Variant& variant) {
   if (variant.addressing == Addressing::kTiled)
@@ -197,7 +199,12 @@ Plan plan_variant(const Chip& chip, int index, const ProductShape& shape, const 
     if (splits >= fewest && tiling.clusters(splits) && allowed_splits(splits, shape.product, options) == splits)
       consider(splits);
   }
-  return {index, best, tiling.is_persistent(best), tiling.packs(), tiling.clusters(best), false, least};
+  return {.variant = index,
+          .splits = best,
+          .persistent = tiling.is_persistent(best),
+          .packed = tiling.packs(),
+          .clustered = tiling.clusters(best),
+          .cycles = least};
 }
 
 /// One plan serves all frames of a padded product, so its tile should suit one with far fewer rows too.
@@ -235,8 +242,12 @@ Plan plan_product(const Chip& chip, const ProductShape& shape, const ConvOptions
   }
   const Tiling tiling(chip, kVariants[best.variant], shape);
   const int parts = regrouped_parts(chip.architecture->costs, tiling, shape, options);
-  return parts > 0 ? Plan{.variant = best.variant, .splits = parts, .regrouped = true, .cycles = tiling.cycles(parts)}
-                   : best;
+  if (parts == 0) return best;
+  const Variant& variant = kVariants[best.variant];
+  const bool chained = variant.chains(shape.math) && shape.width % variant.block_n == 0 &&
+                       (options.splits > 0 || tiling.tile_waves() >= kLeastChainedWaves);
+  return {
+      .variant = best.variant, .splits = parts, .regrouped = true, .chained = chained, .cycles = tiling.cycles(parts)};
 }
 
 std::vector<std::string> variant_names(const Chip& chip) {

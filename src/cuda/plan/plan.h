@@ -46,6 +46,7 @@ struct Plan {
   bool packed = false;      ///< Whether a sparse weight gradient first closes the gaps in its table.
   bool clustered = false;   ///< Whether a tile's splits, a power of two, run as a cluster and add themselves up.
   bool regrouped = false;   ///< Whether each split of sparse features has its own taps, and its own order of the rows.
+  bool chained = false;  ///< Whether regrouped splits run in turn and add to one set of sums, in place of a part each.
   double cycles = 0;  ///< The cost model's estimate. It is zero for a resident kernel, which the model does not cover.
 };
 

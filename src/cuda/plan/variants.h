@@ -74,6 +74,11 @@ struct Variant {
   [[nodiscard]] constexpr bool clusters_splits() const {
     return addressing == Addressing::kSparse && pipeline == Pipeline::kSm90 && product == Product::kFeatures;
   }
+  /// Whether the epilogue can sum 16-bit results for a batch norm. The widest tile has no registers to spare.
+  [[nodiscard]] constexpr bool sums_moments(Math math) const { return size_of(math) == 2 && block_n <= 128; }
+  /// Whether the splits can be a chain of launches, each of which adds to the sums of the one before. Only the
+  /// widest tile has results large enough for the parts to matter.
+  [[nodiscard]] constexpr bool chains(Math math) const { return transposes_weights(math) && block_n == 256; }
   [[nodiscard]] constexpr bool supports(Math math) const {
     if (pipeline == Pipeline::kResident) return size_of(math) == 2;
     const bool may_transpose = product == Product::kWgrad || addressing == Addressing::kTiled;

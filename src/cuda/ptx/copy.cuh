@@ -134,6 +134,13 @@ __device__ inline void store_global(void* address, const uint4& value) {
                "r"(value.w));
 }
 
+/// Adds to a float without waiting for it. If not `present`, it does nothing.
+__device__ inline void add_global(float* address, float value, bool present) {
+  asm volatile("{ .reg .pred present; setp.ne.b32 present, %2, 0; @present red.global.add.f32 [%0], %1; }"
+               :
+               : "l"(address), "f"(value), "r"(static_cast<int>(present)));
+}
+
 __device__ inline void store_shared(std::uint32_t address, std::uint32_t value) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }

@@ -15,12 +15,17 @@ __device__ inline void pdl_wait_and_trigger(bool pdl_skip_wait = false) {
 #endif
 }
 
+/// For a kernel that has skipped its wait, and now needs what the one before it has written.
+__device__ inline void pdl_wait() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 /// A kernel that skipped its wait ends with this, so that a later kernel that waits for it waits for the earlier ones
 /// too.
 __device__ inline void pdl_wait_before_exit() {
-#if __CUDA_ARCH__ >= 900
-  if (blockIdx.x + 1 == gridDim.x) asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
+  if (blockIdx.x + 1 == gridDim.x) pdl_wait();
 }
 
 }  // namespace tapconv::cuda::ptx

@@ -8,19 +8,52 @@
 namespace tapconv::cuda {
 namespace {
 
+/// Where the elements of a result lie.
+struct Layout {
+  std::array<Divisor, Shape::kMaxRank - 2>
+      extents;  ///< Of the axes that number the rows, but the slowest. Fastest first.
+  std::array<std::int64_t, Shape::kMaxRank - 1> strides{};
+  std::int64_t column_stride = 1;
+  int count = 0;
+
+  Layout(const Shape& shape, const Adding& adding) {
+    if (const auto& given = adding.strides) {
+      for (int axis = shape.rank() - 2; axis > 0; --axis) add(shape[axis], (*given)[axis]);
+      strides[count] = (*given)[0];
+      column_stride = given->back();
+      return;
+    }
+    if (adding.cells > 1) add(adding.cells, 1);
+    strides[count] = shape.back() * adding.cells;
+    column_stride = adding.cells;
+  }
+
+  [[nodiscard]] __device__ std::int64_t offset(std::int64_t row, int column) const {
+    std::int64_t offset = column * column_stride;
+    for (int axis = 0; axis < count; ++axis) offset += extents[axis].take(row) * strides[axis];
+    return offset + row * strides[count];
+  }
+
+ private:
+  void add(std::int64_t extent, std::int64_t stride) {
+    extents[count] = Divisor(static_cast<int>(extent));
+    strides[count++] = stride;
+  }
+};
+
 /// The split-K reduction. A block takes neighbouring chunks, and `lanes` of its threads, a power of two, share the
 /// parts of each.
 template <class Element, class Chunk = Vector<SumOf<Element>>>
 __global__ void add_chunks(const Chunk* from, int parts, int lanes, std::int64_t count, Divisor chunks, int width,
-                           Divisor cells, detail::Activator activator, bool pdl_skip_wait, const int* used_rows,
-                           Element* to) {
+                           const __grid_constant__ Layout layout, detail::Activator activator, bool pdl_skip_wait,
+                           const int* used_rows, Element* to) {
   ptx::pdl_wait_and_trigger(pdl_skip_wait);
   const std::int64_t used = used_rows != nullptr ? std::int64_t{*used_rows} * chunks.value : count;
   const int across = Queue::kThreads >> (__ffs(lanes) - 1);
   const std::int64_t index = std::int64_t{blockIdx.x} * across + (threadIdx.x & (across - 1));
   const int lane = static_cast<int>(threadIdx.x) >> (__ffs(across) - 1);
-  std::int64_t sample = index;
-  const int column = chunks.take(sample) * Chunk::kSize;
+  std::int64_t row = index;
+  const int column = chunks.take(row) * Chunk::kSize;
   Chunk sums{};
   const auto add_chunk = [&](const Chunk& chunk) {
 #pragma unroll
@@ -69,15 +102,15 @@ __global__ void add_chunks(const Chunk* from, int parts, int lanes, std::int64_t
   Vector<Element, Chunk::kSize> rounded;
 #pragma unroll
   for (int i = 0; i < Chunk::kSize; ++i) rounded.values[i] = sums.values[i];
-  if (cells.value == 1 && width == chunks.value * Chunk::kSize &&
+  to += layout.offset(row, column);
+  if (layout.column_stride == 1 && column + Chunk::kSize <= width &&
       reinterpret_cast<std::uintptr_t>(to) % sizeof(rounded) == 0) {
-    reinterpret_cast<decltype(rounded)*>(to)[index] = rounded;
+    *reinterpret_cast<decltype(rounded)*>(to) = rounded;
     return;
   }
-  const int cell = cells.take(sample);
 #pragma unroll
   for (int i = 0; i < Chunk::kSize; ++i) {
-    if (column + i < width) to[(sample * width + column + i) * cells.value + cell] = rounded.values[i];
+    if (column + i < width) to[i * layout.column_stride] = rounded.values[i];
   }
 }
 
@@ -233,7 +266,7 @@ void add_parts(const Queue& queue, const void* data, int parts, int pitch, const
     const int blocks = blocks_for();
     queue.launch_as({.blocks = blocks, .threads = Queue::kThreads, .pdl_skip_wait = adding.pdl_skip_wait},
                     add_chunks<Element>, static_cast<const Chunk*>(data), parts, lanes, count, Divisor(chunks),
-                    static_cast<int>(result.shape.back()), Divisor(adding.cells), adding.epilogue.activator,
+                    static_cast<int>(result.shape.back()), Layout(result.shape, adding), adding.epilogue.activator,
                     adding.pdl_skip_wait, adding.used_rows, result.as<Element>());
   });
 }

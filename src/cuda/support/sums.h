@@ -15,6 +15,7 @@ struct Adding {
   DeviceEpilogue epilogue{};       ///< It has no bias, and any residual is laid out as the result is.
   bool pdl_skip_wait = false;      ///< As in `Launch`.
   const int* used_rows = nullptr;  ///< If set, later rows are padding.
+  std::optional<Shape> strides{};  ///< Of a result without `cells` or a residual, if it is not contiguous.
 };
 
 /// Adds up `parts` matrices of `sum_dtype(result.dtype)` into `result`, taken as rows of its last axis.

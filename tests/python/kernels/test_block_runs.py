@@ -7,10 +7,12 @@ import pytest
 import torch
 
 import tapconv
-from problems import make_sites, poisoned_memory
+from problems import DEVICES, KERNELS, forcing, make_sites, poisoned_memory
 from tapconv import _core
+from tapconv._backends import native
 from tapconv._ops.block_run import BlockRun, Step
-from tapconv._ops.epilogue import Epilogue
+from tapconv._ops.conv import Layer, conv
+from tapconv._ops.epilogue import NO_EPILOGUE, Epilogue
 from tapconv._testing import reference
 
 DOUBLE, EPS = torch.float64, 1e-3
@@ -40,8 +42,8 @@ class Case:
         self.run = BlockRun(self.inputs, self.steps)
         coords, grid = make_sites(rows)
         self.map = reference.submanifold_map(reference.Sites(coords, grid), (3, 3, 1), (1, 1, 1))
-        native = tapconv.Sites(coords.to(device), grid)._submanifold_map((3, 3, 1), (1, 1, 1))
-        self.maps = [None if index in self.pointwise else native for index in range(len(self.steps))]
+        built = tapconv.Sites(coords.to(device), grid)._submanifold_map((3, 3, 1), (1, 1, 1))
+        self.maps = [None if index in self.pointwise else built for index in range(len(self.steps))]
         self.operands = [torch.randn(rows, width).to(device, dtype) for _ in range(self.inputs)]
         for map, block in zip(self.maps, self.steps, strict=True):
             weight = torch.randn((width, width) if map is None else (width, 3, 3, 1, width // block.groups))
@@ -117,6 +119,45 @@ def test_16_bit_runs_with_float32_parameters(name, width, dtype, device):
     error = torch.finfo(dtype).eps ** (0.5 if name == "inference" else 1) * 4
     for actual, wanted in zip([output, unrecorded, *grads], [expected, expected, *references], strict=True):
         assert (actual - wanted).norm() <= error * max(wanted.norm(), grad.double().norm())
+
+
+def check_statistics(device, dtype, rows, width, groups=1):
+    """A training block's norm, against the float64 one of what its convolution gives alone."""
+    coords, grid = make_sites(rows)
+    map = tapconv.Sites(coords.to(device), grid)._submanifold_map((3, 3, 1), (1, 1, 1))
+    input = torch.randn(rows, 16).to(device, dtype)
+    weight, bias = (torch.randn(width, 3, 3, 1, 16 // groups) / 8).to(input), (torch.randn(width) * 3).to(input)
+    sums = conv(input, weight, bias, None, Layer(map, groups), NO_EPILOGUE).double()
+
+    def results():
+        running = [*torch.zeros(2, width, device=device)]
+        run = BlockRun(1, [step(0, groups=groups)._replace(momentum=1.0)])
+        with poisoned_memory():
+            return run([map], [*running, None], input, weight, bias, None, None), *running
+
+    output, *running = first = results()
+    torch.testing.assert_close(results(), first, rtol=0, atol=0)
+    torch.testing.assert_close(running[0].double(), sums.mean(0), rtol=1e-6, atol=1e-6)
+    # Sums about zero may be off by as much as rounding to float16 adds to a variance.
+    assert ((running[1] - sums.var(0)).abs() <= 1e-5 * sums.var(0) + 2.0**-21 * sums.mean(0) ** 2).all()
+    expected = (sums - sums.mean(0)) / (sums.var(0, correction=0) + EPS).sqrt()
+    torch.testing.assert_close(output.double(), expected, rtol=torch.finfo(dtype).eps, atol=1e-4)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(
+    ("dtype", "width", "groups"), [(torch.float16, 16, 1), (torch.bfloat16, 29, 1), (torch.float16, 280, 2)]
+)
+@forcing(KERNELS)
+def test_statistics_from_every_epilogue(dtype, width, groups, device, kernel):
+    with native.force(kernel, 1):
+        check_statistics(device, dtype, 1100, width, groups)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1_100_001, 32), (400_001, 96)])
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_statistics_of_a_large_output(rows, width, device):
+    check_statistics(device, torch.float16, rows, width)
 
 
 def test_a_run_leaves_its_inputs_and_its_gradient_alone(device):

@@ -8,6 +8,7 @@ import torch
 
 from problems import (
     ALGORITHMS,
+    CHAINING,
     FAMILIES,
     KERNELS,
     PRECISIONS,
@@ -93,6 +94,13 @@ def test_width(case, precision, device, kernel):
 def test_splits(case, precision, splits, device, kernel):
     with native.force(kernel, splits):
         check(case, precision, device)
+
+
+@forcing(CHAINING)
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_chained_splits(precision, device, kernel):
+    with native.force(kernel, 3):
+        check(Case(515, 768, 256), precision, device)
 
 
 @forcing(on_gpu(KERNELS))

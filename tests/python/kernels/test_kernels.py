@@ -4,6 +4,7 @@ import pytest
 
 from problems import (
     ALGORITHMS,
+    CHAINING,
     DEVICES,
     FAMILIES,
     KERNELS,
@@ -127,6 +128,15 @@ def test_regrouped_taps(case, precision, splits, device, kernel):
         check_case(case, device, precision)
 
 
+@forcing(CHAINING)
+@pytest.mark.parametrize("splits", [3, 7], ids="splits{}".format)
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@cases(Case(1100, 768, 768, distinct=1000), Case(300, 1536, 512, groups=2), Case(20_000, 768, 256, (5, 5)))
+def test_chained_splits(case, precision, splits, device, kernel):
+    with native.force(kernel, splits):
+        check_case(case, device, precision)
+
+
 @forcing(FAMILIES)
 @every_precision
 @cases(Case(150, 4096, 8, (3,)), Case(150, 8, 4096, (3,)))
@@ -239,6 +249,14 @@ def test_each_map_briefly(case, precision, algorithm, device):
 @forcing(on_gpu(FAMILIES))
 def test_regrouping_briefly(device, kernel):
     instance = problem(Case(1100, 8, 768, distinct=1000), "cpu", None)
+    with native.force(kernel, 3):
+        instance.check(instance.solve("fp16", device=device), "fp16")
+
+
+@pytest.mark.sanitizer
+@forcing(CHAINING)
+def test_chains_briefly(device, kernel):
+    instance = problem(Case(200, 768, 256), "cpu", None)
     with native.force(kernel, 3):
         instance.check(instance.solve("fp16", device=device), "fp16")
 

@@ -21,7 +21,6 @@ ACTIVATIONS = {
     Epilogue("gelu_tanh"): lambda x: x / 2 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()),
 }
 SHAPES = [(2, 1), (33, 5), (1000, 16), (2500, 96), (257, 264), (70, 1100), (9, 2056)]
-every_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
 
 
 def draw(shape, dtype, device, mean=0, offset=0):
@@ -58,7 +57,7 @@ def check(output, operands, arguments, activation, references, size=1.0):
         assert_rounded(actual, wanted, size * 4 * (math.sqrt(len(output)) if actual.dim() == 1 else 1))
 
 
-@every_shape
+@pytest.mark.parametrize("shape", [*SHAPES, (12, 9000)], ids=str)  # The last has more blocks than a GPU runs at once.
 @pytest.mark.parametrize("training", [True, False], ids=["train", "eval"])
 @pytest.mark.parametrize(
     ("dtype", "wide"), [(HALF, FLOAT), (HALF, HALF), (BFLOAT, FLOAT), (FLOAT, FLOAT), (DOUBLE, DOUBLE)], ids=str
@@ -84,7 +83,7 @@ def test_batch_norm(dtype, wide, training, shape, device):
         assert_rounded(variance, old_variance.lerp(x.var(0), training / 4).detach())
 
 
-@every_shape
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize(
     "dtypes",
     [(HALF, FLOAT, HALF), (HALF, HALF, FLOAT), (FLOAT, FLOAT, BFLOAT), (BFLOAT,) * 3, (FLOAT,) * 3, (DOUBLE,) * 3],
@@ -102,6 +101,22 @@ def test_layer_norm(dtypes, shape, device):
         assert output.dtype == dtypes[2]
         size = 4 / (x.var(1, correction=0).min().item() + EPS) ** 0.5
         check(output, [input, weight, bias], normalized(x, 1, w, b), activation, [x, w, b], size)
+
+
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+@pytest.mark.parametrize(("shape", "dtype"), [((900_001, 8), FLOAT), ((170_001, 80), HALF)], ids=str)
+def test_more_rows_than_shared_memory_keeps(shape, dtype, activation, device):
+    operands = input, weight, _, residual = [
+        draw(shape, dtype, device),
+        draw(shape[1:], FLOAT, device),
+        None,
+        draw(shape, dtype, device),
+    ]
+    x, w, _, r = references = exact(*operands)
+    norm, epilogue = BatchNorm(None, None, None, True, 0.1, EPS), Epilogue(activation)
+    with poisoned_memory():
+        output = batch_norm(input, weight, None, residual, norm, epilogue)
+    check(output, operands, normalized(x, 0, w, None) + r, ACTIVATIONS[epilogue], references, 4)
 
 
 @pytest.mark.parametrize("first_row", [3000.0, -1e5], ids=["like", "outlier"])
@@ -161,7 +176,7 @@ def test_bad_arguments_are_refused(rows, channels, dtype, message, device):
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("shape", [(0, 8), (700, 24), (300, 7), (5, 1160)], ids=str)
+@pytest.mark.parametrize("shape", [(0, 8), (700, 24), (300, 7), (5, 1160), (3, 9000)], ids=str)
 def test_briefly(shape, device):
     operands = draw(shape, HALF, device), draw(shape[1:], FLOAT, device), draw(shape[1:], FLOAT, device)
     y = batch_norm(*operands, operands[0], BatchNorm(None, None, None, True, 0.1, EPS), Epilogue("relu"))

@@ -24,6 +24,7 @@ DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() and _core.cuda_architectu
 KERNELS = [(device, name) for device in DEVICES for name in native.kernel_names(device)]
 # A GPU's pipelines, within which the planner chooses, and the CPU's instruction sets.
 FAMILIES = list(dict.fromkeys((device, name.split("/")[0]) for device, name in KERNELS))
+CHAINING = [pair for pair in KERNELS if pair[1] == "sm90/128x256"]  # Its regrouped splits add to one set of sums.
 ALGORITHMS = ["auto", "implicit", "masked", "implicit_split_k", "masked_split_k", "explicit"]
 PRECISIONS = {
     "fp16": torch.float16,

@@ -2,8 +2,11 @@
 #pragma once
 
 #include "cuda/gemm/accumulator.cuh"
+#include "cuda/gemm/sparse/carried_sums.cuh"
 #include "cuda/gemm/sparse/feature_loader.cuh"
+#include "cuda/gemm/sparse/moments.cuh"
 #include "cuda/gemm/sparse/wgrad_loader.cuh"
+#include "cuda/ptx/launch.cuh"
 
 namespace tapconv::cuda {
 
@@ -22,13 +25,29 @@ struct SparseAccumulator : FeatureAccumulator<Tile, kColumns> {
 
   __device__ void store(const SparseProblem& problem, const ConvJob<Tile>& job, int /*top*/, int left) {
     left += job.left;
-    if (problem.norm != nullptr) normalize(problem, job.split == 0, left);
+    int part = job.split;
+    if constexpr (Tile::kChains) {
+      if (problem.carry != nullptr) {
+        const int column = job.group * problem.width + left;
+        if (job.split > 0) ptx::pdl_wait(), add_carried(problem, this->sums, rows, column);
+        if (job.split + 1 < problem.splits.value) return store_carried(problem, this->sums, rows, column);
+        part = 0;
+      }
+    }
+    if (problem.norm != nullptr) normalize(problem, part == 0, left);
     constexpr auto kActivations =
         sizeof(typename Tile::ElementOutput) == 2 ? Activations::kQuickSilu : Activations::kAll;
     apply_epilogue<kActivations>(problem.epilogue, this->sums, [&](const Matrix& /*residual*/) {
-      if (job.split == 0) add_residual(problem, job.group, left);
+      if (part == 0) add_residual(problem, job.group, left);
     });
-    const std::int64_t first = job.split * problem.results.split_pitch + job.group * problem.width + left;
+    const std::int64_t first = part * problem.results.split_pitch + job.group * problem.width + left;
+    if constexpr (Tile::kSumsMoments) {
+      if (problem.moments != nullptr) [[unlikely]] {
+        const int pitch = problem.groups * problem.width;
+        const std::int64_t warp = blockIdx.x * (4 * Tile::kMathWarpgroups) + threadIdx.x / 32;
+        add_moments<Tile>(this->sums, rows, problem.moments + 2 * warp * pitch + first, pitch, problem.width - left);
+      }
+    }
     this->store_rows(problem.results, first, rows, problem.width - left);
   }
 
