@@ -127,13 +127,14 @@ def check_statistics(device, dtype, rows, width, groups=1):
     map = tapconv.Sites(coords.to(device), grid)._submanifold_map((3, 3, 1), (1, 1, 1))
     input = torch.randn(rows, 16).to(device, dtype)
     weight, bias = (torch.randn(width, 3, 3, 1, 16 // groups) / 8).to(input), (torch.randn(width) * 3).to(input)
-    sums = conv(input, weight, bias, None, Layer(map, groups), NO_EPILOGUE).double()
+    sums = conv(input, weight, bias, None, Layer(map, groups), NO_EPILOGUE).cpu().double()
 
     def results():
         running = [*torch.zeros(2, width, device=device)]
         run = BlockRun(1, [step(0, groups=groups)._replace(momentum=1.0)])
         with poisoned_memory():
-            return run([map], [*running, None], input, weight, bias, None, None), *running
+            output = run([map], [*running, None], input, weight, bias, None, None)
+        return [x.cpu() for x in (output, *running)]
 
     output, *running = first = results()
     torch.testing.assert_close(results(), first, rtol=0, atol=0)

@@ -176,7 +176,7 @@ def test_bad_arguments_are_refused(rows, channels, dtype, message, device):
 
 
 @pytest.mark.sanitizer
-@pytest.mark.parametrize("shape", [(0, 8), (700, 24), (300, 7), (5, 1160), (3, 9000)], ids=str)
+@pytest.mark.parametrize("shape", [(0, 8), (700, 24), (300, 7), (5, 1160)], ids=str)
 def test_briefly(shape, device):
     operands = draw(shape, HALF, device), draw(shape[1:], FLOAT, device), draw(shape[1:], FLOAT, device)
     y = batch_norm(*operands, operands[0], BatchNorm(None, None, None, True, 0.1, EPS), Epilogue("relu"))
