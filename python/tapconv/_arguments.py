@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Sequence
+from typing import SupportsInt
 
 import torch
 from torch import Tensor
@@ -49,6 +50,11 @@ def autocast(tensor: Tensor) -> Tensor:
     """The tensor as autocast hands it to one of PyTorch's own convolutions or products."""
     dtype = autocast_dtype(tensor)
     return tensor.to(dtype) if dtype and tensor.is_floating_point() and tensor.dtype is not torch.float64 else tensor
+
+
+def as_ints(values: Iterable[SupportsInt]) -> list[int]:
+    """`tapconv.compile` knows this function: see `_graph/extents.py`."""
+    return [int(value) for value in values]
 
 
 def _index(value: int) -> int:

@@ -22,8 +22,7 @@ from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.types import ConvertFrameReturn
-from torch._dynamo.variables import user_defined
-from torch._dynamo.variables.builder import VariableBuilder
+from torch._dynamo.variables import UserFunctionVariable, user_defined
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch.fx import Node
@@ -238,7 +237,7 @@ def _tracing_model(forward: CodeType | None) -> Iterator[None]:
         mock.patch.object(SideEffects, "store_attr", retry.change_attribute),
         mock.patch.object(SideEffects, "mutation", retry.change_contents),
         mock.patch.object(user_defined, "call_random_fn", retry.refuse_draw),
-        mock.patch.object(VariableBuilder, "_wrap", extents.wrap),
+        mock.patch.object(UserFunctionVariable, "call_function", extents.call),
         mock.patch.object(PyCodegen, "make_call_generated_code", retry.call_graph),
         mock.patch.object(trace_rules, "check", functools.partial(_is_skipped, forward)),
         mock.patch.object(this_thread, "compiles_model", True),

@@ -69,7 +69,7 @@ class _ListedConv(Function):
             options, stored = _PLAIN_LAYER + matmul_options(grad.dtype), (shape, listing.weight_strides)
             return *_core.conv_grads(map, input, weight, grad, spec, bias_dtype, options, stored), None
         input_grad, sums, bias_grad = conv_grads(grad, input, weight, Layer(map), GradSpecs(*spec, bias_dtype))
-        kernel_grad = None if sums is None else sums.permute(*listing.to_box).reshape(*shape)
+        kernel_grad = None if sums is None else sums.permute(*listing.to_box).contiguous().view(*shape)
         return input_grad, kernel_grad, bias_grad, None
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from tapconv import functional
+from tapconv._arguments import as_ints
 from tapconv._backends.choice import is_capturing
 from tapconv._grid import from_zero
 from tapconv._holder import FeatureHolder
@@ -165,7 +166,7 @@ class IndexedTensor(FeatureHolder):
     ) -> None:
         self._features = features
         self.indices = indices
-        self.spatial_shape = [int(extent) for extent in spatial_shape]
+        self.spatial_shape = as_ints(spatial_shape)
         self.batch_size = int(batch_size)
         self.grid = grid
         self.indice_dict = IndiceDict() if indice_dict is None else indice_dict

@@ -418,30 +418,39 @@ def test_other_operations_and_second_derivatives(device):
 
 
 class OnNumPyGrid(Spconv):
-    def __init__(self, grid, use):
+    def __init__(self, grid, before, after):
         super().__init__()
-        self.grid, self.use = np.array(grid), use
+        self.grid = self.alias = np.array(grid)
+        self.before, self.after = before, after
 
     def forward(self, features, coords, _, batch_size):
+        first = self.before(self)
         x = self.down(spconv.SparseConvTensor(features, coords, self.grid, batch_size))
-        return x.features * x.spatial_shape[0] + self.use(self.grid)
+        return x.features * x.spatial_shape[0] + first + self.after(self)
 
 
-def grow(grid):
-    grid[0] += 2
+def nothing(_):
     return 0
 
 
-@pytest.mark.parametrize(
-    "use",
-    [None, grow, len, sum, lambda x: x[0], lambda x: (x * 2).sum(), lambda x: (x == x + 0).all() * 1, lambda x: 3 in x],
-)
-def test_a_grid_in_a_numpy_array_is_a_constant_until_it_changes(use):
-    features, coords, grid, batch_size = make_scan()
-    eager, compiled = twins(OnNumPyGrid(grid, use or (lambda _: 0)).double())
+def grow(network):
+    network.alias[0] += 2
+    return 0
+
+
+def is_large(network):
+    depth, *_ = network.grid
+    return 0 if ~(depth > 2) else 1  # The complement of a Python `bool` is never false.
+
+
+@pytest.mark.parametrize("use", [nothing, grow, is_large, lambda network: (network.grid[1:] * 2).sum()])
+@pytest.mark.parametrize("is_first", [False, True])
+def test_a_grid_in_a_numpy_array_is_a_constant_until_it_changes(use, is_first):
+    scan = make_scan()
+    eager, compiled = twins(OnNumPyGrid(scan[2], *((use, nothing) if is_first else (nothing, use))).double())
     for growth in 0, 0, 4:
         for network in eager, compiled:
             network.grid += growth
-        assert_close(compiled(features, coords, grid, batch_size), eager(features, coords, grid, batch_size))
+        assert_close(compiled(*scan), eager(*scan))
         assert (compiled.grid == eager.grid).all()
-    assert use or "left" not in tapconv.explain(compiled)
+    assert use is not nothing or "left" not in tapconv.explain(compiled)
