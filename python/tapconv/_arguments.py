@@ -53,7 +53,7 @@ def autocast(tensor: Tensor) -> Tensor:
 
 
 def as_ints(values: Iterable[SupportsInt]) -> list[int]:
-    """`tapconv.compile` knows this function: see `_graph/extents.py`."""
+    """`tapconv.compile` knows this function: see `_graph/numpy_values.py`."""
     return [int(value) for value in values]
 
 

@@ -1,6 +1,7 @@
 """Dynamo's reasons for ending a graph, or for making none, as `explain` gives them."""
 
 import contextlib
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from traceback import FrameSummary
@@ -25,6 +26,8 @@ def in_words(message: str, stack: Iterable[FrameSummary] = ()) -> str:
     details = [line.removeprefix("Explanation: ") for line in lines if line.startswith("Explanation: ")]
     theirs = ": ".join([title.removesuffix(":"), *(details or lines * title.endswith(":"))[:1]])[:300]
     words = next((ours for start, ours in _OWN_WORDS.items() if title.startswith(start)), theirs)
+    if re.search("numpy|ndarray", message.partition("from user code")[0], re.IGNORECASE):
+        words = "It works on a NumPy value, where Python's numbers and lists could be traced"
     places = [f" ({Path(frame.filename).name}:{frame.lineno})" for frame in stack if not is_of_library(frame.filename)]
     return words + "".join(places[-1:])
 

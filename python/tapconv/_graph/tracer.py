@@ -23,6 +23,7 @@ from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.variables import UserFunctionVariable, user_defined
+from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.misc import AutogradFunctionVariable
 from torch.fx import Node
@@ -31,7 +32,7 @@ from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 from torch.nn import functional as F
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tapconv._graph import checkpoints, contexts, empty, extents, retry
+from tapconv._graph import checkpoints, contexts, empty, numpy_values, retry
 from tapconv._graph.guards import add_short_cut
 from tapconv._graph.handlers import may_catch
 from tapconv._graph.nodes import ASSUMED, COUNTS_EMPTY, WRITES, are_alike, example, is_count, is_true, refuse
@@ -59,6 +60,7 @@ _SETTINGS = {
     # These short cuts miss a parameter that is thawed or cast in place.
     "skip_tensor_guards_with_matching_dict_tags": False,
     "use_recursive_dict_tags_for_guards": False,
+    "trace_numpy": False,
     "suppress_errors": False,
     "record_runtime_overhead": False,  # It would mark a range for the profiler on every call.
 }
@@ -237,7 +239,8 @@ def _tracing_model(forward: CodeType | None) -> Iterator[None]:
         mock.patch.object(SideEffects, "store_attr", retry.change_attribute),
         mock.patch.object(SideEffects, "mutation", retry.change_contents),
         mock.patch.object(user_defined, "call_random_fn", retry.refuse_draw),
-        mock.patch.object(UserFunctionVariable, "call_function", extents.call),
+        mock.patch.object(UserFunctionVariable, "call_function", numpy_values.call),
+        mock.patch.object(VariableBuilder, "_wrap", numpy_values.wrap),
         mock.patch.object(PyCodegen, "make_call_generated_code", retry.call_graph),
         mock.patch.object(trace_rules, "check", functools.partial(_is_skipped, forward)),
         mock.patch.object(this_thread, "compiles_model", True),

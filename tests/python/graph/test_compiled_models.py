@@ -454,3 +454,31 @@ def test_a_grid_in_a_numpy_array_is_a_constant_until_it_changes(use, is_first):
         assert_close(compiled(*scan), eager(*scan))
         assert (compiled.grid == eager.grid).all()
     assert use is not nothing or "left" not in tapconv.explain(compiled)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda network: np.int32(1) / network.grid[0],
+        lambda network: network.whole / 3,
+        lambda network: len(str(network.whole)),
+        lambda network: 1 if network.whole == 7 else 2,
+        lambda network: 1 if network.whole in (6, 7) else 2,
+        lambda network: 1 if network.whole - 7 else 2,
+        lambda network: (network.grid != 0).sum(),
+        lambda network: network.fraction * torch.ones(1),
+        lambda network: isinstance(network.fraction * 2, float),
+        lambda network: isinstance(np.prod(network.grid), np.integer),
+        lambda network: isinstance(np.sqrt(2), float),
+    ],
+)
+def test_numpy_keeps_its_types_and_its_rounding(use):
+    scan = make_scan()
+    network = OnNumPyGrid(scan[2], nothing, use).double()
+    network.whole, network.fraction = np.int32(7), np.float64(0.3)
+    eager, compiled = twins(network)
+    assert_close(compiled(*scan), eager(*scan))
+    assert all(words in tapconv.explain(compiled) for words in ("convolution + batch norm", "works on a NumPy value"))
+    for network in eager, compiled:
+        network.whole, network.fraction = np.int32(8), np.float64(0.7)
+    assert_close(compiled(*scan), eager(*scan))
