@@ -190,23 +190,31 @@ def convolve_listed(
 def multiply_pointwise(features: Tensor, kernel: Tensor, bias: Tensor | None) -> Tensor:
     """A layer with one tap at stride 1, which needs no sites. Its `kernel` is `[C_in, C_out]`.
 
-    A narrow one is bound by the host, where cuBLAS and autocast take over twice as long as a convolution does.
+    A convolution serves where it is the better of the two. Under autocast it keeps the gradients of float32 parameters
+    in float32. And a narrow layer on a GPU is bound by the host, where cuBLAS and autocast take over twice as long.
     """
     if features.shape[-1] != kernel.shape[0]:
         raise ValueError(f"the features have {features.shape[-1]} channels, but the layer takes {kernel.shape[0]}")
-    if _are_plain(features, kernel) and features.is_cuda and features.ndim == 2 and features.dtype in _HALVES:
-        dtypes = {kernel.dtype, features.dtype if bias is None else bias.dtype}
-        cast = autocast_dtype(features)
-        fits = cast is features.dtype and dtypes.issubset(_AUTOCAST_DTYPES) if cast else dtypes == {features.dtype}
-        if (
-            fits
-            and 0 < min(kernel.shape) <= max(kernel.shape) <= _WIDEST_POINTWISE
-            and choice_for(features.device)["conv"]
-        ):
-            listing = listing_of(kernel.shape, (1,), "minkowski")
-            bias = bias if bias is None or bias.ndim == 1 else bias.view(-1)
-            return listed_conv(features, kernel, bias, _core.identity_map(features), listing)
+    if _are_plain(features, kernel) and features.ndim == 2 and (dtype := _pointwise_dtype(features, kernel, bias)):
+        features = features if features.dtype is dtype else features.to(dtype)
+        bias = bias if bias is None or bias.ndim == 1 else bias.view(-1)
+        listing = listing_of(kernel.shape, (1,), "minkowski")
+        return listed_conv(features, kernel, bias, _core.identity_map(features), listing)
     return features @ kernel if bias is None else torch.addmm(bias, features, kernel)
+
+
+def _pointwise_dtype(features: Tensor, kernel: Tensor, bias: Tensor | None) -> torch.dtype | None:
+    """The 16-bit dtype in which a convolution is to run the layer, or None if a matrix product is."""
+    dtypes = {features.dtype, kernel.dtype, kernel.dtype if bias is None else bias.dtype}
+    cast = autocast_dtype(features)
+    dtype = cast or features.dtype
+    if dtype not in _HALVES or not (dtypes.issubset(_AUTOCAST_DTYPES) if cast else len(dtypes) == 1):
+        return None
+    sums_wide = cast and kernel.dtype is torch.float32 and is_recorded((kernel, bias))
+    widest = _core.MAX_CHANNELS if sums_wide else _WIDEST_POINTWISE if features.is_cuda else 0
+    return (
+        dtype if 0 < min(kernel.shape) <= max(kernel.shape) <= widest and choice_for(features.device)["conv"] else None
+    )
 
 
 def _are_plain(features: Tensor, kernel: Tensor) -> bool:

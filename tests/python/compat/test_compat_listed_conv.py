@@ -115,3 +115,17 @@ def test_a_pointwise_layer_in_16_bits(autocast, widths, rows, library, device):
     torch.testing.assert_close(
         actual, [expected, *torch.autograd.grad(expected, exact, grad.double())], rtol=2**-8, atol=1e-4
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(("rows", "width"), [(0, 8), (70_001, 8), (301, 600)])
+def test_a_pointwise_layers_gradients_stay_in_float32_under_autocast(rows, width, dtype, device):
+    """The sums over 70,001 rows are beyond float16's range."""
+    layer = torchsparse2.nn.Conv3d(width, width, 1, bias=True).to(device)
+    features, grad = (torch.randint(1, 4, (rows, width)).double() for _ in range(2))
+    x = torchsparse2.SparseTensor(features.to(device, dtype), torch.zeros(rows, 4, dtype=torch.int32, device=device))
+    with torch.autocast(device, torch.float16):
+        output = layer(x).F
+    output.backward(grad.to(output))
+    assert torch.equal(layer.kernel.grad.cpu().double(), features.T @ grad)
+    assert torch.equal(layer.bias.grad.cpu().double(), grad.sum(0))
