@@ -33,7 +33,7 @@ Buffer allocate(std::size_t bytes, Device device) {
 void free_raw(void* data) {
   if (!nb::is_alive()) return;  // The process is ending, and takes the memory with it.
   const nb::gil_scoped_acquire gil;
-  const nb::error_scope pending;  // It outlasts the call, and any error of the call's own is dropped.
+  const nb::error_scope pending;  // Sets aside any error that is being raised, and drops one of this call.
   Py_XDECREF(PyObject_CallFunction(pytorch().raw_free.ptr(), "K", reinterpret_cast<std::uintptr_t>(data)));
 }
 

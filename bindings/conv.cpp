@@ -88,12 +88,11 @@ Gradients backward(const Map& map, const Tensor& input, const Tensor& weight, co
   return results;
 }
 
-Tensor rearranged(const Tensor& weight, const Extents& view, const Extents& strides, const Extents& shape,
-                  const TorchDType& dtype) {
+Tensor rearranged(const Tensor& weight, const Extents& shape, const Extents& strides, const TorchDType& dtype) {
   const Operand from = to_operand(weight, "weight");
   const Operand to = new_operand(from, Shape(shape), to_dtype(dtype, "input"));
   WeightCopies copies;
-  copies.gather(from, Shape(view), Shape(strides), to);
+  copies.gather(from, to.view.shape, Shape(strides), to);
   copies.run(from.view.device);
   return Tensor(to.tensor);
 }
@@ -123,8 +122,8 @@ void bind_conv(nb::module_& module) {
              "Takes operands as `conv` does, and returns the gradients of the input, the weight and the bias.\n\n"
              "On a GPU, `stored` may give another shape for the weight's, and its strides within that.");
 
-  module.def("rearranged", rearranged, "weight"_a, "view"_a, "strides"_a, "shape"_a, "dtype"_a,
-             "A tensor of this `shape` and `dtype` that holds `weight.contiguous().as_strided(view, strides)`.");
+  module.def("rearranged", rearranged, "weight"_a, "shape"_a, "strides"_a, "dtype"_a,
+             "A contiguous copy of `weight.contiguous().as_strided(shape, strides)` in this `dtype`.");
 
   module.def(
       "conv_bias_grad",

@@ -124,11 +124,9 @@ def conv_grads(
     On a GPU, `stored` may give another shape for the weight's, and its strides within that.
     """
 
-def rearranged(
-    weight: torch.Tensor, view: Sequence[int], strides: Sequence[int], shape: Sequence[int], dtype: torch.dtype
-) -> torch.Tensor:
+def rearranged(weight: torch.Tensor, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """
-    A tensor of this `shape` and `dtype` that holds `weight.contiguous().as_strided(view, strides)`.
+    A contiguous copy of `weight.contiguous().as_strided(shape, strides)` in this `dtype`.
     """
 
 def conv_bias_grad(output_grad: torch.Tensor, bias_grad: torch.Tensor) -> None: ...

@@ -44,8 +44,8 @@ def listed_conv(input: Tensor, kernel: Tensor, bias: Tensor | None, map: Map, li
 
 def _convolved(input: Tensor, kernel: Tensor, bias: Any, map: _core.Map, listing: Listing) -> tuple[Tensor, Tensor]:
     """The output, and the weight that the library has read."""
-    dtype, shape = input.dtype, listing.weight_shape
-    weight = _core.rearranged(kernel, shape, listing.weight_strides, shape, dtype)
+    dtype = input.dtype
+    weight = _core.rearranged(kernel, listing.weight_shape, listing.weight_strides, dtype)
     return _core.conv(map, input, weight, bias, None, NO_EPILOGUE, _PLAIN_LAYER + matmul_options(dtype)), weight
 
 

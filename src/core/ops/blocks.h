@@ -10,7 +10,8 @@
 
 namespace tapconv::detail {
 
-/// What a convolution's epilogue has found out about its output, which spares a batch norm a pass over that.
+/// Each channel's first two moments, summed by a convolution's epilogue. They spare a batch norm a pass over the
+/// output.
 struct Moments {
   Buffer sums;  ///< Null, or float32 [parts, 2, channels]: sums of the rounded values, and of their squares.
   int parts = 0;

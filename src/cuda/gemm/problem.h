@@ -112,10 +112,10 @@ struct Problem {
 struct SparseProblem : Problem {
   Table table;
   Repeats repeats;
-  const void* norm = nullptr;  ///< The data of `Epilogue::norm`. Every split multiplies by it, and the first adds.
+  const void* norm = nullptr;  ///< The data of `Epilogue::norm`. Every part multiplies by it, and the first adds.
   /// If set, each math warp of the grid adds to its own part of these: see `Moments`.
   float* moments = nullptr;
-  void* carry = nullptr;  ///< In a chain, as much memory again as the results have.
+  void* carry = nullptr;  ///< Only for a `Plan::chained` product: see sparse/carried_sums.cuh.
   int run_jobs = 0;       ///< Set by `multiply`: the jobs of features for each run of slots.
 };
 

@@ -10,8 +10,8 @@ namespace {
 
 /// Where the elements of a result lie.
 struct Layout {
-  std::array<Divisor, Shape::kMaxRank - 2>
-      extents;  ///< Of the axes that number the rows, but the slowest. Fastest first.
+  /// A row's number is split into indices on `count` axes, fastest first. What remains is the index on the slowest.
+  std::array<Divisor, Shape::kMaxRank - 2> extents;
   std::array<std::int64_t, Shape::kMaxRank - 1> strides{};
   std::int64_t column_stride = 1;
   int count = 0;

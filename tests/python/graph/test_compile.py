@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch._dynamo.testing
+from torch import library
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import tapconv
@@ -271,7 +272,7 @@ def test_opcheck_of_every_operator(device):
         differentiable = operator.name().endswith(("dense", "tiles", "rows")) and "find" not in operator.name()
         checks = ["test_schema", "test_faketensor", "test_autograd_registration"]
         checks += ["test_aot_dispatch_dynamic"] * differentiable
-        torch.library.opcheck(operator, tuple(prepared(list(arguments), differentiable)), test_utils=checks)
+        library.opcheck(operator, tuple(prepared(list(arguments), differentiable)), test_utils=checks)
 
 
 def test_what_cannot_be_traced_breaks_the_graph_and_keeps_its_gradients(device):

@@ -180,7 +180,7 @@ def test_rearranged_weights_are_pytorchs(seed, device):
     weight = torch.randn(1 + torch.Size(shape).numel()).to(device, source)[1:].view(shape)
     view = weight.permute(draw.sample(range(len(shape)), len(shape)))
     with poisoned_memory():
-        result = _core.rearranged(weight, view.shape, view.stride(), view.shape, target)
+        result = _core.rearranged(weight, view.shape, view.stride(), target)
     assert torch.equal(result, view.to(target))
     with pytest.raises(ValueError, match="cannot be read as"):
-        _core.rearranged(weight, [2, *view.shape], [weight.numel(), *view.stride()], [2, *view.shape], target)
+        _core.rearranged(weight, [2, *view.shape], [weight.numel(), *view.stride()], target)
