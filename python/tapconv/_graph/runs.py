@@ -13,6 +13,7 @@ from tapconv._ops.block_run import BlockRun, Step, conv_block
 from tapconv._ops.conv import Layer
 from tapconv._ops.epilogue import Epilogue
 from tapconv._ops.maps import strided_map, submanifold_map
+from tapconv._ops.pointwise import pointwise_conv
 
 _MOST_BLOCKS = 16  # A node's gradients appear together, and DDP should not wait long for them.
 
@@ -48,9 +49,9 @@ def _block_at(node: Node) -> _Block | None:
     """A product with a matrix counts if a batch norm comes next. The adapters' pointwise layers are such."""
     if calls(node, conv_block):
         return _Block((node,), *node.args)  # type: ignore[arg-type]
-    if not calls(node, operator.matmul, torch.addmm) or node.kwargs or list(node.users) != [node.next]:
+    if not calls(node, pointwise_conv, operator.matmul, torch.addmm) or node.kwargs or list(node.users) != [node.next]:
         return None
-    bias, input, weight = (None, *node.args)[-3:]
+    input, weight, bias = (*node.args[1:], node.args[0]) if calls(node, torch.addmm) else (*node.args, None)[:3]
     if not (calls(node.next, batch_norm) and is_matrix(input) and is_matrix(weight)):
         return None
     sums, norm_weight, norm_bias, residual, norm, epilogue = node.next.args

@@ -14,6 +14,7 @@ from tapconv._ops.conv import ALGORITHMS, Layer, conv
 from tapconv._ops.eager import differentiable_grads, is_native, needs_formula, quick_apply
 from tapconv._ops.epilogue import NO_EPILOGUE, Epilogue
 from tapconv._ops.operation import is_recorded
+from tapconv._ops.pointwise import pointwise_conv
 
 _PARAMETERS = 4  # A block's weight and bias, and its norm's.
 _BUFFERS = 3  # The first fields of `BatchNorm`.
@@ -32,11 +33,7 @@ def conv_block(
     epilogue: Epilogue,
 ) -> Tensor:
     """`activation(norm(conv(input)) + residual)`, unfused. Without a layer, `weight` is `[C_in, C_out]`."""
-    if layer is not None:
-        sums = conv(input, weight, bias, None, layer, NO_EPILOGUE)
-    else:
-        matrix = weight.to(input.dtype)
-        sums = input @ matrix if bias is None else torch.addmm(bias.to(input.dtype), input, matrix)
+    sums = pointwise_conv(input, weight, bias) if layer is None else conv(input, weight, bias, None, layer, NO_EPILOGUE)
     return batch_norm(sums, norm_weight, norm_bias, residual, norm, epilogue)
 
 

@@ -77,7 +77,7 @@ def conv_grads(
 
 
 @conv_grads.native
-def _(output_grad: Tensor, input: Any, weight: Any, layer: Any, specs: GradSpecs) -> Gradients:
+def native_conv_grads(output_grad: Tensor, input: Any, weight: Any, layer: Any, specs: GradSpecs) -> Gradients:
     map, groups, algorithm = layer
     tf32, kernel, splits = matmul_options(output_grad.dtype)
     options = groups, ALGORITHMS[algorithm], tf32, kernel, splits

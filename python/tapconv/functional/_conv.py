@@ -16,6 +16,7 @@ from tapconv._ops.epilogue import NO_EPILOGUE, Epilogue, activate
 from tapconv._ops.listed_conv import Listing, listed_conv
 from tapconv._ops.maps import submanifold_map
 from tapconv._ops.operation import is_recorded
+from tapconv._ops.pointwise import pointwise_conv
 from tapconv._ops.schema import Map
 from tapconv._sites import Sites
 from tapconv._tap_order import listing_of
@@ -195,26 +196,29 @@ def multiply_pointwise(features: Tensor, kernel: Tensor, bias: Tensor | None) ->
     """
     if features.shape[-1] != kernel.shape[0]:
         raise ValueError(f"the features have {features.shape[-1]} channels, but the layer takes {kernel.shape[0]}")
-    if _are_plain(features, kernel) and features.ndim == 2 and (dtype := _pointwise_dtype(features, kernel, bias)):
-        features = features if features.dtype is dtype else features.to(dtype)
-        bias = bias if bias is None or bias.ndim == 1 else bias.view(-1)
-        listing = listing_of(kernel.shape, (1,), "minkowski")
-        return listed_conv(features, kernel, bias, _core.identity_map(features), listing)
-    return features @ kernel if bias is None else torch.addmm(bias, features, kernel)
+    is_direct = _are_plain(features, kernel) and choice_for(features.device)["conv"]
+    dtype = _pointwise_dtype(features, kernel, bias, is_direct)
+    if dtype is None:
+        return features @ kernel if bias is None else torch.addmm(bias, features, kernel)
+    features = features if features.dtype is dtype else features.to(dtype)
+    bias = bias if bias is None or bias.ndim == 1 else bias.reshape(-1)
+    if not is_direct:
+        return pointwise_conv(features, kernel, bias)
+    listing = listing_of(kernel.shape, (1,), "minkowski")
+    return listed_conv(features, kernel, bias, _core.identity_map(features), listing)
 
 
-def _pointwise_dtype(features: Tensor, kernel: Tensor, bias: Tensor | None) -> torch.dtype | None:
+def _pointwise_dtype(features: Tensor, kernel: Tensor, bias: Tensor | None, is_direct: bool) -> torch.dtype | None:
     """The 16-bit dtype in which a convolution is to run the layer, or None if a matrix product is."""
-    dtypes = {features.dtype, kernel.dtype, kernel.dtype if bias is None else bias.dtype}
+    parameters = (kernel,) if bias is None else (kernel, bias)
     cast = autocast_dtype(features)
     dtype = cast or features.dtype
-    if dtype not in _HALVES or not (dtypes.issubset(_AUTOCAST_DTYPES) if cast else len(dtypes) == 1):
+    allowed = _AUTOCAST_DTYPES if cast else (dtype,)
+    if dtype not in _HALVES or features.ndim != 2 or any(x.dtype not in allowed for x in (features, *parameters)):
         return None
-    sums_wide = cast and kernel.dtype is torch.float32 and is_recorded((kernel, bias))
-    widest = _core.MAX_CHANNELS if sums_wide else _WIDEST_POINTWISE if features.is_cuda else 0
-    return (
-        dtype if 0 < min(kernel.shape) <= max(kernel.shape) <= widest and choice_for(features.device)["conv"] else None
-    )
+    sums_wide = any(x.dtype is torch.float32 and may_need_gradient(x) for x in parameters)
+    widest = _core.MAX_CHANNELS if sums_wide else _WIDEST_POINTWISE if is_direct and features.is_cuda else 0
+    return dtype if all(0 < width <= widest for width in kernel.shape) else None
 
 
 def _are_plain(features: Tensor, kernel: Tensor) -> bool:

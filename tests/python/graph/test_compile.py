@@ -16,6 +16,7 @@ from tapconv import SparseTensor, _core, nn
 from tapconv import functional as F
 from tapconv._ops.cache import Cache
 from tapconv._ops.operation import OPERATIONS
+from tapconv._ops.pointwise import pointwise_conv
 
 pytestmark = pytest.mark.skipif(torch.__version__ < "2.11", reason="older tracers cannot follow the sparse layers")
 
@@ -249,6 +250,7 @@ def test_opcheck_of_every_operator(device):
             return (
                 self.sparse(F.submanifold_conv(x, self.sparse.weight[:, :1, :1, :1])).features.sum()
                 + voxels.features.sum()
+                + pointwise_conv(features, self.sparse.weight[:, 0, 0, 0], None).sum()
                 + others
             )
 
@@ -269,7 +271,10 @@ def test_opcheck_of_every_operator(device):
     for operator, arguments in calls.items():
         if "_map" in operator.name() or any(getattr(value, "dtype", None) is torch.uint8 for value in arguments):
             continue  # opcheck copies the arguments and compares the results, and a map's handle has no values.
-        differentiable = operator.name().endswith(("dense", "tiles", "rows")) and "find" not in operator.name()
+        differentiable = (
+            operator.name().endswith(("dense", "tiles", "rows", "wise_conv", "kernel_grad"))
+            and "find" not in operator.name()
+        )
         checks = ["test_schema", "test_faketensor", "test_autograd_registration"]
         checks += ["test_aot_dispatch_dynamic"] * differentiable
         library.opcheck(operator, tuple(prepared(list(arguments), differentiable)), test_utils=checks)

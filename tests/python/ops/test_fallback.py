@@ -21,6 +21,7 @@ from tapconv._backends.pytorch import cells as numbering
 from tapconv._backends.pytorch import reach
 from tapconv._grid import Geometry, Pairing
 from tapconv._ops import maps, operation
+from tapconv._ops.pointwise import pointwise_conv
 from test_operations import OPERATIONS, apply, name  # noqa: F401 (`name` is a fixture of borrowed tests)
 
 # By module, the tests to run again. Those left out are slow, or are about the native kernels.
@@ -371,6 +372,7 @@ def record_every_operation():
         F.decode_sites(F.encode_sites(x, "hilbert"), x.spatial_shape, "hilbert")
         maps.count_pairs(x.sites._submanifold_map((3, 3, 3), (1, 1, 1)))
         F.add(*(tapconv.SparseTensor(x.features, x.coords + shift) for shift in (0, 1)))
+        pointwise_conv(x.features, torch.randn(4, 2, requires_grad=True), None).sum().backward()
     assert called == set(operation.OPERATIONS)
     return recorder
 
