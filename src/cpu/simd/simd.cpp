@@ -205,12 +205,9 @@ template <class T, bool kDepthwise, int kCells, int kVectors>
 template <class T, bool kDepthwise>
 void sweep(const Region& region, const Sweep<T>& operands) {
   in_pieces<kPatchVectors>(operands.columns / kLanes<T>, [&]<int kVectors>(Constant<kVectors>, int /*first*/) {
-    const auto patch = [&]<int kCells>(Constant<kCells>, int first) {
+    in_pieces<kPatchRows>(region.cell_count, [&]<int kCells>(Constant<kCells>, int first) {
       sweep_patch<T, kDepthwise, kCells, kVectors>(region, region.cells + first, operands);
-    };
-    int first = 0;
-    for (; first + kPatchRows <= region.cell_count; first += kPatchRows) patch(Constant<kPatchRows>{}, first);
-    in_pieces<2>(region.cell_count, patch, first);  // More sizes would only add to the time to compile.
+    });
   });
 }
 
