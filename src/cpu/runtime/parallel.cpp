@@ -2,10 +2,20 @@
 
 #include <atomic>
 #include <exception>
+#include <vector>
 
+#include "cpu/runtime/memory.h"
 #include "cpu/runtime/pool.h"
 
 namespace tapconv::cpu {
+namespace {
+
+/// How many of one worker's tasks have been started, by it or by others.
+struct alignas(kCacheLine) Share {
+  std::atomic<std::int64_t> taken = 0;
+};
+
+}  // namespace
 
 int worker_count(const Context& context, std::int64_t tasks) {
   return static_cast<int>(std::max<std::int64_t>(1, std::min<std::int64_t>(context.threads, tasks)));
@@ -19,13 +29,19 @@ void for_each_task(const Context& context, std::int64_t tasks,
     return;
   }
 
-  std::atomic<std::int64_t> next_task = 0;
+  std::vector<Share> shares(workers);
   std::atomic<bool> failed = false;
   std::exception_ptr failure;
   // The caller's parallel_for may cross a C interface, which an exception must not.
   const auto work = [&](int worker) noexcept {
     try {
-      for (std::int64_t task = next_task++; task < tasks && !failed; task = next_task++) body(task, worker);
+      for (int turn = 0; turn < workers; ++turn) {
+        const int owner = (worker + turn) % workers;
+        const Range range = Range::share(owner, workers, tasks);
+        std::atomic<std::int64_t>& taken = shares[owner].taken;
+        for (std::int64_t i = 0; !failed && taken < range.size() && (i = taken++) < range.size();)
+          body(range.begin + i, worker);
+      }
     } catch (...) {
       if (!failed.exchange(true)) failure = std::current_exception();
     }

@@ -38,8 +38,9 @@ inline std::int64_t even_piece(std::int64_t total, std::int64_t most) {
 /// How many workers `for_each_task` uses for this many tasks: at least one.
 int worker_count(const Context& context, std::int64_t tasks);
 
-/// Calls `body(task, worker)` for each task. Workers take the next task as they become free, and each runs one at a
-/// time, so `worker` can index scratch memory. The first exception is rethrown here, on the caller's thread.
+/// Calls `body(task, worker)` for each task. A worker starts on its own share of them, whose memory may still be in its
+/// cache from the last call, and then helps the others. It runs one task at a time, so `worker` can index scratch
+/// memory. The first exception is rethrown here, on the caller's thread.
 void for_each_task(const Context& context, std::int64_t tasks,
                    const std::function<void(std::int64_t task, int worker)>& body);
 
