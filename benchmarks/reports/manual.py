@@ -212,10 +212,7 @@ def tiled(table: Table) -> str:
 def cpu_speedups(table: Table) -> str:
     def add(title: str, group: str, cases: Iterable[str], figure: str, peer: str | None = None) -> None:
         def rows(run: Run) -> Cells:
-            def worst() -> tuple[str, float]:
-                return min(run.speedups(cases, figure, peer).items(), key=lambda entry: entry[1])
-
-            name, speedup = run.aggregate(f"{group} {figure} worst", worst)
+            name, speedup = min(run.speedups(cases, figure, peer).items(), key=lambda entry: entry[1])
             return [[title, format_ratio(run.mean(group, cases, figure, peer)), format_ratio(speedup), name]]
 
         table.add(rows, device_type="cpu", dtype="fp32")
@@ -230,15 +227,12 @@ def cpu_speedups(table: Table) -> str:
 def cpu_figures(table: Table) -> str:
     wide = [name for name, layer in workloads.CPU_SUBMANIFOLD.items() if layer.c_in >= 64]
 
-    def span(run: Run, figure: str, values: Callable[[], list[float]]) -> str:
-        found = run.aggregate(f"{figure} range", values)
-        return " to ".join(dict.fromkeys(f"{1e3 * value:.0f}" for value in (min(found), max(found))))
-
     def rate(run: Run, figure: str) -> str:
-        return span(run, figure, lambda: [run.row(name).figure(figure) for name in wide])
+        found = [1e3 * run.row(name).figure(figure) for name in wide]
+        return f"{min(found):.0f} to {max(found):.0f}"
 
     def rates(run: Run) -> Cells:
-        product = span(run, "matmul_tflops", lambda: [run.costs.figure("matmul_tflops")])
+        product = f"{1e3 * run.costs.figure('matmul_tflops'):.0f}"
         passes = f"Forward {rate(run, 'forward_tflops')}, backward {rate(run, 'backward_tflops')}"
         return [
             ["Useful GFLOP/s", "`--passes all --cases '*-64' '*-128'`", f"{passes}; a square `torch.mm`, {product}"]
@@ -301,7 +295,7 @@ def _growth(run: Run, few: str, many: str, figure: str) -> str:
     def per_row(name: str) -> float:
         return run.row(name).figure(figure) / run.row(name).figure("rows")
 
-    return f"{run.aggregate(f'{many} {figure} growth', lambda: 10 * per_row(many) / per_row(few)):.1f}"
+    return f"{10 * per_row(many) / per_row(few):.1f}"
 
 
 def _having(figure: str, layers: dict[str, workloads.Dense]) -> list[str]:

@@ -9,7 +9,7 @@ cases state "speedups" by peer or for the "fastest", and means that were taken b
 
 import json
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -49,15 +49,12 @@ class Run:
     setup: dict[str, Any]
     cases: dict[str, Row] = field(default_factory=dict)
     costs: Row = field(default_factory=Row)
-    stated: dict[str, Any] = field(default_factory=dict)
+    stated: dict[str, float] = field(default_factory=dict)
 
     def row(self, case: str) -> Row:
         if case not in self.cases:
             raise Missing(case)
         return self.cases[case]
-
-    def aggregate(self, key: str, compute: Callable[[], Any]) -> Any:
-        return self.stated[key] if key in self.stated else compute()
 
     def speedups(self, cases: Iterable[str], figure: str, peer: str | None = None) -> dict[str, float]:
         """Of all these cases, or `Missing`."""
@@ -70,10 +67,8 @@ class Run:
 
     def mean(self, group: str, cases: Iterable[str], figure: str, peer: str | None = None) -> float:
         """The geometric mean of the speed-ups of a group of cases."""
-        key = f"{group} {figure} {peer or 'fastest'} mean"
-        return float(
-            self.aggregate(key, lambda: statistics.geometric_mean(self.speedups(cases, figure, peer).values()))
-        )
+        stated = self.stated.get(f"{group} {figure} {peer or 'fastest'} mean")
+        return stated or statistics.geometric_mean(self.speedups(cases, figure, peer).values())
 
     def add(self, record: dict[str, Any]) -> None:
         """Figures that were measured before are replaced. A case that tapconv failed or got wrong gives none."""
