@@ -39,8 +39,10 @@ void for_each_task(const Context& context, std::int64_t tasks,
         const int owner = (worker + turn) % workers;
         const Range range = Range::share(owner, workers, tasks);
         std::atomic<std::int64_t>& taken = shares[owner].taken;
-        for (std::int64_t i = 0; !failed && taken < range.size() && (i = taken++) < range.size();)
-          body(range.begin + i, worker);
+        while (!failed && taken < range.size()) {  // Only reading a finished share leaves its line in every cache.
+          const std::int64_t task = range.begin + taken++;
+          if (task < range.end) body(task, worker);
+        }
       }
     } catch (...) {
       if (!failed.exchange(true)) failure = std::current_exception();
