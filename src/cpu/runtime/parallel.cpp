@@ -39,7 +39,7 @@ void for_each_task(const Context& context, std::int64_t tasks,
         const int owner = (worker + turn) % workers;
         const Range range = Range::share(owner, workers, tasks);
         std::atomic<std::int64_t>& taken = shares[owner].taken;
-        while (!failed && taken < range.size()) {  // Only reading a finished share leaves its line in every cache.
+        while (!failed && taken < range.size()) {  // Checking first spares a finished share any more writes.
           const std::int64_t task = range.begin + taken++;
           if (task < range.end) body(task, worker);
         }

@@ -1,6 +1,7 @@
 """The adapters' layers of one tap at stride 1."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -8,9 +9,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import tapconv
 from lattice import leaf
+from tapconv._graph import runs
 from tapconv._ops.pointwise import pointwise_conv
 from tapconv.compat import MinkowskiEngine, torchsparse2
 from tapconv.compat.spconv import pytorch as spconv
+from twins import needs_compile
 
 
 @pytest.fixture(params=["native", "pytorch"])
@@ -57,7 +60,7 @@ class Layer(torch.nn.Module):
 
 
 @pytest.mark.usefixtures("backend")
-@pytest.mark.parametrize("route", ["eager", "watched", "compiled"])
+@pytest.mark.parametrize("route", ["eager", "watched", pytest.param("compiled", marks=needs_compile)])
 @pytest.mark.parametrize(("rows", "width"), [(0, 8), (70_001, 8), (301, 600)])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_gradients_stay_in_float32_under_autocast(dtype, rows, width, route, device):
@@ -71,6 +74,26 @@ def test_gradients_stay_in_float32_under_autocast(dtype, rows, width, route, dev
     assert torch.equal(layer.conv.weight.grad.cpu().double().view(width, -1), features.T @ grad)
     assert torch.equal(layer.conv.bias.grad.cpu().double(), grad.sum(0))
     assert counter is None or counter.get_total_flops() == 4 * rows * width * (width + 1)
+
+
+@needs_compile
+@pytest.mark.usefixtures("backend")
+def test_it_joins_a_compiled_run_of_blocks_under_autocast(device):
+    layers = [layer for size in (3, 1) for layer in (spconv.SubMConv3d(4, 4, size), torch.nn.BatchNorm1d(4))]
+    model = spconv.SparseSequential(*layers).to(device)
+    indices = torch.nn.functional.pad(torch.arange(300)[:, None], (3, 0)).int().to(device)
+    features, grad = torch.randn(2, 300, 4, device=device)
+
+    def results(network):
+        with torch.autocast(device, torch.float16):
+            output = network(spconv.SparseConvTensor(features, indices, [1, 1, 300], 1)).features
+        return output, torch.autograd.grad(output, layers[2].weight, grad.half())[0]
+
+    with mock.patch.object(runs, "BlockRun", wraps=runs.BlockRun) as run:
+        output, weight_grad = results(tapconv.compile(model))
+    assert len(run.call_args.args[1]) == 2
+    torch.testing.assert_close((output, weight_grad), results(model), rtol=2**-8, atol=2**-8)
+    assert not torch.equal(weight_grad, weight_grad.half().float())
 
 
 @pytest.mark.usefixtures("backend")
