@@ -131,13 +131,15 @@ void bind_sites(nb::module_& module) {
   module.def(
       "submanifold_map",
       [](const Tensor& coords, const Extents& grid, const Extents& kernel, const Extents& dilation, bool channelwise,
-         SiteIndex* index) {
+         std::int64_t pair_products, SiteIndex* index) {
         const Sites sites = to_sites(coords, grid);
         const Context context = current_context(sites.coords.device);
         return run_in(context, sites.coords.device, detail::padded_submanifold_map, indexed(sites, index, context),
-                      Shape(kernel), Shape(dilation), MapOptions{.channelwise = channelwise});
+                      Shape(kernel), Shape(dilation),
+                      MapOptions{.channelwise = channelwise, .pair_products = pair_products});
       },
-      "coords"_a, "grid"_a, "kernel"_a, "dilation"_a, "channelwise"_a, "index"_a.none() = nb::none());
+      "coords"_a, "grid"_a, "kernel"_a, "dilation"_a, "channelwise"_a, "pair_products"_a = 0,
+      "index"_a.none() = nb::none());
 
   module.def(
       "identity_map", [](const Tensor& features) { return identity_map(to_operand(features, "input")); }, "features"_a,

@@ -62,6 +62,7 @@ def submanifold_map(
     kernel: Sequence[int],
     dilation: Sequence[int],
     channelwise: bool,
+    pair_products: int = 0,
     index: SiteIndex | None = None,
 ) -> Map: ...
 def identity_map(features: torch.Tensor) -> Map:

@@ -156,7 +156,7 @@ class Sites:
         return self if coords.is_pinned() else Sites._on(self._grid, coords.pin_memory(), self._batch_size)
 
     def _submanifold_map(self, kernel: tuple[int, ...], dilation: tuple[int, ...], channelwise: bool = False) -> Map:
-        return submanifold_map(self._coords, self._grid.shape, kernel, dilation, channelwise)
+        return submanifold_map(self._coords, self._grid.shape, kernel, dilation, True, channelwise)
 
     def _map_onto(
         self, output: "Sites", geometry: Geometry, reversible: bool, channelwise: bool, pair_products: int = 0

@@ -45,8 +45,10 @@ TEST(MapOrder, ChangesNoResult) {
         for (const bool reversible : {false, true}) {
           SCOPED_TRACE(testing::Message() << to_string(device) << ", " << products << " products");
           const MapOptions options{.reversible = reversible, .pair_products = products};
-          expect_reference(device, {grid, {3, 3, 3}, {1, 1, 1}, random_coords(grid, 700, repeats, random)}, options,
-                           random);
+          for (const Shape& kernel : {Shape{3, 3, 3}, Shape{5, 5, 3}}) {
+            expect_reference(device, {grid, kernel, {1, 1, 1}, random_coords(grid, 700, repeats, random)}, options,
+                             random);
+          }
           expect_reference(device, random_wiring(3, repeats, Repeats::kNone, random), options, random);
           expect_reference(device, random_wiring(3, Repeats::kNone, repeats, random), options, random);
         }

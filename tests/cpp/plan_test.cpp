@@ -334,6 +334,13 @@ TEST(RowOrder, RepaysItselfSoonerForWiderLayers) {
   EXPECT_LT(fewest_ordered_rows(27, 1 << 20), fewest_ordered_rows(27, 1 << 14));
 }
 
+TEST(RowOrder, NeverRepaysANarrowLayerWithALargeKernel) {
+  for (const int taps : {49, 125, 343, 32768}) {
+    EXPECT_EQ(fewest_ordered_rows(taps, 512), kMaxRows);
+    EXPECT_LT(fewest_ordered_rows(taps, 1 << 14), kMaxRows);
+  }
+}
+
 TEST(RowOrder, GivesEachRunOfTapsItsOwnBit) {
   for (const Axes& size : kKernels) {
     const Stencil stencil{.size = size};

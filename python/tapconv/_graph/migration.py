@@ -33,7 +33,7 @@ def _map(coords: list[Tensor], recipe: list[int]) -> Map:
     axes = len(recipe) // 6
     grid, output_grid, *parts = (tuple(recipe[start : start + axes]) for start in range(3, len(recipe), axes))
     if len(coords) == 1:
-        return submanifold_map(coords[0], grid, parts[0], parts[3], bool(recipe[2]))
+        return submanifold_map(coords[0], grid, parts[0], parts[3], True, bool(recipe[2]))
     pairing = Pairing(grid, output_grid, Geometry(parts[0], parts[1], parts[2], parts[3], bool(recipe[0])))
     return strided_map(coords[0], coords[1], pairing, bool(recipe[1]) or torch.is_grad_enabled(), 0, bool(recipe[2]))
 

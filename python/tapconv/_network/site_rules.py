@@ -178,7 +178,9 @@ def _(net: Builder, call: Call, coords: Any, grid: Axes, geometry: Geometry, bat
 
 
 @rule(submanifold_map)
-def _(net: Builder, call: Call, coords: Any, grid: Axes, kernel: Axes, dilation: Axes, channelwise: bool) -> Any:
+def _(
+    net: Builder, call: Call, coords: Any, grid: Axes, kernel: Axes, dilation: Axes, _: bool, channelwise: bool
+) -> Any:
     sites = sites_of(coords).node
     fields = {"sites": sites, "kernel": tuple(kernel), "dilation": tuple(dilation), "channelwise": channelwise}
     return net.share(tuple(fields.values()), lambda: net.add("submanifold_map", call.name, **fields))

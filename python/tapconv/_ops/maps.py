@@ -98,18 +98,19 @@ def _handle(coords: Tensor) -> Map:
 
 
 @_SubmanifoldMap
-def submanifold_map(coords: Tensor, grid: Axes, kernel: Axes, dilation: Axes, channelwise: bool) -> Map:
-    """A `channelwise` map is laid out for depthwise layers and pooling."""
+def submanifold_map(coords: Tensor, grid: Axes, kernel: Axes, dilation: Axes, ordered: bool, channelwise: bool) -> Map:
+    """A `channelwise` map is laid out for depthwise layers and pooling. A GPU sorts the rows of an `ordered` one."""
     return _handle(coords)
 
 
 @submanifold_map.native
-def _(coords: Tensor, grid: Axes, kernel: Axes, dilation: Axes, channelwise: bool) -> Map:
-    return _core.submanifold_map(coords, grid, kernel, dilation, channelwise, cache_of(coords).take_index())
+def _(coords: Tensor, grid: Axes, kernel: Axes, dilation: Axes, ordered: bool, channelwise: bool) -> Map:
+    products = 0 if ordered else 1  # No sort is repaid by so little work.
+    return _core.submanifold_map(coords, grid, kernel, dilation, channelwise, products, cache_of(coords).take_index())
 
 
 @submanifold_map.pytorch
-def _(meta: _core.Map, coords: Tensor, grid: Axes, kernel: tuple[int, ...], dilation: tuple[int, ...], _: bool) -> Map:
+def _(meta: _core.Map, coords: Tensor, grid: Axes, kernel: tuple[int, ...], dilation: tuple[int, ...], *_: bool) -> Map:
     padding = tuple(size // 2 * step for size, step in zip(kernel, dilation, strict=True))
     map = pair_map(meta, coords, grid, coords, grid, Geometry(kernel, (1,) * len(grid), padding, dilation))
     every_row = torch.arange(map.output_rows, device=coords.device)
@@ -118,7 +119,9 @@ def _(meta: _core.Map, coords: Tensor, grid: Axes, kernel: tuple[int, ...], dila
 
 
 @submanifold_map.metal
-def _(meta: _core.Map, coords: Tensor, grid: Axes, kernel: Axes, dilation: Axes, channelwise: bool) -> Map | None:
+def _(
+    meta: _core.Map, coords: Tensor, grid: Axes, kernel: Axes, dilation: Axes, _: bool, channelwise: bool
+) -> Map | None:
     return None if channelwise else metal.submanifold_map(meta, coords, grid, kernel, dilation)
 
 

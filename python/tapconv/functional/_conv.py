@@ -140,12 +140,13 @@ def convolve(
         features = _checked_features(x, weight, bias)
     source = x._sites
     dimensions, shape = len(source._grid.shape), weight.shape
-    geometry, channelwise, is_centred = _plan(
+    geometry, channelwise, is_centred, is_stem = _plan(
         dimensions, features.shape[1], shape, stride, padding, dilation, groups, algorithm, transposed
     )
     plain = not is_watched() and type(features) is Tensor  # Asked once here, and not by each operation.
     if is_centred:
-        target, request = source, (source._coords, source._grid.shape, geometry.kernel, geometry.dilation, channelwise)
+        target, ordered = source, not (is_stem and features.is_cuda)
+        request = source._coords, source._grid.shape, geometry.kernel, geometry.dilation, ordered, channelwise
         map = submanifold_map.run(request) if plain else submanifold_map(*request)
     else:
         target, map = _route(features, source, sites, geometry, transposed is None, channelwise, shape, plain)
@@ -182,7 +183,8 @@ def convolve_listed(
     listing = _checked_listing(features.shape[1], kernel.shape, size, layout)
     features = _checked_features(x, kernel, bias)
     if is_submanifold:
-        map = submanifold_map.run((source._coords, source._grid.shape, size, dilation, False))
+        ordered = not (_is_stem(listing.weight_shape, 1) and features.is_cuda)
+        map = submanifold_map.run((source._coords, source._grid.shape, size, dilation, ordered, False))
     else:
         _, map = _route(features, source, sites, geometry, False, False, listing.weight_shape, True)
     return listed_conv(features, kernel, bias, map, listing)
@@ -268,8 +270,8 @@ def _plan(
     groups: int,
     algorithm: str,
     transposed: bool | None,
-) -> tuple[Geometry, bool, bool]:
-    """After all checks that need no map: the geometry, and whether it is depthwise and a centred submanifold one."""
+) -> tuple[Geometry, bool, bool, bool]:
+    """After all checks that need no map: the geometry, and whether it is depthwise, centred submanifold and a stem."""
     if not isinstance(algorithm, str) or algorithm not in ALGORITHMS:
         raise ValueError(f"algorithm must be one of {', '.join(ALGORITHMS)}, not {algorithm!r}")
     if len(weight_shape) != dimensions + 2:
@@ -288,7 +290,13 @@ def _plan(
         bool(transposed),
     )
     is_depthwise = bool(groups > 1 and weight_shape[0] == groups and weight_shape[-1] == 1)
-    return geometry, is_depthwise, transposed is None and bool(math.prod(geometry.kernel) % 2)
+    is_centred = transposed is None and bool(math.prod(geometry.kernel) % 2)
+    return geometry, is_depthwise, is_centred, _is_stem(weight_shape, groups)
+
+
+def _is_stem(weight_shape: Sequence[int], groups: int) -> bool:
+    """A large kernel on the few channels of an input has its map to itself, and never repays a sort."""
+    return bool(weight_shape[-1] < 16 and groups == 1 and math.prod(weight_shape[1:-1]) > 27)
 
 
 def _checked_features(x: SparseTensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -86,6 +86,20 @@ def test_each_size_of_sort(share, rows):
     check_case(Case(rows, 8, 8, distinct=int(share * rows)), "cuda", "fp32")
 
 
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("channels", [6, 16], ids=["stem", "ordered"])
+@pytest.mark.parametrize("distinct", [900, 700], ids=["distinct", "repeats"])
+def test_large_kernel(distinct, channels, device):
+    check_case(Case(900, channels, 32, (5, 5, 5), distinct=distinct), device, "fp16")
+
+
+@pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU and a build with CUDA")
+@pytest.mark.parametrize("channels", [4, 16], ids=["stem", "ordered"])
+@pytest.mark.parametrize("rows", [30_000, 1_200_000])
+def test_large_kernel_on_many_rows(rows, channels):
+    check_case(Case(rows, channels, 8, (5, 3, 3)), "cuda", "fp16")
+
+
 @pytest.mark.skipif("cuda" not in DEVICES, reason="needs a GPU and a build with CUDA")
 @pytest.mark.parametrize("channels", [8, 40])
 def test_rows_for_several_launches(channels):

@@ -46,6 +46,15 @@ def test_layers_of_one_geometry_share_sites_and_map(instance, requests):
     assert requests == [(False, False)]
 
 
+@pytest.mark.parametrize(("channels", "size", "is_stem"), [(6, 5, True), (6, 3, False), (16, 5, False)])
+def test_only_a_stem_on_a_gpu_goes_without_a_sort(channels, size, is_stem, device):
+    instance = problem(Case(200, channels, 4, (size,) * 3), device, None)
+    with mock.patch.object(_core, "submanifold_map", wraps=_core.submanifold_map) as build:
+        instance.check(instance.solve())
+    pair_products = build.call_args.args[5]
+    assert (pair_products > 0) == (is_stem and device == "cuda")
+
+
 def test_geometries_are_kept_apart(device):
     x = problem(Case(200, 4, 4), device, None).tensor()
     for options in {}, {"stride": 1}, {"padding": 1}, {"dilation": 2}, {"transposed": True}, {"kernel": (2, 1, 2)}:
