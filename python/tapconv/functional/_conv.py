@@ -295,8 +295,9 @@ def _plan(
 
 
 def _is_stem(weight_shape: Sequence[int], groups: int) -> bool:
-    """A large kernel on the few channels of an input has its map to itself, and never repays a sort."""
-    return bool(weight_shape[-1] < 16 and groups == 1 and math.prod(weight_shape[1:-1]) > 27)
+    """A large kernel on the few channels of an input has its map to itself, and does not repay a sort."""
+    outputs, *kernel, inputs = weight_shape
+    return bool(groups == 1 and inputs <= 8 and outputs <= 32 and math.prod(kernel) > 27)
 
 
 def _checked_features(x: SparseTensor, weight: Tensor, bias: Tensor | None) -> Tensor:

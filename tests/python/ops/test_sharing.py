@@ -46,9 +46,11 @@ def test_layers_of_one_geometry_share_sites_and_map(instance, requests):
     assert requests == [(False, False)]
 
 
-@pytest.mark.parametrize(("channels", "size", "is_stem"), [(6, 5, True), (6, 3, False), (16, 5, False)])
-def test_only_a_stem_on_a_gpu_goes_without_a_sort(channels, size, is_stem, device):
-    instance = problem(Case(200, channels, 4, (size,) * 3), device, None)
+@pytest.mark.parametrize(
+    ("widths", "size", "is_stem"), [((6, 32), 5, True), ((6, 32), 3, False), ((9, 32), 5, False), ((6, 33), 5, False)]
+)
+def test_only_a_stem_on_a_gpu_goes_without_a_sort(widths, size, is_stem, device):
+    instance = problem(Case(200, *widths, (size,) * 3), device, None)
     with mock.patch.object(_core, "submanifold_map", wraps=_core.submanifold_map) as build:
         instance.check(instance.solve())
     pair_products = build.call_args.args[5]
