@@ -24,7 +24,7 @@ def chart(results: Sequence[runs.Run]) -> tuple[str, plot.Series]:
     """The title and the bars, from the run that fills the submanifold table."""
     run, cases = Table(results).add(manual.submanifold_rows), workloads.SUBMANIFOLD
     series = {
-        title: run.speedups(cases, figure) | {"geometric mean": run.mean("submanifold", cases, figure)}
+        title: run.speedups(cases, figure) | {"geometric mean": run.mean(cases, figure)}
         for title, figure in {"forward": "forward_ms", "step": "step_ms"}.items()
     }
     rounded = {title: {name: round(value, 2) for name, value in bars.items()} for title, bars in series.items()}

@@ -49,14 +49,14 @@ def submanifold(table: Table) -> str:
 def submanifold_rows(run: Run) -> Cells:
     cases, columns = workloads.SUBMANIFOLD, SUBMANIFOLD_COLUMNS
     rows = [[name, format_sites(run.row(name)), *format_cells(run.row(name), columns)] for name in cases]
-    return [*rows, ["**Mean**", "", *format_means(run, "submanifold", cases, columns)]]
+    return [*rows, ["**Mean**", "", *format_means(run, cases, columns)]]
 
 
 def peers(table: Table) -> str:
     figures = {"Forward": "forward_ms", "Backward": "backward_ms", "Step": "step_ms", "Peak": "peak_mib"}
 
     def rows(run: Run, peer: str) -> Cells:
-        means = (run.mean("submanifold", workloads.SUBMANIFOLD, figure, peer) for figure in figures.values())
+        means = (run.mean(workloads.SUBMANIFOLD, figure, peer) for figure in figures.values())
         return [[NAMES[peer], *map(format_ratio, means)]]
 
     for peer in LIBRARIES:
@@ -69,7 +69,7 @@ def sm80(table: Table) -> str:
 
     def rows(run: Run) -> Cells:
         each = [[name, format_ratio(speedup)] for name, speedup in run.speedups(cases, "forward_ms").items()]
-        return [*each, ["**Mean**", *format_means(run, "submanifold", cases, {"": ("forward_ms", None)})]]
+        return [*each, ["**Mean**", *format_means(run, cases, {"": ("forward_ms", None)})]]
 
     table.add(rows, cases, kernel="sm80")
     return table.markdown(["Case", "Forward"])
@@ -84,7 +84,7 @@ def precisions(table: Table) -> str:
         return [[title, *(cell(run.row(name)) for name in PRECISION_CASES)]]
 
     for title in "bf16", "TF32", "fp32":
-        table.add(functools.partial(rows, title=title), dtype=title.lower())
+        table.add(functools.partial(rows, title=title), PRECISION_CASES, dtype=title.lower())
     return table.markdown(["Precision", *PRECISION_CASES])
 
 
@@ -129,7 +129,7 @@ def strided(table: Table) -> str:
             found.append(
                 [name, f"{layer.c_in} → {layer.c_out}, {kernel}", format_sites(row), *format_cells(row, columns)]
             )
-        return [*found, ["**Mean**", "", "", *format_means(run, "strided", workloads.STRIDED, columns)]]
+        return [*found, ["**Mean**", "", "", *format_means(run, workloads.STRIDED, columns)]]
 
     table.add(rows, workloads.STRIDED)
     return table.markdown(["Case", "Channels, kernel", "Sites", *columns], labels=2)
@@ -163,7 +163,7 @@ def networks(table: Table) -> str:
             raise Missing("peers")
         return found
 
-    table.add(rows)
+    table.add(rows, workloads.NETWORKS)
     return table.markdown(["Network", "Geometry", "Faster peer", "Sites", *figures], labels=3)
 
 
@@ -176,7 +176,7 @@ def dense(table: Table) -> str:
     }
 
     def means(run: Run, title: str, layers: dict[str, workloads.Dense]) -> list[str]:
-        found = (run.mean(f"dense {title}", _having(key, layers), key) for key, _ in columns.values())
+        found = (run.mean(_having(key, layers), key) for key, _ in columns.values())
         return [f"**Mean of {title}**", "", *(f"**{format_ratio(mean)}**" for mean in found)]
 
     def rows(run: Run) -> Cells:
@@ -210,17 +210,17 @@ def tiled(table: Table) -> str:
 
 
 def cpu_speedups(table: Table) -> str:
-    def add(title: str, group: str, cases: Iterable[str], figure: str, peer: str | None = None) -> None:
+    def add(title: str, cases: Iterable[str], figure: str, peer: str | None = None) -> None:
         def rows(run: Run) -> Cells:
             name, speedup = min(run.speedups(cases, figure, peer).items(), key=lambda entry: entry[1])
-            return [[title, format_ratio(run.mean(group, cases, figure, peer)), format_ratio(speedup), name]]
+            return [[title, format_ratio(run.mean(cases, figure, peer)), format_ratio(speedup), name]]
 
         table.add(rows, device_type="cpu", dtype="fp32")
 
-    add("Submanifold forward", "submanifold", workloads.CPU_SUBMANIFOLD, "forward_ms", "pytorch")
-    add("Dense forward", "dense all", DENSE, "forward_us")
-    add("Dense forward, channels last", "dense all", _having("channels_last_us", DENSE), "channels_last_us")
-    add("Tiled products", "tiled", workloads.TILED, "eager_us")
+    add("Submanifold forward", workloads.CPU_SUBMANIFOLD, "forward_ms", "pytorch")
+    add("Dense forward", DENSE, "forward_us")
+    add("Dense forward, channels last", _having("channels_last_us", DENSE), "channels_last_us")
+    add("Tiled products", workloads.TILED, "eager_us")
     return table.markdown(["Work", "Mean", "Worst", "Worst case"])
 
 

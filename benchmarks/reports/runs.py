@@ -2,9 +2,6 @@
 
 Files whose setups agree are one run, so a run may be made a suite, a case or a peer at a time. A speed-up is always
 taken within one file, where both libraries ran in one process.
-
-A file holds what `python -m benchmarks` saved, or a list of transcribed records. Those have no peers' times, so their
-cases state "speedups" by peer or for the "fastest", and means that were taken before rounding are under "stated".
 """
 
 import json
@@ -30,7 +27,10 @@ class Row:
 
     figures: dict[str, Any] = field(default_factory=dict)  # tapconv's, and the case's "rows".
     speedups: dict[str, dict[str, float]] = field(default_factory=dict)  # By peer, then by figure.
-    peers: set[str] = field(default_factory=set)
+
+    @property
+    def peers(self) -> set[str]:
+        return set(self.speedups)
 
     def figure(self, name: str) -> float:
         if name not in self.figures:
@@ -49,7 +49,6 @@ class Run:
     setup: dict[str, Any]
     cases: dict[str, Row] = field(default_factory=dict)
     costs: Row = field(default_factory=Row)
-    stated: dict[str, float] = field(default_factory=dict)
 
     def row(self, case: str) -> Row:
         if case not in self.cases:
@@ -65,37 +64,31 @@ class Run:
             found[case] = speedup
         return found
 
-    def mean(self, group: str, cases: Iterable[str], figure: str, peer: str | None = None) -> float:
-        """The geometric mean of the speed-ups of a group of cases."""
-        stated = self.stated.get(f"{group} {figure} {peer or 'fastest'} mean")
-        return stated or statistics.geometric_mean(self.speedups(cases, figure, peer).values())
+    def mean(self, cases: Iterable[str], figure: str, peer: str | None = None) -> float:
+        """The geometric mean of these cases' speed-ups."""
+        return statistics.geometric_mean(self.speedups(cases, figure, peer).values())
 
     def add(self, record: dict[str, Any]) -> None:
         """Figures that were measured before are replaced. A case that tapconv failed or got wrong gives none."""
         self.setup = record["setup"]
         self.costs.figures |= record.get("costs", {})
-        self.stated |= record.get("stated", {})
         for name, case in record["cases"].items():
             if not case["measured"]["tapconv"]["correct"]:
                 self.cases.pop(name, None)
                 continue
             row = self.cases.setdefault(name, Row())
             row.figures |= case["measured"]["tapconv"] | ({"rows": case["rows"]} if "rows" in case else {})
-            speedups = case["speedups"] if "speedups" in case else _speedups(case)
-            for peer, found in speedups.items():
+            for peer, found in _speedups(case).items():
                 row.speedups.setdefault(peer, {}).update(found)
-            row.peers |= set(case.get("peers", speedups)) - {"fastest"}
 
 
 def load(folder: Path = FOLDER) -> list[Run]:
     """The newest first."""
-    contents = [json.loads(path.read_bytes()) for path in sorted(folder.glob("*.json"))]
-    records = [record for content in contents for record in (content if isinstance(content, list) else [content])]
+    records = [json.loads(path.read_bytes()) for path in sorted(folder.glob("*.json"))]
     runs: dict[tuple[Any, ...], Run] = {}
     for record in sorted(records, key=lambda record: record["setup"]["date"]):
         setup = record["setup"]
-        key = *(setup[name] for name in SAME_RUN), "transcribed" in setup
-        runs.setdefault(key, Run(setup)).add(record)
+        runs.setdefault(tuple(setup[name] for name in SAME_RUN), Run(setup)).add(record)
     return sorted(runs.values(), key=lambda run: run.setup["date"], reverse=True)
 
 

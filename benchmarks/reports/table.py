@@ -52,9 +52,8 @@ class Table:
 def _source(run: Run, cases: Iterable[str], sparse: bool) -> str:
     setup: dict[str, Any] = run.setup
     threads = f" with {setup['threads']} thread{'s' * (setup['threads'] != 1)}" if setup["device_type"] == "cpu" else ""
-    torch = f"PyTorch {setup['torch']}, " if setup["torch"] else ""
     beside = format_names({peer for name in cases for peer in run.row(name).peers})
-    source = f"{setup['device']}{threads}: {torch}commit {setup['commit']}"
+    source = f"{setup['device']}{threads}: PyTorch {setup['torch']}, commit {setup['commit']}"
     return source + (f", {setup['geometry']}" if sparse else "") + (f", beside {beside}" if beside else "")
 
 
@@ -85,5 +84,5 @@ def format_cells(row: Row, columns: Columns) -> list[str]:
     return [format_cell(row, *column) for column in columns.values()]
 
 
-def format_means(run: Run, group: str, cases: Iterable[str], columns: Columns) -> list[str]:
-    return [f"**{format_ratio(run.mean(group, cases, *column))}**" for column in columns.values()]
+def format_means(run: Run, cases: Iterable[str], columns: Columns) -> list[str]:
+    return [f"**{format_ratio(run.mean(cases, *column))}**" for column in columns.values()]

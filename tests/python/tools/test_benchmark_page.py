@@ -52,7 +52,10 @@ def results(tmp_path):
 
 
 def table(name, folder, *records):
-    (folder / "new.json").write_text(json.dumps(records))
+    for earlier in folder.glob("new-*.json"):
+        earlier.unlink()
+    for index, content in enumerate(records):
+        (folder / f"new-{index}.json").write_text(json.dumps(content))
     return manual.TABLES[name](Table(runs.load(folder)))
 
 
@@ -87,7 +90,7 @@ def test_a_wrong_result_is_not_published(results):
     assert table("strided", results, wrong) == table("strided", results)
 
 
-def test_measured_runs_alone_can_fill_every_table(tmp_path):
+def test_one_set_of_runs_can_fill_every_table(tmp_path):
     peers = dict.fromkeys(["flexgemm", "spconv", "spconv_triton", "pytorch", "full"], 2)
     records = [record(0, suite, 1, peers) for suite in SUITES]
     records += [record(1, suite, 1, peers, device_type="cpu", device="CPU", dtype="fp32") for suite in SUITES]
