@@ -87,7 +87,7 @@ def _compiled_class(original: type[Module]) -> type[Any]:
         if _is_observed():
             return original.forward(self, *args, **kwargs)
         mode = _MODES[self.training, torch.is_grad_enabled()]
-        tracer = tracers.get(mode) or tracers.setdefault(mode, Tracer(original.forward))
+        tracer = tracers.get(mode) or tracers.setdefault(mode, Tracer(original.forward, self))
         return tracer.run(self, *args, **kwargs)
 
     members = {"forward": forward, "_tapconv_tracers": tracers, "_tapconv_original": original}

@@ -71,7 +71,10 @@ torch.compiler.allow_in_graph([assume_rows, follow_indices, indices_from, versio
 class Tracer:
     """Compiles the modules' methods that a model's call enters, and leaves one to run eagerly if that gains nothing."""
 
-    def __init__(self, forward: Callable[..., Any]) -> None:
+    def __init__(self, forward: Callable[..., Any], model: torch.nn.Module) -> None:
+        for kind in set(map(type, model.modules())):
+            if (code := getattr(kind.forward, "__code__", None)) and Path(code.co_filename) in _CONTAINERS:
+                _reconsider(code)  # All containers share it, and `torch.compile` may have given up on another.
         self.compilations: list[Compilation] = []
         self._tracings: collections.Counter[CodeType] = collections.Counter()
         self._streaks: dict[CodeType, int] = {}  # How many calls in a row, up to the last, have traced a function.
@@ -95,7 +98,7 @@ class Tracer:
             result = self._forward(*args, **kwargs)
         except BaseException:
             for code in self._traced:  # Bad input says nothing of what can be traced.
-                set_code_exec_strategy(code, FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT))
+                _reconsider(code)
                 self._tracings[code] -= 1
             raise
         else:
@@ -225,6 +228,11 @@ def _leave(code: CodeType, callees: FrameAction) -> ConvertFrameReturn:
     convert_frame.input_codes.add(code)  # So that `torch.compiler.reset` undoes it.
     set_code_exec_strategy(code, strategy)
     return ConvertFrameReturn(frame_exec_strategy=strategy)
+
+
+def _reconsider(code: CodeType) -> None:
+    """Undoes any verdict that the code is to run eagerly."""
+    set_code_exec_strategy(code, FrameExecStrategy(FrameAction.DEFAULT, FrameAction.DEFAULT))
 
 
 @contextlib.contextmanager

@@ -379,6 +379,28 @@ def test_a_large_layer_norm_is_fused_in_a_function_that_runs_eagerly(norm, monke
     assert tracings(compiled) == 1
 
 
+def test_containers_are_fused_after_torch_compile_has_given_up_on_one():
+    def container():
+        return spconv.SparseSequential(spconv.SubMConv3d(4, 4, 3), torch.nn.BatchNorm1d(4), torch.nn.ReLU())
+
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.block = container()
+
+        def forward(self, *scan):
+            for _ in range(2):
+                torch._dynamo.graph_break()
+            return self.block(spconv.SparseConvTensor(*scan)).features
+
+    scan = make_scan(150, "cpu", torch.float32)
+    torch.compiler.reset()
+    torch.compile(container(), backend="eager")(spconv.SparseConvTensor(*scan))
+    eager, compiled = twins(Network())
+    torch.testing.assert_close(compiled(*scan), eager(*scan))
+    assert "convolution + batch norm + relu" in tapconv.explain(compiled)
+
+
 def test_small_tensors_between_graph_breaks_are_left_alone(device):
     eager, compiled = twins(make_network(FlexGemm, device, torch.float32))
     scan = make_scan(150, device, torch.float32)
