@@ -20,6 +20,11 @@ def version_of(indices: Tensor) -> int:
     """How often the tensor has been written to. A tracer gets one symbol until the next write."""
     if not isinstance(indices, FakeTensor):
         return NO_VERSION if indices.is_inference() else indices._version
+    if torch.compiler.is_exporting():
+        raise NotImplementedError(
+            "torch.export does not take the sparse layers of the adapters for spconv and mx_driving. Use "
+            "tapconv.export, or build the model from tapconv.nn"
+        )
     symbols: dict[int, int] = vars(indices).setdefault("_tapconv_versions", {})
     if indices._version not in symbols:
         symbols[indices._version] = indices.fake_mode.shape_env.create_unbacked_symint()  # type: ignore[union-attr, assignment]

@@ -9,6 +9,7 @@ from compat_support import BATCH, assert_equal, dense_conv, integers, make_input
 from tapconv.compat import mx_driving
 from tapconv.compat.flex_gemm.ops import spconv as flex_gemm
 from tapconv.compat.spconv import pytorch as spconv
+from twins import needs_compile
 
 
 def flip(coords, grid):
@@ -77,3 +78,24 @@ def test_a_compiled_model_gives_the_eager_results(library, device):
     for rows in 120, 90:
         operands = make_input(device, rows=rows)
         torch.testing.assert_close(results(compiled, *operands), results(model, *operands))
+
+
+@needs_compile
+@pytest.mark.parametrize("library", [spconv, mx_driving])
+@pytest.mark.parametrize("layer", ["SubMConv3d", "SparseConv3d"])
+def test_torch_export_is_refused_by_name(layer, library):
+    features, coords, grid = make_input("cpu")
+
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = getattr(library, layer)(features.shape[1], 4, 3)
+
+        def forward(self, features, coords):
+            return self.conv(library.SparseConvTensor(features, coords, grid, BATCH)).features
+
+    model = Model().to(features.dtype)
+    expected = model(features, coords)
+    with pytest.raises(NotImplementedError, match=r"Use tapconv\.export"):
+        torch.export.export(model, (features, coords))
+    assert torch.equal(model(features, coords), expected)
