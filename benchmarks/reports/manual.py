@@ -91,7 +91,7 @@ def precisions(table: Table) -> str:
 def costs(table: Table) -> str:
     lines = {
         "A process's first convolution, once CUDA is started": ("first_convolution_ms", "{:.0f} ms"),
-        "The first step on a new shape, above the second": ("new_shape_extra_ms", "Up to {:.1f} ms"),
+        "The first step on a new shape, above the second: the worst of five": ("new_shape_extra_ms", "{:.1f} ms"),
         "The host's time for a small `nn.SubmanifoldConv3d` on a built map, without gradients": (
             "small_layer_us",
             "{:.1f} µs",
