@@ -72,7 +72,7 @@ class Tracer:
     """Compiles the modules' methods that a model's call enters, and leaves one to run eagerly if that gains nothing."""
 
     def __init__(self, forward: Callable[..., Any], model: torch.nn.Module) -> None:
-        for kind in set(map(type, model.modules())):
+        for kind in {type(module) for module in model.modules()}:
             if (code := getattr(kind.forward, "__code__", None)) and Path(code.co_filename) in _CONTAINERS:
                 _reconsider(code)  # All containers share it, and `torch.compile` may have given up on another.
         self.compilations: list[Compilation] = []
