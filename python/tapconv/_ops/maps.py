@@ -99,13 +99,16 @@ def _handle(coords: Tensor) -> Map:
 
 @_SubmanifoldMap
 def submanifold_map(coords: Tensor, grid: Axes, kernel: Axes, dilation: Axes, ordered: bool, channelwise: bool) -> Map:
-    """A `channelwise` map is laid out for depthwise layers and pooling. A GPU sorts the rows of an `ordered` one."""
+    """A `channelwise` map is laid out for depthwise layers and pooling.
+
+    In an `ordered` one a GPU groups the rows by their taps, which takes longer to build and speeds up each layer.
+    """
     return _handle(coords)
 
 
 @submanifold_map.native
 def _(coords: Tensor, grid: Axes, kernel: Axes, dilation: Axes, ordered: bool, channelwise: bool) -> Map:
-    products = 0 if ordered else 1  # No sort is repaid by so little work.
+    products = 0 if ordered else 1  # In `MapOptions`, 0 always orders the rows, and 1 is too little work to.
     return _core.submanifold_map(coords, grid, kernel, dilation, channelwise, products, cache_of(coords).take_index())
 
 

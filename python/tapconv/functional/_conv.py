@@ -295,7 +295,7 @@ def _plan(
 
 
 def _is_stem(weight_shape: Sequence[int], groups: int) -> bool:
-    """A large kernel on the few channels of an input has its map to itself, and does not repay a sort."""
+    """Whether this looks like a first layer with a large kernel: alone on its map, and too narrow to repay ordering."""
     outputs, *kernel, inputs = weight_shape
     return bool(groups == 1 and inputs <= 8 and outputs <= 32 and math.prod(kernel) > 27)
 

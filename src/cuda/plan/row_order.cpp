@@ -25,7 +25,8 @@ int fewest_ordered_rows(int taps, std::int64_t pair_products) {
   // In nanoseconds on an H100. Narrow layers are bound by their loads, and cost as much as one of 32 channels.
   constexpr double kSortLatency = 30000, kSortRow = 0.15, kSavedByProduct = 2.5e-6;
   const double products = taps * static_cast<double>(std::max<std::int64_t>(pair_products, 1024));
-  const double gain = kSavedByProduct * products - kSortRow * std::max(taps / 27.0, 1.0);  // Keys look at every tap.
+  // `kSortRow` is for 27 taps. A row's sort key needs a look-up for each tap, so larger kernels cost more.
+  const double gain = kSavedByProduct * products - kSortRow * std::max(taps / 27.0, 1.0);
   return static_cast<int>(gain * kMaxRows > kSortLatency ? kSortLatency / gain : kMaxRows);
 }
 
