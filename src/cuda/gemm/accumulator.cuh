@@ -4,6 +4,8 @@
 // lane has four sums: columns 2 * (lane % 4) and the next, in row lane / 4 and then in the row 8 below.
 #pragma once
 
+#include <functional>
+
 #include "cuda/gemm/tile.cuh"
 #include "cuda/ptx/copy.cuh"
 #include "cuda/ptx/mma.cuh"
@@ -49,23 +51,64 @@ struct FeatureAccumulator {
     }
   }
 
+  /// Adds the columns from `left` on of a group's 16-bit rows. Lanes load whole chunks, as `store_rounded` deals them,
+  /// and many at once: under load each trip to the L2 cache takes about a microsecond.
+  __device__ void add_rows(const Matrix& matrix, int group, int left, const int (&rows)[2]) {
+    constexpr int kRuns = kColumns / (8 * kRun);
+    constexpr int kLoads = kRuns * kRun / 2;
+    constexpr int kBatch = kLoads < 8 ? kLoads : Tile::kBlocks == 1 ? 8 : 4;
+    const int lane = threadIdx.x % 4;
+    const int byte = (left + lane % kRun * 8) * sizeof(Output);
+#pragma unroll
+    for (int first = 0; first < kLoads; first += kBatch) {
+      int chunks[kBatch][4];
+#pragma unroll
+      for (int i = first; i < first + kBatch; ++i) {
+        const int row = i / kRuns + lane / kRun == 0 ? rows[0] : rows[1];
+        const int offset = i % kRuns * kRun * kChunkBytes;
+        ptx::load_global(chunks[i - first], displaced(matrix.group(group) + byte, row, matrix.row_bytes) + offset,
+                         row >= 0 && offset < matrix.group_bytes - byte);
+      }
+      if (matrix.group_bytes == 0) return;  // Never. Without a branch, the compiler delays each load until its use.
+#pragma unroll
+      for (int i = first; i < first + kBatch; ++i) {
+        transpose_among_four(chunks[i - first]);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          const auto pair = reinterpret_cast<const Pair<Output>&>(chunks[i - first][j]);
+          Sum* to = sums + place_of(i / kRuns, i % kRuns * 8 * kRun, j);
+          to[0] += static_cast<Sum>(pair.first);
+          to[1] += static_cast<Sum>(pair.second);
+        }
+      }
+    }
+  }
+
   /// Stores into contiguous rows. `first` is where the accumulator's first column lies in row 0.
   __device__ void store_rows(const Results& results, std::int64_t first, const int (&rows)[2], int columns) const {
-    const auto is_whole = [&]<class T>(const T* start) {
-      return columns >= kColumns && lies_on_chunk(start) && results.pitch * sizeof(T) % kChunkBytes == 0;
-    };
     if constexpr (sizeof(Output) == 2) {
       if (std::uint16_t* start = static_cast<std::uint16_t*>(results.data) + first; !results.wide) {
-        return is_whole(start) ? store_rounded<true>(start, results.pitch, rows, columns)
-                               : store_rounded<false>(start, results.pitch, rows, columns);
+        return is_whole(start, results, columns) ? store_rounded<true>(start, results.pitch, rows, columns)
+                                                 : store_rounded<false>(start, results.pitch, rows, columns);
       }
     }
     Sum* start = static_cast<Sum*>(results.data) + first;
     if constexpr (std::is_same_v<Sum, float> && kColumns >= 128) {
-      if (is_whole(start)) return store_chunks(start, results.pitch, rows);
+      if (is_whole(start, results, columns)) return store_chunks(start, results.pitch, rows);
     }
     const int column = threadIdx.x % 4 * 2;
     store_wide(start + column, results.pitch, rows, columns - column);
+  }
+
+  /// `store_rows` of `activate(sum)`, so that the stores drain while later sums are activated. Returns false, and does
+  /// nothing, unless the results are whole chunks of 16 bits.
+  template <class Activate>
+  __device__ bool try_store_activated(const Results& results, std::int64_t first, const int (&rows)[2], int columns,
+                                      Activate activate) const {
+    std::uint16_t* start = static_cast<std::uint16_t*>(results.data) + first;
+    if (results.wide || !is_whole(start, results, columns)) return false;
+    store_rounded<true>(start, results.pitch, rows, columns, activate);
+    return true;
   }
 
   /// Stores 16-bit results whose columns lie in whole chunks, as with channels first. `first` is where the first column
@@ -123,6 +166,19 @@ struct FeatureAccumulator {
   }
 
  private:
+  /// The 16-bit chunks that the four lanes of a row hold side by side.
+  static constexpr int kRun = kColumns % 32 == 0 ? 4 : 2;
+
+  /// Where in `sums` the pair lies that is traded with lane `mate`, for the run of chunks from `column` on.
+  __device__ static constexpr int place_of(int pass, int column, int mate) {
+    return column / 2 + mate % kRun * 4 + 2 * (pass + mate / kRun);
+  }
+
+  template <class T>
+  __device__ static bool is_whole(const T* start, const Results& results, int columns) {
+    return columns >= kColumns && lies_on_chunk(start) && results.pitch * sizeof(T) % kChunkBytes == 0;
+  }
+
   /// Stores floats in whole chunks. Neighbouring lanes trade pairs until each holds a chunk.
   __device__ void store_chunks(Sum* first, std::int64_t pitch, const int (&rows)[2]) const {
     const bool odd = threadIdx.x & 1;
@@ -144,9 +200,9 @@ struct FeatureAccumulator {
   /// Rounds to 16 bits and stores. The four lanes of a row trade pairs until each holds a whole chunk. Wide
   /// accumulators deal out 32 columns of one row at a time; the narrowest deals out 16 columns of both rows. With
   /// `kWhole` all chunks exist and are aligned, so the store has no branches.
-  template <bool kWhole>
-  __device__ void store_rounded(std::uint16_t* first, std::int64_t pitch, const int (&rows)[2], int width) const {
-    constexpr int kRun = kColumns % 32 == 0 ? 4 : 2;  // Chunks side by side.
+  template <bool kWhole, class Activate = std::identity>
+  __device__ void store_rounded(std::uint16_t* first, std::int64_t pitch, const int (&rows)[2], int width,
+                                Activate activate = {}) const {
     const int lane = threadIdx.x % 4;
     const int column = lane % kRun * 8;
 #pragma unroll
@@ -160,8 +216,8 @@ struct FeatureAccumulator {
         std::uint32_t pairs[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-          const Sum* pair = sums + n / 2 + i % kRun * 4 + 2 * (pass + i / kRun);
-          pairs[i] = round_pair<Output>(pair[0], pair[1]);
+          const Sum* pair = sums + place_of(pass, n, i);
+          pairs[i] = round_pair<Output>(activate(pair[0]), activate(pair[1]));
         }
         transpose_among_four(pairs);
         if (kWhole ? row >= 0 : aligned && n + 8 <= columns) {
@@ -173,14 +229,15 @@ struct FeatureAccumulator {
     }
   }
 
-  __device__ static void transpose_among_four(std::uint32_t (&values)[4]) {
+  template <class Word>
+  __device__ static void transpose_among_four(Word (&values)[4]) {
 #pragma unroll
     for (int bit = 1; bit <= 2; bit *= 2) {
       const bool upper = threadIdx.x & bit;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if (i & bit) continue;
-        const std::uint32_t got = __shfl_xor_sync(kWholeWarp, upper ? values[i] : values[i + bit], bit);
+        const Word got = __shfl_xor_sync(kWholeWarp, upper ? values[i] : values[i + bit], bit);
         values[i] = upper ? got : values[i];
         values[i + bit] = upper ? values[i + bit] : got;
       }

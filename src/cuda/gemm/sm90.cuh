@@ -266,17 +266,28 @@ __device__ void multiply_stages(const typename Tile::Problem& problem, Ring<Tile
 template <class Tile>
 inline constexpr int kThreads = (Tile::kMathWarpgroups + 1) * kWarpgroupThreads;
 
+/// Each thread's registers. If an even share cannot hold the sums, the producer gives up some of its own. That of
+/// sparse features gives up all that it can, so that the epilogue has room for many loads at once.
+template <class Tile>
+struct Registers {
+  static constexpr int kMath = Tile::kMathWarpgroups;
+  static constexpr bool kSparseFeatures = Tile::kAddressing == Addressing::kSparse && !Tile::kTransposed;
+  static constexpr int kEven = 65536 / (kThreads<Tile> * Tile::kBlocks) / 8 * 8;
+  static constexpr int kFewestToLoad = 80;
+  static constexpr int kFewestToMultiply = Tile::kSlabs / kMath * Tile::kBlockN / 2 + (Tile::kBlocks == 1 ? 56 : 40);
+
+  static constexpr bool kTrade = kFewestToMultiply > kEven;
+  static constexpr int kToMultiply =
+      kSparseFeatures ? kEven + (kEven - kFewestToLoad) / kMath / 8 * 8 : kFewestToMultiply;
+  static constexpr int kToLoad = kEven - (kToMultiply - kEven) * kMath;
+};
+
 template <class Tile>
 __global__ void __launch_bounds__(kThreads<Tile>, Tile::kBlocks)
     product(const __grid_constant__ typename Tile::Problem problem) {
   static_assert(StagedTile<Tile> && AccumulatingTile<Tile, Tile::kBlockN>);
   static_assert(ProducerLoader<typename Tile::Loader>);
-  // If an even share of the registers cannot hold the sums, the producer gives up some of its own.
-  constexpr int kEven = 65536 / (kThreads<Tile> * Tile::kBlocks) / 8 * 8;
-  constexpr int kOtherRegisters = Tile::kBlocks == 1 ? 56 : Tile::kClustersSplits ? 48 : 40;
-  constexpr int kToMultiply = Tile::kSlabs / Tile::kMathWarpgroups * Tile::kBlockN / 2 + kOtherRegisters;
-  constexpr int kToLoad = kEven - (kToMultiply - kEven) * Tile::kMathWarpgroups;
-  constexpr bool kTrade = kToMultiply > kEven;
+  using Share = Registers<Tile>;
 
   extern __shared__ __align__(1024) std::byte shared[];
   const Ring<Tile> ring(shared);
@@ -286,10 +297,10 @@ __global__ void __launch_bounds__(kThreads<Tile>, Tile::kBlocks)
   }
   const int warpgroup = __shfl_sync(kWholeWarp, threadIdx.x / kWarpgroupThreads, 0);
   if (warpgroup == Tile::kMathWarpgroups) {
-    if constexpr (kTrade) ptx::shrink_registers<kToLoad>();
+    if constexpr (Share::kTrade) ptx::shrink_registers<Share::kToLoad>();
     load_stages<Tile>(problem, ring, threadIdx.x % kWarpgroupThreads);
   } else {
-    if constexpr (kTrade) ptx::grow_registers<kToMultiply>();
+    if constexpr (Share::kTrade) ptx::grow_registers<Share::kToMultiply>();
     multiply_stages<Tile>(problem, ring, warpgroup);
     if (pdl_skips_wait<Tile>(problem)) ptx::pdl_wait_before_exit();
   }

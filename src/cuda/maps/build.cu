@@ -12,6 +12,7 @@
 #include "cuda/maps/sort.h"
 #include "cuda/maps/walks.cuh"
 #include "cuda/plan/row_order.h"
+#include "cuda/ptx/launch.cuh"
 
 namespace tapconv::cuda {
 namespace {
@@ -71,7 +72,7 @@ struct Sides {
   std::array<Side, 2> at;
   int count = 0;
 
-  [[nodiscard]] std::int64_t threads() const { return std::int64_t{at[0].slots} + (count == 2 ? at[1].slots : 0); }
+  [[nodiscard]] int runs() const { return at[0].slots / kRunSlots + (count == 2 ? at[1].slots / kRunSlots : 0); }
   [[nodiscard]] __device__ int which() const { return blockIdx.x >= at[0].slots / kRunSlots ? 1 : 0; }
   [[nodiscard]] __device__ const Side& mine() const { return at[which()]; }
   /// The side whose rows this thread's side reads.
@@ -93,6 +94,7 @@ __device__ std::uint32_t key_bit(const RowOrder& order, int tap) {
 template <class Walk>
 __global__ void __launch_bounds__(kRunSlots, 4)
     make_keys(const __grid_constant__ Sides sides, const __grid_constant__ Walks<Walk> walks) {
+  ptx::pdl_wait();
   const Side& side = sides.mine();
   const int row = sides.index();
   if (row >= side.count()) return;
@@ -137,6 +139,7 @@ __device__ std::uint32_t slab_union(std::uint32_t mask) {
 /// Groups a stretch of the sorted rows, and finds each run's cost: the taps of its slabs. Also finds each row's
 /// repeats, if there are any, and lists the crowds.
 __global__ void __launch_bounds__(Halving::kThreads) group_rows(const __grid_constant__ Sides sides) {
+  ptx::pdl_wait();
   const bool second = blockIdx.x >= sides.at[0].stretches();
   const Side& side = sides.at[second ? 1 : 0];
   if (!side.is_ordered()) return;
@@ -237,6 +240,7 @@ __device__ void leave_empty(const Side& side, int slot) {
 template <class Walk>
 __global__ void __launch_bounds__(kRunSlots, 4)
     write_table(const __grid_constant__ Sides sides, const __grid_constant__ Walks<Walk> walks) {
+  ptx::pdl_wait();
   const Side& side = sides.mine();
   const int place = sides.index();
   if (place == 0 && side.crowds.room > 0 && side.crowds.counts->small + side.crowds.counts->large == 0)
@@ -321,13 +325,14 @@ template <class Walk>
 void fill_tables(Queue& queue, const Sides& sides) {
   const auto walk = [](const Side& side) { return Walk(side.stencil, side.other.sites.grid); };
   const Walks<Walk> walks{walk(sides.at[0]), walk(sides.at[sides.count - 1])};
+  const Launch by_run{.blocks = sides.runs(), .threads = kRunSlots, .pdl_waits = true};
   if (sides.at[0].may_be_ordered()) {
-    queue.launch(make_keys<Walk>, sides.threads(), sides, walks);
+    queue.launch_as(by_run, make_keys<Walk>, sides, walks);
     sort_rows(queue, std::span(sides.at).first(sides.count));
     const int blocks = sides.at[0].stretches() + (sides.count == 2 ? sides.at[1].stretches() : 0);
-    queue.launch_as({blocks, Halving::kThreads}, group_rows, sides);
+    queue.launch_as({.blocks = blocks, .threads = Halving::kThreads, .pdl_waits = true}, group_rows, sides);
   }
-  queue.launch(write_table<Walk>, sides.threads(), sides, walks);
+  queue.launch_as(by_run, write_table<Walk>, sides, walks);
 }
 
 /// Builds the sides' tables, and returns the memory that they are in.

@@ -15,7 +15,7 @@ __device__ inline void pdl_wait_and_trigger(bool pdl_skip_wait = false) {
 #endif
 }
 
-/// For a kernel that has skipped its wait, and now needs what the one before it has written.
+/// The wait alone: for a kernel that has skipped it until now, or whose launch has `pdl_waits`.
 __device__ inline void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -106,7 +106,8 @@ void Queue::launch_blocks(const void* kernel, const Launch& launch, void** argum
   const bool crowds = launch.shared_bytes == 0 && would_crowd(launch.blocks);
   const bool crowded = std::exchange(crowded_, crowds);
   const bool fenced = std::exchange(pdl_fenced_, false);
-  if (pdl_ && !fenced && (launch.pdl_skip_wait || (!crowds && !crowded)))
+  const bool overlaps = pdl_ && !fenced && (launch.pdl_skip_wait || (!crowds && !crowded));
+  if (overlaps || (launch.pdl_waits && chip_.architecture->pdl))
     add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
   if (launch.cluster > 1)
     add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(launch.cluster), 1, 1};

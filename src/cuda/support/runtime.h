@@ -52,6 +52,9 @@ struct Launch {
   /// Whether the kernel may run alongside those before it, because it reads nothing that was written since the last
   /// `Queue::pdl_fence`. The kernel must also pass this to `ptx::pdl_wait_and_trigger`, or it waits all the same.
   bool pdl_skip_wait = false;
+  /// Whether to use PDL whatever the queue and the grid. The kernel must start with `ptx::pdl_wait`. That lets no later
+  /// kernel start early, so none is crowded.
+  bool pdl_waits = false;
 };
 
 /// Makes the device current while it lives, and holds the call's scratch memory.

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import tapconv
-from problems import make_sites
+from problems import KERNELS, forcing, make_sites
+from tapconv._backends import native
 from tapconv._grid import Geometry
 from tapconv._ops import rows
 from tapconv._ops.block_run import BlockRun, Step
@@ -22,21 +23,33 @@ def assert_rounded(actual, expected):
     torch.testing.assert_close(actual.double(), expected, rtol=torch.finfo(actual.dtype).eps / 2, atol=slack)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("algorithm", ["auto", "masked_split_k", "explicit"])
-@pytest.mark.parametrize("width", [5, 32, 136])
-def test_a_folded_norm_comes_before_the_residual(width, algorithm, dtype, device):
+def check_folded_norm(width, algorithm, activation, dtype, device):
     coords = torch.stack([torch.zeros(300), torch.arange(300)], 1).int().to(device)
     map = tapconv.Sites(coords, (300,))._submanifold_map((3,), (1,))
     shapes = (300, 24), (width, 3, 24), (300, width)
     input, weight, residual = (torch.randn(shape).to(device, dtype) for shape in shapes)
     mean, variance, scale, shift, bias = (torch.rand(5, width) + 0.5).to(device, dtype)
-    run = BlockRun(2, [Step(0, 1, 1, algorithm, False, 0.1, 0.01, Epilogue("relu"))])
+    run = BlockRun(2, [Step(0, 1, 1, algorithm, False, 0.1, 0.01, Epilogue(activation))])
     output = run([map], [mean, variance, None], input, residual, weight, bias, scale, shift)
 
     sums = torch.conv1d(input.double().T, weight.double().mT, bias.double(), padding=1).T
     expected = (sums - mean) / (variance.double() + 0.01).sqrt() * scale + shift + residual
-    assert_rounded(output, expected.relu())
+    assert_rounded(output, expected.relu() if activation == "relu" else expected * expected.sigmoid())
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("algorithm", ["auto", "masked_split_k", "explicit"])
+@pytest.mark.parametrize("width", [5, 32, 136])
+def test_a_folded_norm_comes_before_the_residual(width, algorithm, dtype, device):
+    check_folded_norm(width, algorithm, "relu", dtype, device)
+
+
+@pytest.mark.sanitizer
+@forcing(KERNELS)
+@pytest.mark.parametrize(("width", "dtype"), [(264, torch.float16), (259, torch.bfloat16)], ids=str)
+def test_whole_and_partial_tiles_take_a_norm_a_residual_and_silu(width, dtype, device, kernel):
+    with native.force(kernel, 1):
+        check_folded_norm(width, "auto", "silu", dtype, device)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)

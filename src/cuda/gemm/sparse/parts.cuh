@@ -35,12 +35,16 @@ struct SparseAccumulator : FeatureAccumulator<Tile, kColumns> {
       }
     }
     if (problem.norm != nullptr) normalize(problem, part == 0, left);
-    constexpr auto kActivations =
-        sizeof(typename Tile::ElementOutput) == 2 ? Activations::kQuickSilu : Activations::kAll;
-    apply_epilogue<kActivations>(problem.epilogue, this->sums, [&](const Matrix& /*residual*/) {
-      if (part == 0) add_residual(problem, job.group, left);
-    });
+    if (problem.epilogue.residual.data != nullptr && part == 0) add_residual(problem, job.group, left);
     const std::int64_t first = part * problem.results.split_pitch + job.group * problem.width + left;
+    const detail::Activator& activator = problem.epilogue.activator;
+    if constexpr (kLoadsChunks && kColumns >= 128) {
+      const auto silu = [](float sum) { return sum * ptx::quick_sigmoid(sum); };
+      if (activator.kind == Activation::kSilu &&
+          this->try_store_activated(problem.results, first, rows, problem.width - left, silu))
+        return;
+    }
+    apply_epilogue<kIsHalf ? Activations::kQuickSilu : Activations::kAll>(activator, this->sums);
     if constexpr (Tile::kSumsMoments) {
       if (problem.moments != nullptr) [[unlikely]] {
         const int pitch = problem.groups * problem.width;
@@ -52,10 +56,28 @@ struct SparseAccumulator : FeatureAccumulator<Tile, kColumns> {
   }
 
  private:
+  static constexpr bool kIsHalf = sizeof(typename Tile::ElementOutput) == 2;
+  /// The other pipelines have too few registers for this, and more warps to hide their loads.
+  static constexpr bool kLoadsChunks = kIsHalf && detail::kVariants[Tile::kIndex].pipeline == detail::Pipeline::kSm90;
+
   __device__ void normalize(const SparseProblem& problem, bool adds, int left) {
     using Sum = typename Tile::ElementAccumulator;
     const int column = left + threadIdx.x % 4 * 2;
     const auto* pairs = static_cast<const Pair<Sum>*>(problem.norm) + column;
+    if constexpr (kLoadsChunks) {
+      if (adds && left + kColumns <= problem.width && lies_on_chunk(problem.norm)) {
+#pragma unroll
+        for (int n = 0; n < kColumns; n += 8) {
+          const auto two = *reinterpret_cast<const Pair<Pair<Sum>>*>(pairs + n);
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            const auto [factor, addend] = i % 2 == 0 ? two.first : two.second;
+            this->sums[n / 2 + i] = fma(this->sums[n / 2 + i], factor, addend);
+          }
+        }
+        return;
+      }
+    }
 #pragma unroll
     for (int n = 0; n < kColumns; n += 8) {
 #pragma unroll
@@ -71,6 +93,7 @@ struct SparseAccumulator : FeatureAccumulator<Tile, kColumns> {
   __device__ void add_residual(const SparseProblem& problem, int group, int left) {
     using Output = typename Tile::ElementOutput;
     const Matrix& residual = problem.epilogue.residual;
+    if constexpr (kLoadsChunks) return this->add_rows(residual, group, left, rows);
     const int column = left + threadIdx.x % 4 * 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
