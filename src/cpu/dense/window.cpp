@@ -59,11 +59,12 @@ Windows::Windows(const Pass& pass, int lanes, int value_bytes) : pass_(pass), la
 }
 
 /// Halves the box until it has `most_cells`, no fewer than a vector: across samples first, and then where it is
-/// longest. The last axis counts as shorter than it is, since long lines copy faster and fill their vectors.
+/// longest. The later axes count as shorter than they are, since long lines copy faster, and vectors run on from
+/// one line into the next.
 void Windows::choose_box(std::int64_t most_cells) {
-  constexpr std::int64_t kLineDiscount = 16;
+  constexpr std::int64_t kLineDiscount = 16, kPlaneDiscount = 2;
   while (product(box_) > most_cells) {
-    const int outer = box_[0] > 1 ? 0 : box_[1] >= box_[2] ? 1 : 2;
+    const int outer = box_[0] > 1 ? 0 : box_[1] > 1 && box_[1] * kPlaneDiscount >= box_[2] ? 1 : 2;
     if (outer > 0 && (box_[outer] == 1 || box_[kLastAxis] > box_[outer] * kLineDiscount)) {
       box_[kLastAxis] = round_up<std::int64_t>(ceil_div<std::int64_t>(box_[kLastAxis], 2), lanes_);
     } else {
