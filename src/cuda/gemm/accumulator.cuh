@@ -38,14 +38,28 @@ struct FeatureAccumulator {
 
   Sum sums[kColumns / 2];
 
+  /// With `kBranches` a whole tile has loads of its own, which need no tests and so are in flight together.
+  template <bool kBranches = false>
   __device__ void start_from_bias(const Problem& problem, const ConvJob<Tile>& job, int left) {
     const int column = job.left + left + threadIdx.x % 4 * 2;
     const int biased = problem.epilogue.bias.data != nullptr && job.split == 0 ? problem.width - column : 0;
     const Output* bias = reinterpret_cast<const Output*>(problem.epilogue.bias.group(job.group)) + column;
+    using Word = std::conditional_t<kBranches, int, Pair<Output>>;
+    Word words[kColumns / 8] = {};
+    const auto load = [&](int columns) {
+#pragma unroll
+      for (int n = 0; n < kColumns; n += 8) {
+        if (n < columns) words[n / 8] = *reinterpret_cast<const Word*>(bias + n);
+      }
+    };
+    if (kBranches && biased > kColumns - 8) {
+      load(kColumns);
+    } else if (!kBranches || biased > 0) {
+      load(biased);
+    }
 #pragma unroll
     for (int n = 0; n < kColumns; n += 8) {
-      Pair<Output> pair{};
-      if (n < biased) pair = *reinterpret_cast<const Pair<Output>*>(bias + n);
+      const auto pair = reinterpret_cast<const Pair<Output>&>(words[n / 8]);
       sums[n / 2] = sums[n / 2 + 2] = static_cast<Sum>(pair.first);
       sums[n / 2 + 1] = sums[n / 2 + 3] = static_cast<Sum>(pair.second);
     }

@@ -50,6 +50,7 @@ class SparseFeatureLoader : public FeatureCopier<Tile> {
     const int thread = team_ * kLineChunks + lane_;
     const int tap = thread / Tile::kSlabs;
     const int slab = job.down * Tile::kSlabs + thread % Tile::kSlabs;
+    if (tap < 2) ptx::prefetch_l1(table().outputs + slab * kSlabRows + tap * kSlabRows / 2);
     if (tap >= table().taps) return;
     if (tap == 0 && table().masks != nullptr) ptx::prefetch_l1(table().masks + slab);
     if (tap == 0 && repeats().depths != nullptr) ptx::prefetch_l1(repeats().depths + slab);

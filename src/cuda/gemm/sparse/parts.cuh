@@ -20,7 +20,7 @@ struct SparseAccumulator : FeatureAccumulator<Tile, kColumns> {
     if (problem.table.regrouped) outputs += std::int64_t{job.split} * problem.table.slots;
     rows[0] = __ldg(outputs + slot_of_line(top + threadIdx.x % 32 / 4));
     rows[1] = __ldg(outputs + slot_of_line(top + threadIdx.x % 32 / 4 + 8));
-    this->start_from_bias(problem, job, left);
+    this->template start_from_bias<kLoadsChunks>(problem, job, left);
   }
 
   __device__ void store(const SparseProblem& problem, const ConvJob<Tile>& job, int /*top*/, int left) {
