@@ -72,9 +72,13 @@ class _Block:
 
     def take_activation(self, *allowed: str) -> None:
         node = self.following()
-        if node and (epilogue := nodes.activation_of(node)) and (not allowed or epilogue.activation in allowed):
-            self.take(node, epilogue.activation)
-            self.epilogue = epilogue
+        if not node or not (epilogue := nodes.activation_of(node)):
+            return
+        if allowed and epilogue.activation not in allowed:
+            self.left = f"{epilogue.activation} cannot be fused here, where only {', '.join(allowed)} can"
+            return
+        self.take(node, epilogue.activation)
+        self.epilogue = epilogue
 
     def finish(self, target: Any, *args: Any) -> None:
         written = [source for node in self.nodes if calls(node, F.batch_norm) for source in _buffers_of(node)]

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from tapconv._ops.rows import WIDEST_INPUT
+
 # Code between graph breaks pays for its guards only if it saves passes over this many values.
 FEWEST_VALUES = 1 << 24
 
@@ -14,6 +16,8 @@ class Entry(NamedTuple):
 
     def __str__(self) -> str:
         words = " + ".join(self.parts) + (" alone" if len(self.parts) == 1 else "")
+        if self.parts[0] == "linear" and len(self.parts) > 1:  # Each call decides.
+            words += f" if it has a large result and up to {WIDEST_INPUT} input channels"
         return f"{self.module or '(top)'}: {words}" + (f", because {self.left}" if self.left else "")
 
 

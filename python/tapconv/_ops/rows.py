@@ -11,14 +11,14 @@ from tapconv._ops.reduce import gather
 
 # With fewer values than this a pass over them takes less time than the launches that would save it.
 FEWEST_VALUES = 1 << 23
-_WIDEST_INPUT = 512  # On longer sums PyTorch's product gains more than an epilogue saves.
+WIDEST_INPUT = 512  # On longer sums PyTorch's product gains more than an epilogue saves.
 _FEWEST_ROWS = 1 << 17  # Of a few values each.
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, epilogue: Epilogue) -> Tensor:
     """A linear layer with an epilogue: a convolution of one tap."""
     rows, width = input.shape
-    if rows * weight.shape[0] < FEWEST_VALUES or width > _WIDEST_INPUT or not choice_for(input.device)["conv"]:
+    if rows * weight.shape[0] < FEWEST_VALUES or width > WIDEST_INPUT or not choice_for(input.device)["conv"]:
         output = torch.nn.functional.linear(input, weight, bias)
         return activate(epilogue, output if residual is None else output.add_(residual))
     return native_conv(input, weight.unsqueeze(1), bias, residual, (_core.identity_map(input), 1, "auto"), epilogue)
