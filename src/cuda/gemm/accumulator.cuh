@@ -66,7 +66,7 @@ struct FeatureAccumulator {
   }
 
   /// Adds the columns from `left` on of a group's 16-bit rows. Lanes load whole chunks, as `store_rounded` deals them,
-  /// and many at once: under load each trip to the L2 cache takes about a microsecond.
+  /// and many at once, so that their latencies overlap.
   __device__ void add_rows(const Matrix& matrix, int group, int left, const int (&rows)[2]) {
     constexpr int kRuns = kColumns / (8 * kRun);
     constexpr int kLoads = kRuns * kRun / 2;

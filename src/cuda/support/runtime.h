@@ -52,8 +52,8 @@ struct Launch {
   /// Whether the kernel may run alongside those before it, because it reads nothing that was written since the last
   /// `Queue::pdl_fence`. The kernel must also pass this to `ptx::pdl_wait_and_trigger`, or it waits all the same.
   bool pdl_skip_wait = false;
-  /// Whether to use PDL whatever the queue and the grid. The kernel must start with `ptx::pdl_wait`. That lets no later
-  /// kernel start early, so none is crowded.
+  /// Whether to use PDL even on a queue without it, or with a grid that `would_crowd`. The kernel must start with
+  /// `ptx::pdl_wait`, which does not let the next kernel start early.
   bool pdl_waits = false;
 };
 
