@@ -8,8 +8,8 @@ set(sm80_sources
   support/rounding.cu support/sums.cu)
 target_sources(tapconv PRIVATE
   backend.cpp conv/dense_conv.cpp conv/sparse_conv.cpp gemm/dense/sm90.cu gemm/launch.cpp gemm/split_k.cpp
-  gemm/sparse/resident.cu gemm/sparse/sm90.cu gemm/tiled/sm90.cu support/driver.cpp support/runtime.cpp
-  support/signal.cpp ${sm80_sources})
+  gemm/sparse/pointwise.cu gemm/sparse/resident.cu gemm/sparse/sm90.cu gemm/tiled/sm90.cu support/driver.cpp
+  support/runtime.cpp support/signal.cpp ${sm80_sources})
 target_link_libraries(tapconv PRIVATE CUDA::cudart_static)
 
 # Hopper always gets its own code, because the planner counts on wgmma there. All other GPUs run the PTX for Ampere:

@@ -35,7 +35,8 @@ bool is_usable(const Variant& variant, const Chip& chip, const ProductShape& sha
   const bool few_warps = variant.pipeline == Pipeline::kSm80 && size_of(shape.math) == 2 && warps_on(chip, variant) < 8;
   return !few_warps && variant.addressing == shape.addressing && variant.product == shape.product &&
          variant.supports(shape.math) && (chip.architecture->wgmma || variant.pipeline == Pipeline::kSm80) &&
-         (narrow || variant.pipeline != Pipeline::kResident);
+         (narrow || variant.pipeline != Pipeline::kResident) &&
+         (shape.identity || variant.pipeline != Pipeline::kPointwise);
 }
 
 struct Size {
@@ -142,6 +143,30 @@ TEST(Plan, KeepsWeightsResidentOnlyWhereTheyFit) {
   EXPECT_EQ(name(343, 8, 32), "sm90/resident32");
   for (const std::string_view other : {name(27, 40, 16), name(27, 16, 65), name(125, 32, 32), name(27, 16, 16, 2)}) {
     EXPECT_FALSE(other.starts_with("sm90/resident")) << other;
+  }
+}
+
+TEST(Plan, TakesThePointwiseKernelOnlyForLargeLayersWhoseWeightsFit) {
+  const ProductShape large{.rows = 100000, .taps = 1, .channels = 512, .width = 1000, .identity = true};
+  const auto takes = [](const ProductShape& shape, const ConvOptions& options = {}, const Chip& chip = kH100) {
+    return kVariants.at(plan_product(chip, shape, options).variant).name == "sm90/pointwise";
+  };
+  const auto with = [&]<class T>(T ProductShape::*field, std::type_identity_t<T> value) {
+    ProductShape shape = large;
+    shape.*field = value;
+    return shape;
+  };
+  EXPECT_TRUE(takes(large));
+  EXPECT_EQ(plan_product(kH100, large, {}).tiles_across, 8);
+  EXPECT_FALSE(takes(large, {}, kRtx3060));
+  EXPECT_FALSE(takes(large, {.splits = 2}));
+  EXPECT_FALSE(takes(with(&ProductShape::rows, 1000)));
+  const ConvOptions forced{.kernel = "sm90/pointwise"};
+  EXPECT_TRUE(takes(with(&ProductShape::rows, 1000), forced));
+  for (const ProductShape& shape :
+       {with(&ProductShape::identity, false), with(&ProductShape::padded, true), with(&ProductShape::groups, 2),
+        with(&ProductShape::channels, 520), with(&ProductShape::width, 8192), with(&ProductShape::math, Math::kTf32)}) {
+    EXPECT_FALSE(takes(shape, forced)) << describe(shape);
   }
 }
 

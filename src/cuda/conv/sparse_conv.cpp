@@ -31,7 +31,7 @@ std::int64_t expected_rows(const Table& table, const View& result) {
 
 /// The fields of `ProductShape` that cannot be read off a product's operands.
 struct Setting {
-  bool followed = false, submanifold = false;
+  bool followed = false, submanifold = false, identity = false;
 };
 
 /// Planning takes a fifth of a small layer's host time, and the layers on one set of sites repeat their shapes.
@@ -39,8 +39,8 @@ detail::Plan recent_plan(const Queue& queue, const detail::ProductShape& shape, 
   if (!options.kernel.empty()) return plan_product(queue.chip(), shape, options);
   constexpr std::size_t kMostPlans = 256;
   const std::tuple key(shape.rows, shape.channels, shape.width, shape.taps, shape.groups, shape.product, shape.math,
-                       shape.followed, shape.submanifold, shape.padded, options.algorithm, options.splits,
-                       queue.device().index);
+                       shape.followed, shape.submanifold, shape.identity, shape.padded, options.algorithm,
+                       options.splits, queue.device().index);
   thread_local std::map<std::remove_const_t<decltype(key)>, detail::Plan> plans;
   if (const auto found = plans.find(key); found != plans.end()) return found->second;
   if (plans.size() == kMostPlans) plans.clear();
@@ -65,6 +65,7 @@ struct Planned {
               .groups = options.groups,
               .followed = setting.followed,
               .submanifold = setting.submanifold,
+              .identity = setting.identity,
               .padded = table.used_rows != nullptr},
         plan(recent_plan(queue, shape, options)) {
     plan.chained = plan.chained && lies_on_chunk(result.data);
@@ -147,6 +148,7 @@ class SparseProduct {
     SparseProblem problem{operands, {}, {}};
     read(problem, gathered);
     problem.groups = shape.groups;
+    problem.rows = static_cast<int>(shape.rows);
     problem.width = static_cast<int>(shape.width);
     return problem;
   }
@@ -242,7 +244,7 @@ void conv(Queue& queue, const DeviceMap& map, const View& input, const View& wei
   packer.run(queue);
   if (channelwise) return depthwise(queue, {map.table, {}, rows}, weight, false, packed, output);
   const Planned planned(queue, Product::kFeatures, map.table, input.dtype, input.shape[1], output, options,
-                        {.submanifold = map.submanifold});
+                        {.submanifold = map.submanifold, .identity = map.identity});
   SparseProduct product(queue, planned, {map.table, {}, rows}, operands, output, options);
   if (moments != nullptr) *moments = product.add_moments(output, options.splits == 1);
   product.run(epilogue.norm);

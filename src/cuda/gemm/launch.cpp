@@ -52,7 +52,7 @@ void run(const Queue& queue, const detail::Plan& plan, Math math, Problem& probl
     const cuuint64_t columns = static_cast<cuuint64_t>(problem.taps) * problem.width;
     problem.tensor_map = make_tensor_map(problem.dense.data, size, {columns, fan_in / problem.taps, 1},
                                          {columns * size, columns * size}, kLineBytes / size);
-  } else if (problem.uses_tma) {
+  } else if (problem.uses_tma || variant.pipeline == Pipeline::kPointwise) {
     const cuuint64_t rows = static_cast<cuuint64_t>(problem.groups) * problem.width;
     problem.tensor_map = make_tensor_map(problem.dense.data, size_of(math), {fan_in, rows, 1},
                                          {fan_in_bytes, fan_in_bytes}, variant.block_n);
@@ -64,13 +64,14 @@ void run(const Queue& queue, const detail::Plan& plan, Math math, Problem& probl
 int blocks_for(const Queue& queue, const detail::Plan& plan, int jobs) {
   const detail::Variant& variant = detail::kVariants[plan.variant];
   const int at_once = queue.chip().multiprocessors * variant.blocks / variant.cluster;
-  return (plan.persistent ? std::min(jobs, at_once) : jobs) * variant.cluster;
+  return (plan.persistent ? std::min(jobs, at_once - at_once % plan.tiles_across) : jobs) * variant.cluster;
 }
 
 Kernel find_kernel(int index, Math math) {
   const detail::Variant& variant = detail::kVariants[index];
   const bool sm90 = variant.pipeline == Pipeline::kSm90;
   if (variant.pipeline == Pipeline::kResident) return resident_kernel(index, math);
+  if (variant.pipeline == Pipeline::kPointwise) return pointwise_kernel(index, math);
   if (variant.addressing == Addressing::kSparse) return (sm90 ? sparse_sm90_kernel : sparse_sm80_kernel)(index, math);
   if (variant.addressing == Addressing::kDense) return (sm90 ? dense_sm90_kernel : dense_sm80_kernel)(index, math);
   return (sm90 ? tiled_sm90_kernel : tiled_sm80_kernel)(index, math);
@@ -96,6 +97,13 @@ void multiply(const Queue& queue, const detail::Plan& plan, Math math, SparsePro
   const int slots = problem.table.slots;
   problem.run_jobs =
       kRunSlots / variant.block_m * ceil_div(problem.width, variant.block_n) * problem.groups * plan.splits;
+  if (variant.pipeline == Pipeline::kPointwise) {
+    const Matrix& source = problem.source;
+    const cuuint64_t channels = source.group_bytes / size_of(math), rows = problem.rows, pitch = source.row_bytes;
+    PointwiseProblem pointwise{
+        problem, make_tensor_map(source.data, size_of(math), {channels, rows, 1}, {pitch, pitch}, kSlabRows)};
+    return run(queue, plan, math, pointwise, ceil_div(problem.rows, kSlabRows));
+  }
   if (plan.chained) {
     // Each split starts while the one before it ends, and waits for that only in its epilogue.
     if (!problem.pdl_skip_wait) queue.pdl_fence();

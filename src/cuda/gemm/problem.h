@@ -117,6 +117,12 @@ struct SparseProblem : Problem {
   float* moments = nullptr;
   void* carry = nullptr;  ///< Only for a `Plan::chained` product: see sparse/carried_sums.cuh.
   int run_jobs = 0;       ///< Set by `multiply`: the jobs of features for each run of slots.
+  int rows = 0;           ///< Those of the results. Only the pointwise kernel reads this.
+};
+
+/// What `multiply` makes of a `SparseProblem` for the pointwise kernel, whose rows TMA loads too.
+struct PointwiseProblem : SparseProblem {
+  CUtensorMap source_map{};
 };
 
 struct DenseProblem : Problem {
@@ -131,8 +137,8 @@ std::int64_t warps_of(const Queue& queue, const detail::Plan& plan, const Sparse
 
 void multiply(const Queue& queue, const detail::Plan& plan, Math math, SparseProblem& problem);
 void multiply(const Queue& queue, const detail::Plan& plan, Math math, DenseProblem& problem);
-/// Runs the plan's kernel on a problem of its kind, which has this many jobs. A resident kernel needs
-/// room for the weights.
+/// Runs the plan's kernel on a problem of its kind, which has this many jobs. A kernel that keeps its weights needs
+/// room for them.
 void launch(const Queue& queue, const detail::Plan& plan, Math math, int jobs, void* problem, int weight_bytes = 0,
             bool pdl_skip_wait = false);
 
@@ -152,6 +158,7 @@ struct Kernel {
 Kernel sparse_sm90_kernel(int variant, Math math);
 Kernel sparse_sm80_kernel(int variant, Math math);
 Kernel resident_kernel(int variant, Math math);
+Kernel pointwise_kernel(int variant, Math math);
 Kernel dense_sm90_kernel(int variant, Math math);
 Kernel dense_sm80_kernel(int variant, Math math);
 Kernel tiled_sm90_kernel(int variant, Math math);

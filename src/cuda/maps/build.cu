@@ -418,6 +418,7 @@ std::shared_ptr<const DeviceMap> submanifold_map(Queue& queue, const detail::Sit
   Buffer memory = is_identity ? build_identity(queue, side) : build(queue, sides);
   const auto map = make_map(queue, side, std::move(memory));
   map->submanifold = true;
+  map->identity = is_identity;
   map->adjoint = adjoint_of(side, side);
   return map;
 }

@@ -158,6 +158,7 @@ struct DeviceMap : detail::MapData {
   Table table;
   Adjoint adjoint;             ///< Set only if the map is `reversible`.
   Adjoint transposed_adjoint;  ///< The adjoint of the transposed map. Its table is `table`.
+  bool identity = false;       ///< Whether there is one tap, through which each row reads itself.
   Buffer memory;
 };
 

@@ -18,6 +18,8 @@ constexpr int kMostFullRows = 1024;
 constexpr double kLeastGainOfSplits = 1.02;
 /// With fewer waves in each launch of a chain, its blocks would wait for the slowest of the launch before.
 constexpr double kLeastChainedWaves = 2;
+/// With fewer results for each multiprocessor, the pointwise kernel's warpgroups have too few slabs to overlap.
+constexpr std::int64_t kLeastPointwiseResults = 50000;
 
 double loading_cycles(const Costs& costs, const Variant& variant) {
   if (variant.addressing == Addressing::kTiled)
@@ -150,6 +152,10 @@ int allowed_splits(int wanted, Product product, const ConvOptions& options) {
   return algorithm == Algorithm::kAuto || product == Product::kWgrad ? wanted : 1;
 }
 
+int tiles_across(const Variant& variant, const ProductShape& shape) {
+  return static_cast<int>((shape.width - 1) / variant.block_n + 1);
+}
+
 bool can_run(const Variant& variant, const Chip& chip, const ProductShape& shape, const ConvOptions& options) {
   if (variant.addressing != shape.addressing || variant.product != shape.product || !variant.supports(shape.math) ||
       !runs_on(variant, chip))
@@ -160,7 +166,16 @@ bool can_run(const Variant& variant, const Chip& chip, const ProductShape& shape
   if (variant.pipeline == Pipeline::kSm90) return true;
   const std::int64_t row_bytes = shape.channels * size_of(shape.math);
   const bool whole = allowed_splits(1, shape.product, options) == 1 && options.algorithm != Algorithm::kExplicit;
-  return whole && shape.groups == 1 && shape.width <= variant.block_n && row_bytes <= kBundleBytes &&
+  if (!whole || shape.groups > 1) return false;
+  if (variant.pipeline == Pipeline::kPointwise) {
+    // Each block keeps one tile's weights, so up to a fifth of the multiprocessors may be left over.
+    const bool fits =
+        row_bytes <= kMostPointwiseBytes / variant.block_n && 4 * tiles_across(variant, shape) <= chip.multiprocessors;
+    const bool repays =
+        2 * shape.width >= variant.block_n && shape.rows * shape.width >= kLeastPointwiseResults * chip.multiprocessors;
+    return shape.identity && !shape.padded && fits && (repays || options.kernel == variant.name);
+  }
+  return shape.width <= variant.block_n && row_bytes <= kBundleBytes &&
          variant.resident_bytes(shape.taps, static_cast<int>(row_bytes)) <
              chip.shared_bytes_for(1);  // Strictly less, which leaves room for the bias.
 }
@@ -234,8 +249,10 @@ Plan plan_product(const Chip& chip, const ProductShape& shape, const ConvOptions
   for (int index = 0; index < std::ssize(kVariants); ++index) {
     const Variant& variant = kVariants[index];
     if (any_named ? !named(variant) : !usable(variant)) continue;
-    // The resident variants come first in the table, narrowest first, and beat the others wherever they fit.
+    // The variants that keep their weights come first in the table, narrowest first, and beat the others.
     if (variant.pipeline == Pipeline::kResident) return {index, 1, true};
+    if (variant.pipeline == Pipeline::kPointwise)
+      return {.variant = index, .persistent = true, .tiles_across = tiles_across(variant, shape)};
     const Plan plan = plan_variant(chip, index, shape, options);
     const double cycles = plan.cycles + (shape.padded ? small_frame_cycles(chip, plan, shape) : 0);
     if (cycles < least) least = cycles, best = plan;

@@ -33,7 +33,8 @@ struct ProductShape {
   int groups = 1;             ///< `channels` and `width` are those of one.
   bool followed = false;      ///< Whether another product will fill the gaps at this one's end.
   bool submanifold = false;
-  bool padded = false;  ///< Whether only the device knows the rows. `rows` are then those of a typical frame.
+  bool identity = false;  ///< Whether there is one tap, through which each row reads itself.
+  bool padded = false;    ///< Whether only the device knows the rows. `rows` are then those of a typical frame.
   /// A tiled product's cuts of M and N, in place of `rows` and `width`, since no tile spans two of its matrices.
   std::span<const int> heights{}, widths{};
 };
@@ -47,7 +48,8 @@ struct Plan {
   bool clustered = false;   ///< Whether a tile's splits, a power of two, run as a cluster and add themselves up.
   bool regrouped = false;   ///< Whether each split of sparse features has its own taps, and its own order of the rows.
   bool chained = false;  ///< Whether regrouped splits run in turn and add to one set of sums, in place of a part each.
-  double cycles = 0;  ///< The cost model's estimate. It is zero for a resident kernel, which the model does not cover.
+  int tiles_across = 1;  ///< Divides the grid of a pointwise kernel, each of whose blocks stays with its columns.
+  double cycles = 0;     ///< The cost model's estimate. It is zero for a kernel that keeps its weights.
 };
 
 /// Tensor cores truncate as they add, which shrinks a sum by about 3.6e-7 for each stage. So no job sums more stages.

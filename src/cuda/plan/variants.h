@@ -9,9 +9,10 @@
 namespace tapconv::detail {
 
 enum class Pipeline : std::uint8_t {
-  kSm90,      ///< wgmma, with a producer warpgroup. Hopper alone.
-  kSm80,      ///< mma.sync, within 99 KB of shared memory. Every chip from Ampere on.
-  kResident,  ///< wgmma on rows in registers, with all weights in shared memory. Narrow sparse layers on Hopper.
+  kSm90,       ///< wgmma, with a producer warpgroup. Hopper alone.
+  kSm80,       ///< mma.sync, within 99 KB of shared memory. Every chip from Ampere on.
+  kResident,   ///< wgmma on rows in registers, with all weights in shared memory. Narrow sparse layers on Hopper.
+  kPointwise,  ///< wgmma on rows that TMA loads, with a tile's weights in shared memory. Pointwise layers on Hopper.
 };
 
 /// How a kernel finds its operands.
@@ -41,6 +42,8 @@ inline constexpr int kSlabRows = 64;
 inline constexpr int kLineBytes = 128;
 /// The resident pipeline reads rows in bundles of this size, and takes none that is longer.
 inline constexpr int kBundleBytes = 64;
+/// The room for a tile's weights in the pointwise pipeline.
+inline constexpr int kMostPointwiseBytes = 128 * 1024;
 
 /// How many taps' rows make a bundle.
 constexpr int bundle_taps(int row_bytes) {
@@ -61,8 +64,13 @@ struct Variant {
   int cluster = 1;
 
   [[nodiscard]] constexpr int cluster_m() const { return cluster * block_m; }
+  /// Whether a warpgroup of its own loads the stages.
+  [[nodiscard]] constexpr bool has_producer() const {
+    return pipeline == Pipeline::kSm90 || pipeline == Pipeline::kPointwise;
+  }
   /// The shared memory that the weights take, if they stay there.
   [[nodiscard]] constexpr int resident_bytes(int taps, int row_bytes) const {
+    if (pipeline == Pipeline::kPointwise) return ((row_bytes - 1) / kLineBytes + 1) * kLineBytes * block_n;
     return pipeline == Pipeline::kResident ? ((taps - 1) / bundle_taps(row_bytes) + 1) * kBundleBytes * block_n : 0;
   }
   /// Whether the kernel can read weights transposed, which spares an input's gradient a copy of them.
@@ -80,7 +88,7 @@ struct Variant {
   /// widest tile has results large enough for the parts to matter.
   [[nodiscard]] constexpr bool chains(Math math) const { return transposes_weights(math) && block_n == 256; }
   [[nodiscard]] constexpr bool supports(Math math) const {
-    if (pipeline == Pipeline::kResident) return size_of(math) == 2;
+    if (pipeline == Pipeline::kResident || pipeline == Pipeline::kPointwise) return size_of(math) == 2;
     const bool may_transpose = product == Product::kWgrad || addressing == Addressing::kTiled;
     if (pipeline == Pipeline::kSm90) return size_of(math) == 2 || (math == Math::kTf32 && !may_transpose);
     // Doubles take twice the registers. 16-bit products gain as much from another block, or from a larger L1 cache,
@@ -95,72 +103,73 @@ inline constexpr auto kVariants = [] {
   using enum Pipeline;
   using enum Product;
   const Variant rows[] = {  // Named, because nvcc 12.4 cannot convert a temporary at compile time.
-    //                                                 block_m  block_n  stages  blocks  math_warpgroups  cluster
-    {"sm90/resident16", kSparse, kResident, kFeatures, 64,      16,      0,      1,      8},
-    {"sm90/resident32", kSparse, kResident, kFeatures, 64,      32,      0,      1,      7},
-    {"sm90/resident64", kSparse, kResident, kFeatures, 64,      64,      0,      1,      5},
-    {"sm90/128x256",    kSparse, kSm90,     kFeatures, 128,     256,     4,      1,      2},
-    {"sm90/256x128",    kSparse, kSm90,     kFeatures, 256,     128,     4,      1,      2},
-    {"sm90/128x128",    kSparse, kSm90,     kFeatures, 128,     128,     3,      2,      1},
-    {"sm90/128x96",     kSparse, kSm90,     kFeatures, 128,     96,      4,      2,      1},
-    {"sm90/128x64",     kSparse, kSm90,     kFeatures, 128,     64,      4,      2,      1},
-    {"sm90/128x32",     kSparse, kSm90,     kFeatures, 128,     32,      3,      3,      1},
-    {"sm90/128x16",     kSparse, kSm90,     kFeatures, 128,     16,      3,      4,      1},
-    {"sm90/128x256",    kSparse, kSm90,     kWgrad,    128,     256,     4,      1,      2},
-    {"sm90/256x128",    kSparse, kSm90,     kWgrad,    256,     128,     4,      1,      2},
-    {"sm90/128x128",    kSparse, kSm90,     kWgrad,    128,     128,     3,      2,      1},
-    {"sm90/256x96",     kSparse, kSm90,     kWgrad,    256,     96,      4,      1,      2},
-    {"sm90/128x64",     kSparse, kSm90,     kWgrad,    128,     64,      4,      2,      1},
-    {"sm90/128x32",     kSparse, kSm90,     kWgrad,    128,     32,      3,      3,      1},
-    {"sm80/256x128",    kSparse, kSm80,     kFeatures, 256,     128,     2,      1,      2},
-    {"sm80/128x128",    kSparse, kSm80,     kFeatures, 128,     128,     2,      2},
-    {"sm80/128x96",     kSparse, kSm80,     kFeatures, 128,     96,      2,      3},
-    {"sm80/256x64",     kSparse, kSm80,     kFeatures, 256,     64,      2,      2},
-    {"sm80/128x64",     kSparse, kSm80,     kFeatures, 128,     64,      2,      3},
-    {"sm80/128x32",     kSparse, kSm80,     kFeatures, 128,     32,      2,      5},
-    {"sm80/128x16",     kSparse, kSm80,     kFeatures, 128,     16,      2,      6},
-    {"sm80/128x128",    kSparse, kSm80,     kFeatures, 128,     128,     3,      2},
-    {"sm80/128x64",     kSparse, kSm80,     kFeatures, 128,     64,      3,      3},
-    {"sm80/128x32",     kSparse, kSm80,     kFeatures, 128,     32,      3,      3},
-    {"sm80/128x16",     kSparse, kSm80,     kFeatures, 128,     16,      3,      4},
-    {"sm80/64x32",      kSparse, kSm80,     kFeatures, 64,      32,      3,      4},
-    {"sm80/128x256",    kSparse, kSm80,     kWgrad,    128,     256,     2,      1,      2},
-    {"sm80/128x128",    kSparse, kSm80,     kWgrad,    128,     128,     2,      2},
-    {"sm80/128x64",     kSparse, kSm80,     kWgrad,    128,     64,      2,      3},
-    {"sm80/128x32",     kSparse, kSm80,     kWgrad,    128,     32,      2,      4},
-    {"sm80/128x128",    kSparse, kSm80,     kWgrad,    128,     128,     3,      2},
-    {"sm80/128x64",     kSparse, kSm80,     kWgrad,    128,     64,      3,      3},
-    {"sm80/128x32",     kSparse, kSm80,     kWgrad,    128,     32,      3,      3},
-    {"sm80/64x32",      kSparse, kSm80,     kWgrad,    64,      32,      3,      4},
-    {"sm90/128x256",    kDense,  kSm90,     kFeatures, 128,     256,     4,      1,      2},
-    {"sm90/256x128",    kDense,  kSm90,     kFeatures, 256,     128,     4,      1,      2},
-    {"sm90/128x128",    kDense,  kSm90,     kFeatures, 128,     128,     3,      2,      1},
-    {"sm90/128x64",     kDense,  kSm90,     kFeatures, 128,     64,      4,      2,      1},
-    {"sm90/128x32",     kDense,  kSm90,     kFeatures, 128,     32,      3,      3,      1},
-    {"sm90/64x64",      kDense,  kSm90,     kFeatures, 64,      64,      6,      2,      1},
-    {"sm90/64x32",      kDense,  kSm90,     kFeatures, 64,      32,      6,      3,      1},
-    {"sm90/128x256",    kDense,  kSm90,     kWgrad,    128,     256,     4,      1,      2},
-    {"sm90/256x128",    kDense,  kSm90,     kWgrad,    256,     128,     4,      1,      2},
-    {"sm90/128x128",    kDense,  kSm90,     kWgrad,    128,     128,     3,      2,      1},
-    {"sm90/128x64",     kDense,  kSm90,     kWgrad,    128,     64,      4,      2,      1},
-    {"sm90/64x64",      kDense,  kSm90,     kWgrad,    64,      64,      4,      3,      1},
-    {"sm80/256x128",    kDense,  kSm80,     kFeatures, 256,     128,     2,      1,      2},
-    {"sm80/128x128",    kDense,  kSm80,     kFeatures, 128,     128,     2,      2},
-    {"sm80/128x64",     kDense,  kSm80,     kFeatures, 128,     64,      2,      3},
-    {"sm80/128x32",     kDense,  kSm80,     kFeatures, 128,     32,      2,      4},
-    {"sm80/128x128",    kDense,  kSm80,     kFeatures, 128,     128,     3,      2},
-    {"sm80/128x32",     kDense,  kSm80,     kFeatures, 128,     32,      3,      3},
-    {"sm80/64x32",      kDense,  kSm80,     kFeatures, 64,      32,      3,      4},
-    {"sm80/128x64",     kDense,  kSm80,     kWgrad,    128,     64,      2,      3},
-    {"sm80/128x64",     kDense,  kSm80,     kWgrad,    128,     64,      3,      3},
-    {"sm80/64x32",      kDense,  kSm80,     kWgrad,    64,      32,      3,      4},
-    {"sm90/128x256",    kTiled,  kSm90,     kFeatures, 128,     256,     4,      1,      2},
-    {"sm90/2x128x256",  kTiled,  kSm90,     kFeatures, 128,     256,     4,      1,      2,               2},
-    {"sm90/256x128",    kTiled,  kSm90,     kFeatures, 256,     128,     4,      1,      2},
-    {"sm90/64x64",      kTiled,  kSm90,     kFeatures, 64,      64,      12,     1,      1},
-    {"sm80/128x64",     kTiled,  kSm80,     kFeatures, 128,     64,      2,      2},
-    {"sm80/128x64",     kTiled,  kSm80,     kFeatures, 128,     64,      3,      2},
-    {"sm80/64x32",      kTiled,  kSm80,     kFeatures, 64,      32,      3,      3},
+    //                                                  block_m  block_n  stages  blocks  math_warpgroups  cluster
+    {"sm90/resident16", kSparse, kResident,  kFeatures, 64,      16,      0,      1,      8},
+    {"sm90/resident32", kSparse, kResident,  kFeatures, 64,      32,      0,      1,      7},
+    {"sm90/resident64", kSparse, kResident,  kFeatures, 64,      64,      0,      1,      5},
+    {"sm90/pointwise",  kSparse, kPointwise, kFeatures, 64,      128,     12,     1,      4},
+    {"sm90/128x256",    kSparse, kSm90,      kFeatures, 128,     256,     4,      1,      2},
+    {"sm90/256x128",    kSparse, kSm90,      kFeatures, 256,     128,     4,      1,      2},
+    {"sm90/128x128",    kSparse, kSm90,      kFeatures, 128,     128,     3,      2,      1},
+    {"sm90/128x96",     kSparse, kSm90,      kFeatures, 128,     96,      4,      2,      1},
+    {"sm90/128x64",     kSparse, kSm90,      kFeatures, 128,     64,      4,      2,      1},
+    {"sm90/128x32",     kSparse, kSm90,      kFeatures, 128,     32,      3,      3,      1},
+    {"sm90/128x16",     kSparse, kSm90,      kFeatures, 128,     16,      3,      4,      1},
+    {"sm90/128x256",    kSparse, kSm90,      kWgrad,    128,     256,     4,      1,      2},
+    {"sm90/256x128",    kSparse, kSm90,      kWgrad,    256,     128,     4,      1,      2},
+    {"sm90/128x128",    kSparse, kSm90,      kWgrad,    128,     128,     3,      2,      1},
+    {"sm90/256x96",     kSparse, kSm90,      kWgrad,    256,     96,      4,      1,      2},
+    {"sm90/128x64",     kSparse, kSm90,      kWgrad,    128,     64,      4,      2,      1},
+    {"sm90/128x32",     kSparse, kSm90,      kWgrad,    128,     32,      3,      3,      1},
+    {"sm80/256x128",    kSparse, kSm80,      kFeatures, 256,     128,     2,      1,      2},
+    {"sm80/128x128",    kSparse, kSm80,      kFeatures, 128,     128,     2,      2},
+    {"sm80/128x96",     kSparse, kSm80,      kFeatures, 128,     96,      2,      3},
+    {"sm80/256x64",     kSparse, kSm80,      kFeatures, 256,     64,      2,      2},
+    {"sm80/128x64",     kSparse, kSm80,      kFeatures, 128,     64,      2,      3},
+    {"sm80/128x32",     kSparse, kSm80,      kFeatures, 128,     32,      2,      5},
+    {"sm80/128x16",     kSparse, kSm80,      kFeatures, 128,     16,      2,      6},
+    {"sm80/128x128",    kSparse, kSm80,      kFeatures, 128,     128,     3,      2},
+    {"sm80/128x64",     kSparse, kSm80,      kFeatures, 128,     64,      3,      3},
+    {"sm80/128x32",     kSparse, kSm80,      kFeatures, 128,     32,      3,      3},
+    {"sm80/128x16",     kSparse, kSm80,      kFeatures, 128,     16,      3,      4},
+    {"sm80/64x32",      kSparse, kSm80,      kFeatures, 64,      32,      3,      4},
+    {"sm80/128x256",    kSparse, kSm80,      kWgrad,    128,     256,     2,      1,      2},
+    {"sm80/128x128",    kSparse, kSm80,      kWgrad,    128,     128,     2,      2},
+    {"sm80/128x64",     kSparse, kSm80,      kWgrad,    128,     64,      2,      3},
+    {"sm80/128x32",     kSparse, kSm80,      kWgrad,    128,     32,      2,      4},
+    {"sm80/128x128",    kSparse, kSm80,      kWgrad,    128,     128,     3,      2},
+    {"sm80/128x64",     kSparse, kSm80,      kWgrad,    128,     64,      3,      3},
+    {"sm80/128x32",     kSparse, kSm80,      kWgrad,    128,     32,      3,      3},
+    {"sm80/64x32",      kSparse, kSm80,      kWgrad,    64,      32,      3,      4},
+    {"sm90/128x256",    kDense,  kSm90,      kFeatures, 128,     256,     4,      1,      2},
+    {"sm90/256x128",    kDense,  kSm90,      kFeatures, 256,     128,     4,      1,      2},
+    {"sm90/128x128",    kDense,  kSm90,      kFeatures, 128,     128,     3,      2,      1},
+    {"sm90/128x64",     kDense,  kSm90,      kFeatures, 128,     64,      4,      2,      1},
+    {"sm90/128x32",     kDense,  kSm90,      kFeatures, 128,     32,      3,      3,      1},
+    {"sm90/64x64",      kDense,  kSm90,      kFeatures, 64,      64,      6,      2,      1},
+    {"sm90/64x32",      kDense,  kSm90,      kFeatures, 64,      32,      6,      3,      1},
+    {"sm90/128x256",    kDense,  kSm90,      kWgrad,    128,     256,     4,      1,      2},
+    {"sm90/256x128",    kDense,  kSm90,      kWgrad,    256,     128,     4,      1,      2},
+    {"sm90/128x128",    kDense,  kSm90,      kWgrad,    128,     128,     3,      2,      1},
+    {"sm90/128x64",     kDense,  kSm90,      kWgrad,    128,     64,      4,      2,      1},
+    {"sm90/64x64",      kDense,  kSm90,      kWgrad,    64,      64,      4,      3,      1},
+    {"sm80/256x128",    kDense,  kSm80,      kFeatures, 256,     128,     2,      1,      2},
+    {"sm80/128x128",    kDense,  kSm80,      kFeatures, 128,     128,     2,      2},
+    {"sm80/128x64",     kDense,  kSm80,      kFeatures, 128,     64,      2,      3},
+    {"sm80/128x32",     kDense,  kSm80,      kFeatures, 128,     32,      2,      4},
+    {"sm80/128x128",    kDense,  kSm80,      kFeatures, 128,     128,     3,      2},
+    {"sm80/128x32",     kDense,  kSm80,      kFeatures, 128,     32,      3,      3},
+    {"sm80/64x32",      kDense,  kSm80,      kFeatures, 64,      32,      3,      4},
+    {"sm80/128x64",     kDense,  kSm80,      kWgrad,    128,     64,      2,      3},
+    {"sm80/128x64",     kDense,  kSm80,      kWgrad,    128,     64,      3,      3},
+    {"sm80/64x32",      kDense,  kSm80,      kWgrad,    64,      32,      3,      4},
+    {"sm90/128x256",    kTiled,  kSm90,      kFeatures, 128,     256,     4,      1,      2},
+    {"sm90/2x128x256",  kTiled,  kSm90,      kFeatures, 128,     256,     4,      1,      2,               2},
+    {"sm90/256x128",    kTiled,  kSm90,      kFeatures, 256,     128,     4,      1,      2},
+    {"sm90/64x64",      kTiled,  kSm90,      kFeatures, 64,      64,      12,     1,      1},
+    {"sm80/128x64",     kTiled,  kSm80,      kFeatures, 128,     64,      2,      2},
+    {"sm80/128x64",     kTiled,  kSm80,      kFeatures, 128,     64,      3,      2},
+    {"sm80/64x32",      kTiled,  kSm80,      kFeatures, 64,      32,      3,      3},
   };
   return std::to_array(rows);
 }();

@@ -58,7 +58,7 @@ struct SparseAccumulator : FeatureAccumulator<Tile, kColumns> {
  private:
   static constexpr bool kIsHalf = sizeof(typename Tile::ElementOutput) == 2;
   /// The other pipelines have too few registers for this, and more warps to hide their loads.
-  static constexpr bool kLoadsChunks = kIsHalf && detail::kVariants[Tile::kIndex].pipeline == detail::Pipeline::kSm90;
+  static constexpr bool kLoadsChunks = kIsHalf && detail::kVariants[Tile::kIndex].has_producer();
 
   __device__ void normalize(const SparseProblem& problem, bool adds, int left) {
     using Sum = typename Tile::ElementAccumulator;
