@@ -161,6 +161,7 @@ TEST(Plan, TakesThePointwiseKernelOnlyForLargeLayersWhoseWeightsFit) {
   EXPECT_FALSE(takes(large, {}, kRtx3060));
   EXPECT_FALSE(takes(large, {.splits = 2}));
   EXPECT_FALSE(takes(with(&ProductShape::rows, 1000)));
+  EXPECT_FALSE(takes({.rows = 1000000, .taps = 1, .channels = 512, .width = 64, .identity = true}));
   const ConvOptions forced{.kernel = "sm90/pointwise"};
   EXPECT_TRUE(takes(with(&ProductShape::rows, 1000), forced));
   for (const ProductShape& shape :

@@ -172,7 +172,7 @@ bool can_run(const Variant& variant, const Chip& chip, const ProductShape& shape
     const bool fits =
         row_bytes <= kMostPointwiseBytes / variant.block_n && 4 * tiles_across(variant, shape) <= chip.multiprocessors;
     const bool repays =
-        2 * shape.width >= variant.block_n && shape.rows * shape.width >= kLeastPointwiseResults * chip.multiprocessors;
+        2 * shape.width > variant.block_n && shape.rows * shape.width >= kLeastPointwiseResults * chip.multiprocessors;
     return shape.identity && !shape.padded && fits && (repays || options.kernel == variant.name);
   }
   return shape.width <= variant.block_n && row_bytes <= kBundleBytes &&

@@ -72,7 +72,7 @@ def test_each_length_of_sum(inputs, precision, device, kernel):
 def test_a_large_layer_takes_the_kernel_unasked(device, kernel, capfd):
     _core.print_plans(True)
     try:
-        check_layer((4_400_000 if kernel else 4400, 40, 64), "fp16", device, ["none"])
+        check_layer((4_400_000 if kernel else 4400, 40, 72), "fp16", device, ["none"])
     finally:
         _core.print_plans(False)
     assert (POINTWISE in capfd.readouterr().err) == bool(kernel)
