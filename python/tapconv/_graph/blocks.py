@@ -1,7 +1,7 @@
 """The pass that makes one call of each block: a convolution, a norm, a residual and an activation, or some of those."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -70,12 +70,12 @@ class _Block:
             self.take(node, "residual")
             self.residual = addend
 
-    def take_activation(self, *allowed: str) -> None:
+    def take_activation(self, only: Container[str] | None = None, why: str = "") -> None:
         node = self.following()
         if not node or not (epilogue := nodes.activation_of(node)):
             return
-        if allowed and epilogue.activation not in allowed:
-            self.left = f"{epilogue.activation} cannot be fused here, where only {', '.join(allowed)} can"
+        if only is not None and epilogue.activation not in only:
+            self.left = f"{epilogue.activation} cannot be fused {why}"
             return
         self.take(node, epilogue.activation)
         self.epilogue = epilogue
@@ -88,8 +88,8 @@ class _Block:
             node.graph.erase_node(node)
 
 
-def fuse_blocks(graph: Graph) -> Iterator[Entry]:
-    """Yields what it has fused, and what it has left."""
+def fuse_blocks(graph: Graph) -> Iterator[tuple[Node, Entry]]:
+    """Yields the node that each block becomes, with what it has fused and what it has left."""
     seen: set[Node] = set()
     for node in list(graph.nodes):
         if node in seen:
@@ -114,7 +114,7 @@ def fuse_blocks(graph: Graph) -> Iterator[Entry]:
         else:
             continue
         seen.update(block.nodes)
-        yield Entry(nodes.module_of(node), tuple(block.parts), block.left, values)
+        yield block.last, Entry(nodes.module_of(node), tuple(block.parts), block.left, values)
 
 
 def _fuse_conv(node: Node) -> _Block:
@@ -124,8 +124,8 @@ def _fuse_conv(node: Node) -> _Block:
         return block
     if not (after := block.following()) or not _is_batch_norm(after):
         block.take_residual()
-        if not block.is_recorded:  # The activation's gradient would need the sums, which an epilogue does not keep.
-            block.take_activation()
+        # An activation's gradient would need the sums, which an epilogue does not keep.
+        block.take_activation([] if block.is_recorded else None, "with gradients, unless a norm comes first")
         block.finish(conv, input, weight, bias, block.residual, layer, block.epilogue)
         return block
 
@@ -142,7 +142,8 @@ def _take_norm_tail(block: _Block) -> tuple[Any, Any, BatchNorm]:
     batches = _take_count(node) if training and mean is not None else None
     block.take_residual()
     # The gradients of other activations would keep the residual, which the model may go on to overwrite.
-    block.take_activation(*["relu"] if block.residual and block.is_recorded else [])
+    only = ["relu"] if block.residual and block.is_recorded else None
+    block.take_activation(only, "after a residual with gradients, where only relu can")
     return weight, bias, BatchNorm(mean, variance, batches, training, momentum, eps)
 
 
@@ -184,7 +185,7 @@ def _fuse_linear(node: Node) -> _Block:
     input, weight, bias = arguments(node, "input", "weight", bias=None)
     block = _Block(node, "linear")
     block.take_residual()
-    block.take_activation("relu", "leaky_relu", "silu")
+    block.take_activation(["relu", "leaky_relu", "silu"], "with a linear layer")
     if len(block.nodes) > 1:
         block.finish(linear, input, weight, bias, block.residual, block.epilogue)
     return block

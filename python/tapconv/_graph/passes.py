@@ -17,8 +17,10 @@ def optimize(module: GraphModule, report: Compilation) -> None:
     report.chains += structure.build_early(graph)
     empty.check_first(graph)
     structure.postpone_copies(graph)
-    report.blocks += blocks.fuse_blocks(graph)
-    runs.join_blocks(graph)
+    entries = dict(blocks.fuse_blocks(graph))
+    for norm in runs.join_blocks(graph):
+        entries[norm] = entries[norm]._replace(parts=("convolution", *entries[norm].parts))
+    report.blocks += entries.values()
     for node in graph.nodes:
         for index, argument in enumerate(node.args):
             if hasattr(argument, "_fields") and any(hasattr(field, "_fields") for field in argument):

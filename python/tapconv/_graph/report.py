@@ -29,6 +29,7 @@ class Compilation:
         self.blocks: list[Entry] = []
         self.chains: list[int] = []  # The number of levels of sites that each wait for the GPU finds.
         self.reasons: list[str] = []  # Why the graph ends early, or why there is none.
+        self.stale_guard = ""  # The test by which the function's earlier graphs did not serve the call.
         self.is_fused = False
 
     @property
@@ -43,7 +44,8 @@ class Compilation:
         return any(len(block.parts) > 1 or "norm" in block.parts[0] for block in self.blocks)
 
     def __str__(self) -> str:
-        chains = (f"sites: {count} level{'s' * (count > 1)} found together" for count in self.chains)
+        chains = (f"sites: {n} levels found together" if n > 1 else "sites: 1 level" for n in self.chains)
         fused = [*chains, *map(str, self.blocks)] if self.is_fused else []
         title = f"{self.place}: {'compiled' if self.is_fused else 'left to run eagerly'}"
+        title += f"; an earlier graph's guard failed: {self.stale_guard}" if self.stale_guard else ""
         return "\n  ".join([title, *fused, *(f"left: {reason}" for reason in self.reasons)])

@@ -37,12 +37,14 @@ class _Block(NamedTuple):
         return self.nodes[-1]
 
 
-def join_blocks(graph: Graph) -> None:
+def join_blocks(graph: Graph) -> Iterator[Node]:
+    """Yields the batch norms that have been fused with the matrix product before them."""
     joined: set[Node] = set()
     for node in list(graph.nodes):
         if node not in joined and (run := _closed(list(_neighbours(node)))):
             joined.update(member for block in run for member in block.nodes)
             _join(run)
+            yield from (block.output for block in run if block.layer is None)
 
 
 def _block_at(node: Node) -> _Block | None:

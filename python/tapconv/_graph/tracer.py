@@ -78,7 +78,7 @@ class Tracer:
         self.compilations: list[Compilation] = []
         self._tracings: collections.Counter[CodeType] = collections.Counter()
         self._streaks: dict[CodeType, int] = {}  # How many calls in a row, up to the last, have traced a function.
-        self._stale_guard = ""  # Why the function that was last traced again had to be.
+        self._stale_guards: dict[CodeType, str] = {}  # Why each function last had to be traced again.
         self._eager_containers: Any = WeakIdKeyDictionary()
         self._gainful: set[CodeType] = set()  # Functions in which something has been fused.
         self._on_trial: dict[CodeType, bool] = {}  # Others that this call has traced, and whether they may yet gain.
@@ -157,7 +157,8 @@ class Tracer:
         self._tracings[code] += 1
         self._traced.append(code)
         if self._tracings[code] > _MOST_TRACINGS or self._streaks.get(code, 0) >= _LONGEST_STREAK:
-            reasons.append(f"Further variants run eagerly. It was last traced again for the test {self._stale_guard}")
+            guard = self._stale_guards.get(code, "")
+            reasons.append(f"Further variants run eagerly. It was last traced again for the test {guard}")
             return ConvertFrameReturn(frame_exec_strategy=FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.DEFAULT))
         result: ConvertFrameReturn
         with collecting_refusals() as refusals:
@@ -170,10 +171,12 @@ class Tracer:
                 # The input may be at fault. The eager call will say how, and the next one may be compiled.
                 result = ConvertFrameReturn(apply_to_code=not isinstance(error, torch._dynamo.exc.TorchRuntimeError))
         reasons[:] = dict.fromkeys([*reasons, *of_refusals(refusals, result.guarded_code is not None)])
+        self._compilation.stale_guard = self._stale_guards.get(code, "")
         return result
 
     def _note_stale_guard(self, failure: Any) -> None:
-        self._stale_guard = failure.reason.partition(": ")[2].partition("#")[0].partition("\n")[0].strip()
+        guard = failure.reason.partition(": ")[2].partition("#")[0].partition("\n")[0]
+        self._stale_guards[failure.orig_code] = guard.strip()
 
     def _compile_graph(self, module: Any, _: Any) -> Callable[..., Any]:
         compilation, end = self._compilation, module.compile_subgraph_reason

@@ -539,4 +539,32 @@ class SiluBlock(torch.nn.Module):
 def test_explain_names_an_activation_that_training_leaves(device):
     compiled = tapconv.compile(SiluBlock().to(device))
     compiled(torch.randn(10, 8, device=device))
-    assert "batch norm + residual, because silu cannot be fused here, where only relu can" in tapconv.explain(compiled)
+    assert "batch norm + residual, because silu cannot be fused after a residual" in tapconv.explain(compiled)
+
+
+def test_explain_says_why_a_convolution_leaves_its_activation(device):
+    compiled = tapconv.compile(nn.Sequential(nn.SubmanifoldConv3d(4, 8, 3), torch.nn.ReLU()).to(device))
+    features, *sites = make_scan(device=device)
+    compiled(SparseTensor(torch.randn(len(features), 4, device=device), *sites))
+    assert "0: convolution alone, because relu cannot be fused with gradients" in tapconv.explain(compiled)
+
+
+def test_explain_counts_a_pointwise_layer_that_has_joined_a_run(device):
+    def block(kernel_size):
+        return spconv.SubMConv3d(8, 8, kernel_size), torch.nn.BatchNorm1d(8), torch.nn.ReLU()
+
+    features, *sites = make_scan(device=device)
+    x = spconv.SparseConvTensor(torch.randn(len(features), 8, device=device), *sites)
+    joined, alone = (tapconv.compile(spconv.SparseSequential(*block(k), *block(1)).to(device)) for k in (3, 1))
+    joined(x), alone(x)
+    assert "4: convolution + batch norm + relu" in tapconv.explain(joined)
+    assert "4: batch norm + relu" in tapconv.explain(alone)
+
+
+def test_explain_tells_the_graphs_of_one_function_apart(device):
+    compiled = tapconv.compile(SiluBlock().to(device))
+    for dtype in torch.float32, torch.float64:
+        compiled.to(dtype)(torch.randn(10, 8, dtype=dtype, device=device))
+    first, second = (line for line in tapconv.explain(compiled).splitlines() if line.startswith("forward"))
+    assert first.endswith(": compiled")
+    assert ": compiled; an earlier graph's guard failed:" in second and "dtype" in second
