@@ -29,7 +29,7 @@ class Compilation:
         self.blocks: list[Entry] = []
         self.chains: list[int] = []  # The number of levels of sites that each wait for the GPU finds.
         self.reasons: list[str] = []  # Why the graph ends early, or why there is none.
-        self.stale_guard = ""  # The test by which the function's earlier graphs did not serve the call.
+        self.stale_guard = ""  # The guard of an earlier graph that failed, and so caused this tracing.
         self.is_fused = False
 
     @property
