@@ -57,7 +57,7 @@ class _Block:
         writes = set().union(*map(written_by, self.nodes))
         for node in nodes.between(self.last, users[0]):
             if nodes.is_barrier(node) or written_by(node) & reads or memory_of(node.all_input_nodes) & writes:
-                self.left = f"{node.name} comes before its reader, and may change what it reads"
+                self.left = f"{node.name} runs before its result is read, and may change what it computes"
                 return None
         return users[0]
 
@@ -66,9 +66,12 @@ class _Block:
         self.parts.append(part)
 
     def take_residual(self) -> None:
-        if (node := self.following()) and (addend := nodes.addend_of(node, self.last)):
+        node = self.following()
+        if node and (addend := nodes.addend_of(node, self.last)):
             self.take(node, "residual")
             self.residual = addend
+        elif node and nodes.is_sum(node):
+            self.left = "the sum after it scales, broadcasts or casts a term, or writes to the other one"
 
     def take_activation(self, only: Container[str] | None = None, why: str = "") -> None:
         node = self.following()

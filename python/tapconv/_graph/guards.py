@@ -15,13 +15,13 @@ from torch._C._dynamo.guards import DictGuardManager, TensorGuards
 from torch.nn import Module
 
 from tapconv import _core
+from tapconv._graph.hook_watch import HOOKS
 
 _FEWEST_GUARDS = 100
 _MOST_MISSES = 8  # In a row. Then the layers change with every call, and snapshots would only cost time.
 _CONSTANTS = type(None), int, float, str, enum.Enum, torch.dtype, torch.device
 _READ = "_parameters", "_buffers", "_modules"
-_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-_UNREAD = vars(Module()).keys() - {*_READ, *_HOOKS}  # The rest of PyTorch's bookkeeping.
+_UNREAD = vars(Module()).keys() - {*_READ, *HOOKS}  # The rest of PyTorch's bookkeeping.
 
 
 class _Snapshot:
@@ -67,7 +67,7 @@ class _Snapshot:
 
 def add_short_cut(guards: Any, name: str, model: Module) -> None:
     """`guards` are those of a frame in which `model` has that `name`."""
-    if type(model).__hash__ is not object.__hash__:
+    if not _is_hashed_by_identity(model):
         return
     first, all_guards, misses = _Snapshot(model), guards.root, 0
     snapshots, names = weakref.WeakKeyDictionary({model: first}), first.names
@@ -78,7 +78,9 @@ def add_short_cut(guards: Any, name: str, model: Module) -> None:
     def check(frame: dict[str, Any]) -> bool:
         nonlocal misses
         model = frame[name]
-        if isinstance(model, Module) and (known := snapshots.get(model)) and known.holds(model):
+        if not _is_hashed_by_identity(model):
+            return bool(all_guards.check(frame))
+        if (known := snapshots.get(model)) and known.holds(model):
             misses = 0
             return True
         if not all_guards.check(frame):
@@ -89,7 +91,13 @@ def add_short_cut(guards: Any, name: str, model: Module) -> None:
         return True
 
     guards.root = all_guards.clone_manager(lambda guard: guard.get_source() not in sources)
-    guards.root.add_epilogue_lambda_guard(check, [f"the layers of {name} pass their guards"], None)
+    # It must come first. Both roots share the guard against aliasing, which would take a tensor seen twice for two.
+    guards.root.add_lambda_guard(check, [f"the layers of {name} pass their guards"], None)
+    guards.check_verbose = all_guards.check_verbose  # It says which one has failed.
+
+
+def _is_hashed_by_identity(model: object) -> bool:
+    return isinstance(model, Module) and type(model).__hash__ is object.__hash__
 
 
 def _count_within(guard: Any, sources: set[str], is_within: bool = False) -> int:

@@ -90,9 +90,13 @@ def activation_of(node: Node) -> Epilogue | None:
     return None
 
 
+def is_sum(node: Node) -> bool:
+    return calls(node, *_SUMS)
+
+
 def addend_of(node: Node, value: Node) -> Node | None:
     """What the node adds to `value`, if that is all that it does, and both have one shape and dtype."""
-    if not calls(node, *_SUMS) or len(node.args) != 2 or node.kwargs or node.meta.get(ASSUMED):
+    if not is_sum(node) or len(node.args) != 2 or node.kwargs or node.meta.get(ASSUMED):
         return None
     first, second = node.args
     other = second if first is value else None if node.target in (operator.iadd, "add_") else first

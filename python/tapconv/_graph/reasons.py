@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from traceback import FrameSummary
 from typing import Any
@@ -11,16 +11,19 @@ from unittest import mock
 from torch._dynamo.exc import Unsupported
 
 from tapconv._graph.handlers import is_of_library
+from tapconv.nn import _hooks
 
+_BACKWARD_HOOK = "A layer has a backward hook"
 _OWN_WORDS = {
     "generic_jump": "A branch depends on a tensor",
     "Data-dependent branching": "A branch depends on a tensor",
     "Dynamic shape operator": "A shape depends on a tensor's values",
     "Unsupported Tensor.item()": "A tensor's value is read",
+    "Module-level backwards hooks": _BACKWARD_HOOK,
 }
 
 
-def in_words(message: str, stack: Iterable[FrameSummary] = ()) -> str:
+def in_words(message: str, stack: Sequence[FrameSummary] = ()) -> str:
     """One line, which names the innermost place in the model's own code."""
     title, *lines = [line.strip() for line in message.splitlines()] or [""]
     details = [line.removeprefix("Explanation: ") for line in lines if line.startswith("Explanation: ")]
@@ -28,6 +31,10 @@ def in_words(message: str, stack: Iterable[FrameSummary] = ()) -> str:
     words = next((ours for start, ours in _OWN_WORDS.items() if title.startswith(start)), theirs)
     if re.search("numpy|ndarray", message.partition("from user code")[0], re.IGNORECASE):
         words = "It works on a NumPy value, where Python's numbers and lists could be traced"
+    if "untraced.<locals>" in message:
+        words = "It calls a part of tapconv that always runs eagerly"
+    if any(frame.filename == _hooks.__file__ for frame in stack):
+        words = _BACKWARD_HOOK
     places = [f" ({Path(frame.filename).name}:{frame.lineno})" for frame in stack if not is_of_library(frame.filename)]
     return words + "".join(places[-1:])
 

@@ -44,7 +44,9 @@ class Compilation:
         return any(len(block.parts) > 1 or "norm" in block.parts[0] for block in self.blocks)
 
     def __str__(self) -> str:
-        chains = (f"sites: {n} levels found together" if n > 1 else "sites: 1 level" for n in self.chains)
+        chains = (
+            f"created sites: {n} levels found together" if n > 1 else "created sites: 1 level" for n in self.chains
+        )
         fused = [*chains, *map(str, self.blocks)] if self.is_fused else []
         title = f"{self.place}: {'compiled' if self.is_fused else 'left to run eagerly'}"
         title += f"; an earlier graph's guard failed: {self.stale_guard}" if self.stale_guard else ""

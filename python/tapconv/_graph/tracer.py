@@ -35,6 +35,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tapconv._graph import checkpoints, contexts, empty, numpy_values, retry
 from tapconv._graph.guards import add_short_cut
 from tapconv._graph.handlers import may_catch
+from tapconv._graph.hook_watch import HookWatch
 from tapconv._graph.nodes import ASSUMED, COUNTS_EMPTY, WRITES, are_alike, example, is_count, is_true, refuse
 from tapconv._graph.passes import optimize
 from tapconv._graph.reasons import collecting_refusals, in_words, of_refusals
@@ -60,6 +61,9 @@ _SETTINGS = {
     # These short cuts miss a parameter that is thawed or cast in place.
     "skip_tensor_guards_with_matching_dict_tags": False,
     "use_recursive_dict_tags_for_guards": False,
+    # A guard on two objects must belong to neither's place in the tree of guards, which `add_short_cut` prunes.
+    "use_lamba_guard_for_object_aliasing": True,
+    "enable_cpp_symbolic_shape_guards": False,
     "trace_numpy": False,
     "suppress_errors": False,
     "record_runtime_overhead": False,  # It would mark a range for the profiler on every call.
@@ -80,6 +84,8 @@ class Tracer:
         self._streaks: dict[CodeType, int] = {}  # How many calls in a row, up to the last, have traced a function.
         self._stale_guards: dict[CodeType, str] = {}  # Why each function last had to be traced again.
         self._eager_containers: Any = WeakIdKeyDictionary()
+        self._newly_eager: list[torch.nn.Module] = []  # Those of them that this call has left.
+        self._suspect_hooks = HookWatch()  # Those that were present where something was left to run eagerly.
         self._gainful: set[CodeType] = set()  # Functions in which something has been fused.
         self._on_trial: dict[CodeType, bool] = {}  # Others that this call has traced, and whether they may yet gain.
         self._traced: list[CodeType] = []  # In this call.
@@ -91,15 +97,21 @@ class Tracer:
         self._plain = _copied(forward)
         self._code = getattr(self._plain, "__code__", None)
         with mock.patch.object(trace_rules, "check", functools.partial(_is_skipped, self._plain)):
-            self._forward = context(self._plain)
+            self._forward = self._watched = context(self._plain)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
+        if self._suspect_hooks.has_lost_one():
+            self._start_over()
+        earlier = len(self.compilations)
         try:
             result = self._forward(*args, **kwargs)
         except BaseException:
             for code in self._traced:  # Bad input says nothing of what can be traced.
                 _reconsider(code)
                 self._tracings[code] -= 1
+            for container in self._newly_eager:
+                self._eager_containers.pop(container, None)
+            self.compilations[earlier:] = [each for each in self.compilations[earlier:] if each.is_fused]
             raise
         else:
             for compilation, reason in self._failures:  # The model has not raised, so nothing else would tell.
@@ -115,8 +127,18 @@ class Tracer:
         finally:
             self._on_trial.clear()
             self._traced.clear()
+            self._newly_eager.clear()
             self._failures.clear()
             self._has_given_up = False
+
+    def _start_over(self) -> None:
+        """No guard revokes a verdict that code is to run eagerly, so the removal of a hook has to."""
+        for code, tracings in self._tracings.items():
+            if tracings <= _MOST_TRACINGS:
+                _reconsider(code)
+        self._eager_containers.clear()
+        self._suspect_hooks = HookWatch()
+        self._forward = self._watched
 
     def __call__(self, frame: Any, *state: Any) -> ConvertFrameReturn:
         code = frame.f_code
@@ -143,9 +165,12 @@ class Tracer:
             add_short_cut(result.guarded_code.guard_manager, name, module)
         elif is_ours and module is not None and _is_left(result):
             self._eager_containers[module] = True  # The verdict must not go on the code, which all containers share.
+            self._newly_eager.append(module)
             result = ConvertFrameReturn(apply_to_code=False)
         if compilation.is_fused or compilation.reasons:
             self.compilations.append(compilation)
+        if compilation.reasons and isinstance(module, torch.nn.Module):
+            self._suspect_hooks.add(module)
         if compilation.is_fused:
             self._gainful.add(function)
         elif not is_ours:  # The next container may hold other layers.
@@ -158,8 +183,9 @@ class Tracer:
         self._traced.append(code)
         if self._tracings[code] > _MOST_TRACINGS or self._streaks.get(code, 0) >= _LONGEST_STREAK:
             guard = self._stale_guards.get(code, "")
-            reasons.append(f"Further variants run eagerly. It was last traced again for the test {guard}")
+            reasons.append(f"Further variants run eagerly. The guard that failed last: {guard}")
             return ConvertFrameReturn(frame_exec_strategy=FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.DEFAULT))
+        self._stale_guards.pop(code, None)
         result: ConvertFrameReturn
         with collecting_refusals() as refusals:
             try:
@@ -175,12 +201,13 @@ class Tracer:
         return result
 
     def _note_stale_guard(self, failure: Any) -> None:
+        """Dynamo calls it for each earlier graph, from the one that was used last. That one says what has changed."""
         guard = failure.reason.partition(": ")[2].partition("#")[0].partition("\n")[0]
-        self._stale_guards[failure.orig_code] = guard.strip()
+        self._stale_guards.setdefault(failure.orig_code, guard.partition(". Guard failed on a parameter")[0].strip())
 
     def _compile_graph(self, module: Any, _: Any) -> Callable[..., Any]:
         compilation, end = self._compilation, module.compile_subgraph_reason
-        if end.graph_break:
+        if end.graph_break and end.reason != "step_unsupported":  # The refusal behind that one is reported too.
             compilation.reasons.append(in_words(end.reason, end.user_stack))
         unchanged = torch.fx.GraphModule(module, module.graph)  # Its code is generated at once.
         module.graph.owning_module = module

@@ -169,7 +169,7 @@ def test_a_value_that_changes_on_every_call_soon_ends_the_tracing():
     for turn in range(12):
         assert_close(compiled(x, 1 / (turn + 2)), eager(x, 1 / (turn + 2)))
     assert tracings(compiled) <= 7
-    assert "Further variants run eagerly. It was last traced again for the test scale ==" in tapconv.explain(compiled)
+    assert "Further variants run eagerly. The guard that failed last: scale ==" in tapconv.explain(compiled)
 
 
 class Traps(torch.nn.Module):
@@ -547,6 +547,16 @@ def test_explain_says_why_a_convolution_leaves_its_activation(device):
     features, *sites = make_scan(device=device)
     compiled(SparseTensor(torch.randn(len(features), 4, device=device), *sites))
     assert "0: convolution alone, because relu cannot be fused with gradients" in tapconv.explain(compiled)
+
+
+def test_explain_says_why_a_sum_is_no_residual(device):
+    class Scaled(SiluBlock):
+        def forward(self, x):
+            return torch.add(self.norm(x), x, alpha=2)
+
+    compiled = tapconv.compile(Scaled().to(device))
+    compiled(torch.randn(10, 8, device=device))
+    assert "batch norm alone, because the sum after it scales" in tapconv.explain(compiled)
 
 
 def test_explain_counts_a_pointwise_layer_that_has_joined_a_run(device):
