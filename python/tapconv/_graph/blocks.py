@@ -50,7 +50,7 @@ class _Block:
         """The only reader of the result, if the block's work can wait for its turn."""
         users = list(self.last.users)
         if len(users) != 1 or users[0].op == "output":
-            if any(calls(user, F.batch_norm) or nodes.activation_of(user) for user in users):
+            if any(calls(user, F.batch_norm) or nodes.is_sum(user) or nodes.activation_of(user) for user in users):
                 self.left = "its result has several readers, or leaves the graph"
             return None
         reads = memory_of(source for node in self.nodes for source in node.all_input_nodes)
@@ -71,7 +71,7 @@ class _Block:
             self.take(node, "residual")
             self.residual = addend
         elif node and nodes.is_sum(node):
-            self.left = "the sum after it scales, broadcasts or casts a term, or writes to the other one"
+            self.left = "the sum after it may scale, broadcast or cast a term, or write to the other one"
 
     def take_activation(self, only: Container[str] | None = None, why: str = "") -> None:
         node = self.following()

@@ -91,9 +91,9 @@ def add_short_cut(guards: Any, name: str, model: Module) -> None:
         return True
 
     guards.root = all_guards.clone_manager(lambda guard: guard.get_source() not in sources)
-    # It must come first. Both roots share the guard against aliasing, which would take a tensor seen twice for two.
+    # This runs before the guards that remain. After them, `all_guards` would see each input again, as an alias.
     guards.root.add_lambda_guard(check, [f"the layers of {name} pass their guards"], None)
-    guards.check_verbose = all_guards.check_verbose  # It says which one has failed.
+    guards.check_verbose = all_guards.check_verbose  # So that `explain` names the guard that failed.
 
 
 def _is_hashed_by_identity(model: object) -> bool:

@@ -61,7 +61,7 @@ _SETTINGS = {
     # These short cuts miss a parameter that is thawed or cast in place.
     "skip_tensor_guards_with_matching_dict_tags": False,
     "use_recursive_dict_tags_for_guards": False,
-    # A guard on two objects must belong to neither's place in the tree of guards, which `add_short_cut` prunes.
+    # These keep a guard on two objects in one piece. Else it has a half on each, and `add_short_cut` may drop one.
     "use_lamba_guard_for_object_aliasing": True,
     "enable_cpp_symbolic_shape_guards": False,
     "trace_numpy": False,

@@ -556,7 +556,18 @@ def test_explain_says_why_a_sum_is_no_residual(device):
 
     compiled = tapconv.compile(Scaled().to(device))
     compiled(torch.randn(10, 8, device=device))
-    assert "batch norm alone, because the sum after it scales" in tapconv.explain(compiled)
+    assert "batch norm alone, because the sum after it may scale" in tapconv.explain(compiled)
+
+
+def test_explain_says_why_a_result_with_another_reader_takes_no_residual(device):
+    class Shared(SiluBlock):
+        def forward(self, x):
+            y = self.norm(x)
+            return y + x, y.mean()
+
+    compiled = tapconv.compile(Shared().to(device))
+    compiled(torch.randn(10, 8, device=device))
+    assert "batch norm alone, because its result has several readers" in tapconv.explain(compiled)
 
 
 def test_explain_counts_a_pointwise_layer_that_has_joined_a_run(device):
