@@ -51,6 +51,8 @@ struct Tile {
   static constexpr int kBlocks = detail::kVariants[kVariant].blocks;
   static constexpr int kMathWarpgroups = detail::kVariants[kVariant].math_warpgroups;
   static constexpr int kCluster = detail::kVariants[kVariant].cluster;
+  static constexpr int kClusterDown = detail::kVariants[kVariant].cluster_down();
+  static constexpr int kClusterAcross = detail::kVariants[kVariant].cluster_across();
   static constexpr bool kTransposed = detail::kVariants[kVariant].product == detail::Product::kWgrad;
   /// Whether each stage's flags say which operands are transposed, in place of `kTransposed`.
   static constexpr bool kMixed = detail::kVariants[kVariant].addressing == Addressing::kTiled;

@@ -22,8 +22,10 @@ constexpr double kLeastChainedWaves = 2;
 constexpr std::int64_t kLeastPointwiseResults = 50000;
 
 double loading_cycles(const Costs& costs, const Variant& variant) {
-  if (variant.addressing == Addressing::kTiled)
-    return costs.tiled_line * (variant.block_m + 1.0 * variant.block_n / variant.cluster);
+  if (variant.addressing == Addressing::kTiled) {
+    return costs.tiled_line *
+           (1.0 * variant.block_m / variant.cluster_across() + 1.0 * variant.block_n / variant.cluster_down());
+  }
   return costs.gathered_line * variant.block_m +
          (variant.product == Product::kFeatures ? costs.weight_line : costs.gradient_line) * variant.block_n;
 }
@@ -61,7 +63,7 @@ class Tiling {
     const double height = features ? rows : fan_in;
     const auto width = static_cast<double>(shape.width);
     tiles_ = tiles_over(shape.heights, height, variant.cluster_m()) * variant.cluster *
-             tiles_over(shape.widths, width, variant.block_n) * shape.groups;
+             std::ceil(tiles_over(shape.widths, width, variant.block_n) / variant.cluster_across()) * shape.groups;
     stages_ = (features ? fan_in : rows) * size_of(shape.math) / kLineBytes;
     result_bytes_ = 4 * (is_tiled() ? tiles_ * variant.block_m * variant.block_n : height * width * shape.groups);
   }

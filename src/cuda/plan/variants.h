@@ -59,11 +59,13 @@ struct Variant {
   int stages;
   int blocks;               ///< The blocks that share a multiprocessor.
   int math_warpgroups = 1;  ///< The warpgroups that multiply.
-  /// The blocks of a cluster, whose tiles lie along M and share operand B by TMA multicast. Only tiled products have
-  /// more than one.
+  /// The blocks of a cluster, which share an operand by TMA multicast. Only tiled products have more than one.
   int cluster = 1;
 
-  [[nodiscard]] constexpr int cluster_m() const { return cluster * block_m; }
+  /// A cluster shares the larger operand. Its tiles lie down M to share B, and across N to share A.
+  [[nodiscard]] constexpr int cluster_down() const { return block_m < block_n ? cluster : 1; }
+  [[nodiscard]] constexpr int cluster_across() const { return cluster / cluster_down(); }
+  [[nodiscard]] constexpr int cluster_m() const { return cluster_down() * block_m; }
   /// Whether a warpgroup of its own loads the stages.
   [[nodiscard]] constexpr bool has_producer() const {
     return pipeline == Pipeline::kSm90 || pipeline == Pipeline::kPointwise;
@@ -166,7 +168,10 @@ inline constexpr auto kVariants = [] {
     {"sm90/128x256",    kTiled,  kSm90,      kFeatures, 128,     256,     4,      1,      2},
     {"sm90/2x128x256",  kTiled,  kSm90,      kFeatures, 128,     256,     4,      1,      2,               2},
     {"sm90/256x128",    kTiled,  kSm90,      kFeatures, 256,     128,     4,      1,      2},
+    {"sm90/2x256x128",  kTiled,  kSm90,      kFeatures, 256,     128,     4,      1,      2,               2},
     {"sm90/64x64",      kTiled,  kSm90,      kFeatures, 64,      64,      12,     1,      1},
+    {"sm90/2x64x64",    kTiled,  kSm90,      kFeatures, 64,      64,      12,     1,      1,               2},
+    {"sm90/4x64x64",    kTiled,  kSm90,      kFeatures, 64,      64,      12,     1,      1,               4},
     {"sm80/128x64",     kTiled,  kSm80,      kFeatures, 128,     64,      2,      2},
     {"sm80/128x64",     kTiled,  kSm80,      kFeatures, 128,     64,      3,      2},
     {"sm80/64x32",      kTiled,  kSm80,      kFeatures, 64,      32,      3,      3},

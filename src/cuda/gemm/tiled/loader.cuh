@@ -12,20 +12,23 @@ struct TiledJob {
   Stretch rows, columns;
   int sample, split;
 
-  /// Tiles go down each band of rows before they go across, so those that run together make a square.
+  /// Tiles go down each band of rows before they go across, so those that run together make a square. The tiles of
+  /// a cluster lie in one cut of the rows, but each has its own cut of the columns.
   __device__ TiledJob(const TiledProblem& problem, unsigned index) {
-    constexpr int kClusterM = Tile::kCluster * Tile::kBlockM;
+    constexpr int kClusterM = Tile::kClusterDown * Tile::kBlockM;
     constexpr unsigned kBandTiles = 2048 / kClusterM;
-    const unsigned tiles = problem.tiles_down * problem.tiles_across;
+    const unsigned clusters_across = static_cast<unsigned>(problem.tiles_across) / Tile::kClusterAcross;
+    const unsigned tiles = problem.tiles_down * clusters_across;
     sample = static_cast<int>(index / tiles);
     split = problem.splits.take(sample);
-    const unsigned band = index % tiles / problem.tiles_across / kBandTiles * kBandTiles;
-    const unsigned within = index % tiles - band * problem.tiles_across;
+    const unsigned band = index % tiles / clusters_across / kBandTiles * kBandTiles;
+    const unsigned within = index % tiles - band * clusters_across;
     const unsigned band_tiles = min(problem.tiles_down - band, kBandTiles);
     rows = Stretch(problem.row_cuts(), problem.heights, static_cast<int>(band + within % band_tiles), kClusterM);
-    rows.first += Tile::rank() * Tile::kBlockM;
-    rows.extent -= Tile::rank() * Tile::kBlockM;
-    columns = Stretch(problem.column_cuts(), problem.widths, static_cast<int>(within / band_tiles), Tile::kBlockN);
+    rows.first += Tile::rank() % Tile::kClusterDown * Tile::kBlockM;
+    rows.extent -= Tile::rank() % Tile::kClusterDown * Tile::kBlockM;
+    const int across = static_cast<int>(within / band_tiles) * Tile::kClusterAcross + Tile::rank() / Tile::kClusterDown;
+    columns = Stretch(problem.column_cuts(), problem.widths, across, Tile::kBlockN);
   }
 };
 
@@ -94,8 +97,8 @@ class TiledLoader : public Copier {
 
   __device__ void tma_load(int warp, const Step& step, std::uint32_t stage, std::uint32_t barrier) const {
     if (step.extent <= 0) return;
-    if (warp == 0) tma_load_operand<Tile::kBlockM, 1>(step.a, step, stage, barrier);
-    if (warp == 1) tma_load_operand<Tile::kBlockN, Tile::kCluster>(step.b, step, stage + Tile::kABytes, barrier);
+    if (warp == 0) tma_load_operand<Tile::kBlockM, Tile::kClusterAcross>(step.a, step, stage, barrier);
+    if (warp == 1) tma_load_operand<Tile::kBlockN, Tile::kClusterDown>(step.b, step, stage + Tile::kABytes, barrier);
   }
 
   __device__ void copy(const Step& step, std::uint32_t stage) const {
@@ -128,15 +131,19 @@ class TiledLoader : public Copier {
     if (operand.piece.tensor_map < 0 || !ptx::is_elected()) return;
     const auto& tensor_map = reinterpret_cast<const CUtensorMap&>(problem_.space[operand.piece.tensor_map]);
     const int skipped = kCluster == 1 ? 0 : Tile::rank() * kShare;
-    const int first = operand.first + skipped;
     to += skipped * kLineBytes;
     if (!operand.piece.transposed) {
-      return ptx::tma_load<kCluster>(to, tensor_map, {step.first, first, operand.sample}, kShare * kLineBytes, barrier);
+      return ptx::tma_load<kCluster>(to, tensor_map, {step.first, operand.first + skipped, operand.sample},
+                                     kShare * kLineBytes, barrier);
     }
+    // A share is whole panels, or some of one panel's depth.
+    constexpr int kBox = std::min(kShare, Tile::kDepth);
+    const int depth = kBox == Tile::kDepth ? 0 : skipped % Tile::kDepth;
+    const int first = operand.first + skipped - depth;
 #pragma unroll
-    for (int line = 0; line < kShare; line += Tile::kDepth) {
-      ptx::tma_load<kCluster>(to + line * kLineBytes, tensor_map, {first + line, step.first, operand.sample},
-                              Tile::kPanelBytes, barrier);
+    for (int line = 0; line < kShare; line += kBox) {
+      ptx::tma_load<kCluster>(to + line * kLineBytes, tensor_map, {first + line, step.first + depth, operand.sample},
+                              kBox * kLineBytes, barrier);
     }
   }
 

@@ -61,7 +61,7 @@ struct TiledAccumulator : FeatureAccumulator<Tile, kColumns> {
   __device__ void store_part(const TiledProblem& problem, const TiledJob<Tile>& job, int top, int left) const {
     const std::int64_t part = std::int64_t{job.sample} * problem.splits.value + job.split;
     const std::int64_t row =
-        (part * problem.tiles_down + problem.row_cuts()[job.rows.cut].first) * Tile::kCluster * Tile::kBlockM;
+        (part * problem.tiles_down + problem.row_cuts()[job.rows.cut].first) * Tile::kClusterDown * Tile::kBlockM;
     const std::int64_t column = std::int64_t{problem.column_cuts()[job.columns.cut].first} * Tile::kBlockN;
     const std::int64_t pitch = std::int64_t{problem.tiles_across} * Tile::kBlockN;
     this->store_wide(

@@ -38,7 +38,9 @@ struct TiledProblem {
   std::int64_t b_sample_pitch = 0, c_sample_pitch = 0;
   DeviceEpilogue epilogue;  ///< As in `Samples`.
 
-  int tiles_down = 0, tiles_across = 0, stages = 0, jobs = 0;
+  /// A tile is as high as a cluster, and as wide as a block. Empty ones fill up the last cluster of a row.
+  int tiles_down = 0, tiles_across = 0;
+  int stages = 0, jobs = 0;
 
   Divisor splits;
   /// With several splits the sums go here, as [samples, splits, rows, columns] with room for whole tiles.

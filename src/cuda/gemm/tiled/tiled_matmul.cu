@@ -88,17 +88,17 @@ class Builder {
     used_ = spilled_.empty() ? round_up(bytes, sizeof(CUtensorMap)) : 0;
   }
 
-  /// A tile takes `tile_lines` of the operand's `lines`.
-  void add_operand(const Strided& matrix, int lines, int depth, int tile_lines, int samples,
-                   std::int64_t sample_pitch) {
+  /// A block loads `share` of the operand's `lines` for each stage.
+  void add_operand(const Strided& matrix, int lines, int depth, int share, int samples, std::int64_t sample_pitch) {
     Piece piece = make_piece(matrix.data, matrix.row_stride, matrix.column_stride, lines, depth, size_, true);
     const cuuint64_t length = piece.transposed ? lines : depth;
     const cuuint64_t count = piece.transposed ? depth : lines;
     const cuuint64_t pitch = piece.line_pitch * size_;
     if (uses_tma_ && piece.in_chunks && pitch >= length * size_ && used_ < problem_.space.size()) {
-      const CUtensorMap tensor_map = make_tensor_map(
-          piece.data, size_, {length, count, static_cast<cuuint64_t>(samples)},
-          {pitch, samples > 1 ? sample_pitch * size_ : pitch}, piece.transposed ? kLineBytes / size_ : tile_lines);
+      const CUtensorMap tensor_map =
+          make_tensor_map(piece.data, size_, {length, count, static_cast<cuuint64_t>(samples)},
+                          {pitch, samples > 1 ? sample_pitch * size_ : pitch},
+                          piece.transposed ? std::min(share, kLineBytes / size_) : share);
       std::memcpy(problem_.space.data() + used_, &tensor_map, sizeof(tensor_map));
       piece.tensor_map = static_cast<int>(used_);
       used_ += sizeof(tensor_map);
@@ -169,23 +169,25 @@ void tiled_matmul(Queue& queue, const TiledCall& call, const Samples& samples) {
 
   Builder builder(problem, call, variant);
   for (std::size_t i = 0; i < a.size(); ++i) {
-    builder.add_operand(a[i], heights[i / depths.size()], depths[i % depths.size()], variant.block_m, 1, 0);
+    builder.add_operand(a[i], heights[i / depths.size()], depths[i % depths.size()],
+                        variant.block_m / variant.cluster_across(), 1, 0);
   }
   for (std::size_t i = 0; i < b.size(); ++i) {
     builder.add_operand({b[i].data, b[i].column_stride, b[i].row_stride}, widths[i % widths.size()],
-                        depths[i / widths.size()], variant.block_n / variant.cluster, samples.count, samples.b_pitch);
+                        depths[i / widths.size()], variant.block_n / variant.cluster_down(), samples.count,
+                        samples.b_pitch);
   }
   for (std::size_t i = 0; i < c.size(); ++i)
     builder.add_result(c[i], heights[i / widths.size()], widths[i % widths.size()]);
   problem.tiles_down = builder.add_cuts(heights, variant.cluster_m());
-  problem.tiles_across = builder.add_cuts(widths, variant.block_n);
+  problem.tiles_across = round_up(builder.add_cuts(widths, variant.block_n), variant.cluster_across());
   problem.stages = builder.add_cuts(depths, kLineBytes / size_of(method.dtype));
   builder.finish(queue);
 
   const int tiles = problem.tiles_down * problem.tiles_across * samples.count;
   const std::int64_t results = std::int64_t{tiles} * variant.cluster_m() * variant.block_n;
   problem.splits = Divisor(plan.splits);
-  problem.jobs = tiles * plan.splits;
+  problem.jobs = tiles / variant.cluster_across() * plan.splits;
   if (plan.splits > 1) problem.parts = queue.scratch(plan.splits * results * size_of(sum_dtype(method.dtype)));
   // With several splits the activation moves from the GEMM to the split-K reduction.
   const detail::Activator activator =
