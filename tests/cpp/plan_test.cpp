@@ -273,6 +273,18 @@ TEST(Plan, KeepsEightWarpsOnAChipWith100KB) {
   }
 }
 
+TEST(Plan, ClustersTiledProductsOnlyWhereTheirPiecesFillTheCluster) {
+  const auto chosen = [](const std::vector<int>& widths) {
+    const std::array heights{16384};
+    const ProductShape shape{
+        .addressing = Addressing::kTiled, .taps = 1, .channels = 8192, .heights = heights, .widths = widths};
+    return kVariants.at(plan_product(kH100, shape, {}).variant);
+  };
+  EXPECT_EQ(chosen({1024, 1024, 1024}).cluster_down(), 2);
+  EXPECT_EQ(chosen({1536, 128, 128}).cluster_across(), 2);
+  EXPECT_EQ(chosen({128}).cluster_across(), 1);
+}
+
 TEST(Plan, GivesAPaddedProductTilesThatSuitSmallerFramesToo) {
   ProductShape shape{.rows = 21500, .taps = 27, .channels = 128, .width = 128};
   const Variant& exact = kVariants.at(plan_product(kH100, shape, {}).variant);

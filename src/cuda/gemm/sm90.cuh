@@ -22,11 +22,12 @@ class Ring {
   static constexpr int kControlBytes = 24;
 
  public:
+  static constexpr int kFullArrivals = (Tile::kMixed ? 2 : 1) * kLoadThreads + 1;
   static constexpr int kBytes = Tile::kStages * (Tile::kStageBytes + kControlBytes);
 
   __device__ explicit Ring(void* shared) : base_(ptx::keep(__cvta_generic_to_shared(shared))) {
     if (threadIdx.x < Tile::kStages) {
-      ptx::barrier_init(control(threadIdx.x), (Tile::kMixed ? 2 : 1) * kLoadThreads + 1);
+      ptx::barrier_init(control(threadIdx.x), kFullArrivals);
       ptx::barrier_init(control(threadIdx.x) + 8, Tile::kCluster * Tile::kMathWarpgroups * kWarpgroupThreads / 32);
     }
     ptx::fence_async_proxy();
@@ -73,16 +74,35 @@ __device__ __forceinline__ void fill_stage(const typename Tile::Loader& loader, 
     ptx::store_shared(ring.header(), header);
     ptx::barrier_arrive(ring.full());
   }
-  if constexpr (Tile::kMixed) {
-    // Some of the tiled loader's copies may be ordinary stores, which only an ordinary arrival publishes.
-    const bool copies = (header & kTmaOnly) == 0;
-    if (copies) loader.copy(step, ring.stage()), ptx::barrier_arrive_after_copies(ring.full());
-    ptx::barrier_arrive_as_warp(ring.full(), copies ? 32 : 64);
-  } else {
-    loader.copy(step, ring.stage());
-    ptx::barrier_arrive_after_copies(ring.full());
-  }
+  loader.copy(step, ring.stage());
+  ptx::barrier_arrive_after_copies(ring.full());
+  // Some of the tiled loader's copies may be ordinary stores, which only an ordinary arrival publishes.
+  if constexpr (Tile::kMixed) ptx::barrier_arrive_as_warp(ring.full(), 32);
   ring.advance();
+}
+
+/// A tiled product has no map to read ahead. Starting a stage's TMA loads takes a warp longer than a narrow tile's
+/// products take, so the warps take such stages in turn.
+template <class Tile>
+__device__ __forceinline__ void fill_tiled(const typename Tile::Problem& problem, typename Tile::Loader& loader,
+                                           Ring<Tile>& ring, int warp) {
+  constexpr unsigned kWarps = kLoadThreads / 32;
+  static_assert(Tile::kStages >= int{kWarps}, "a warp must wait in each lap, or it could mistake a barrier's phase");
+  unsigned turn = warp;
+  for (int round = 0; job_in<Tile>(round) < job_count<Tile>(problem); ++round) {
+    loader.start(typename Tile::Job(problem, job_in<Tile>(round)));
+    loader.for_each_stage([&](const auto& step, bool last) {
+      if ((step.live & kTmaOnly) == 0) return fill_stage(loader, step, last, ring, warp);
+      if (turn++ % kWarps == 0) {
+        ring.wait_until_empty();
+        for (const int operand : {0, 1}) loader.tma_load(operand, step, ring.stage(), ring.full());
+        const unsigned header = step.live | (last ? kLastStage : 0) | loader.alike() << kAlikeShift;
+        if (threadIdx.x % 32 == 0) ptx::store_shared(ring.header(), header);
+        ptx::barrier_arrive_as_warp(ring.full(), Ring<Tile>::kFullArrivals);
+      }
+      ring.advance();
+    });
+  }
 }
 
 template <class Tile>
@@ -119,11 +139,8 @@ template <class Tile>
 __device__ void load_stages(const typename Tile::Problem& problem, Ring<Tile> ring, int thread) {
   typename Tile::Loader loader(problem, thread);
   const int warp = __shfl_sync(kWholeWarp, thread / 32, 0);
-  if constexpr (Tile::kAddressing == Addressing::kTiled) {  // There is no map to read ahead.
-    for (int round = 0; job_in<Tile>(round) < job_count<Tile>(problem); ++round) {
-      loader.start(typename Tile::Job(problem, job_in<Tile>(round)));
-      loader.for_each_stage([&](const auto& step, bool last) { fill_stage(loader, step, last, ring, warp); });
-    }
+  if constexpr (Tile::kAddressing == Addressing::kTiled) {
+    fill_tiled(problem, loader, ring, warp);
   } else {
     fill_looking_ahead(problem, loader, ring, warp);
   }
@@ -243,6 +260,23 @@ __device__ void multiply_stages(const typename Tile::Problem& problem, Ring<Tile
       }
       previous = current;
       ring.advance();
+      if constexpr (Tile::kMixed) {
+        // A narrow tile's products take less time than reading a header and branching on it.
+        if ((header & own_slabs) != own_slabs) continue;
+        with_layouts<Tile>(header, [&](auto a, auto b) {
+#pragma unroll 1
+          for (unsigned alike = header >> kAlikeShift; alike > 0; --alike, ring.advance()) {
+            ring.wait_until_full();
+#pragma unroll
+            for (int i = 0; i < kOwnSlabs; ++i) {
+              multiply_slab<Tile, a(), b()>(accumulators[i].sums, ring.stage(), slab(i));
+              ptx::wgmma_wait<1>();
+              release(previous);
+            }
+            previous = ring.empty();
+          }
+        });
+      }
     } while ((header & kLastStage) == 0);
     ptx::wgmma_wait<0>();
     release(previous);

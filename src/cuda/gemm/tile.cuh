@@ -33,6 +33,8 @@ inline constexpr int kSlices = 4;
 inline constexpr unsigned kLastStage = 1 << 4, kATransposed = 1 << 5, kBTransposed = 1 << 6;
 /// TMA loads the whole stage, so the threads copy nothing.
 inline constexpr unsigned kTmaOnly = 1 << 7;
+/// The bits from here on count following stages that TMA loads too, and whose flags need no reading.
+inline constexpr int kAlikeShift = 8;
 
 template <int kVariant, Math kTileMath>
 struct Tile {

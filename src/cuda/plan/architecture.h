@@ -19,6 +19,8 @@ struct Costs {
   double gathered_line, weight_line, gradient_line, tiled_line;
   /// What a block that has a multiprocessor to itself waits for, in each stage and in each job.
   double stage_latency, job_latency;
+  /// The same for a stage that TMA loads whole, as it does most of a tiled product's on Hopper.
+  double tma_stage_latency;
   /// Storing one result.
   double result;
   /// The share of a job for which the last blocks run alone.
@@ -60,6 +62,7 @@ inline constexpr Costs kH100Costs{
     .tiled_line = 1.5,
     .stage_latency = 290,
     .job_latency = 2500,
+    .tma_stage_latency = 100,
     .result = 0.15,
     .tail = 0.4,
     .reduction_latency = 3500,

@@ -95,7 +95,9 @@ class Tiling {
     const double stages = job_stages(splits);
     const double busy =
         stages * stage_cycles_ * cache_slowdown(splits) + costs_.result * variant_.block_m * variant_.block_n;
-    const double job = busy * resident + stages * costs_.stage_latency + costs_.job_latency;
+    const bool by_tma = is_tiled() && variant_.pipeline == Pipeline::kSm90;
+    const double job =
+        busy * resident + stages * (by_tma ? costs_.tma_stage_latency : costs_.stage_latency) + costs_.job_latency;
     // Jobs of unequal length fill a second wave's gaps only in part.
     double waves = std::max(jobs / resident, 1.0);
     if (waves < 2) waves = (waves + std::ceil(waves)) / 2;

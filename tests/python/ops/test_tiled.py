@@ -142,6 +142,15 @@ def test_each_kernel(precision, device, kernel):
     assert_no_faults(faults)
 
 
+@pytest.mark.sanitizer
+@forcing(on_gpu(KERNELS))
+def test_long_sums_whose_tiles_are_loaded_in_different_ways(device, kernel):
+    """The cuts are longer than a ring of stages, or only one to three stages long. Unaligned ones lie between them."""
+    grid = Grid((264,), (136, 128), (1096, 64, 70, 130, 8, 192, 832))
+    faults = trial(grid, device, "fp16", ("mixed", "rows", None), kernel, 1)
+    assert_no_faults(faults + trial(grid, device, "bf16", ("columns", "mixed", None), kernel, 3))
+
+
 @forcing(FAMILIES)
 @every_precision
 def test_accuracy(precision, device, kernel):
@@ -305,7 +314,7 @@ def test_a_cuda_graph_keeps_the_list_of_tiles(grid):
 
 
 @needs_gpu
-@pytest.mark.parametrize("kernel", [name for device, name in FAMILIES if device == "cuda"])
+@pytest.mark.parametrize("kernel", ["sm80", "sm90/2x128x256", "sm90/2x256x128", "sm90/64x128", "sm90/64x64"])
 def test_products_that_fill_the_gpu_on_cuda(kernel):
     grid = Grid((3000, 1104), (1536, 128, 136), (200, 312))
     orders = itertools.product(["rows", "columns"], repeat=2)

@@ -95,6 +95,11 @@ class TiledLoader : public Copier {
     }
   }
 
+  /// Within `for_each_stage`: how many of the following stages have this one's flags, and are not the job's last.
+  [[nodiscard]] __device__ unsigned alike() const {
+    return max(min(stages_ - 1, (step_.extent - 1) / Tile::kDepth), 0);
+  }
+
   __device__ void tma_load(int warp, const Step& step, std::uint32_t stage, std::uint32_t barrier) const {
     if (step.extent <= 0) return;
     if (warp == 0) tma_load_operand<Tile::kBlockM, Tile::kClusterAcross>(step.a, step, stage, barrier);
@@ -128,22 +133,19 @@ class TiledLoader : public Copier {
   __device__ void tma_load_operand(const Operand& operand, const Step& step, std::uint32_t to,
                                    std::uint32_t barrier) const {
     constexpr int kShare = kLines / kCluster;
+    static_assert(kShare % Tile::kDepth == 0, "a share of a transposed operand is whole panels");
     if (operand.piece.tensor_map < 0 || !ptx::is_elected()) return;
     const auto& tensor_map = reinterpret_cast<const CUtensorMap&>(problem_.space[operand.piece.tensor_map]);
     const int skipped = kCluster == 1 ? 0 : Tile::rank() * kShare;
+    const int first = operand.first + skipped;
     to += skipped * kLineBytes;
     if (!operand.piece.transposed) {
-      return ptx::tma_load<kCluster>(to, tensor_map, {step.first, operand.first + skipped, operand.sample},
-                                     kShare * kLineBytes, barrier);
+      return ptx::tma_load<kCluster>(to, tensor_map, {step.first, first, operand.sample}, kShare * kLineBytes, barrier);
     }
-    // A share is whole panels, or some of one panel's depth.
-    constexpr int kBox = std::min(kShare, Tile::kDepth);
-    const int depth = kBox == Tile::kDepth ? 0 : skipped % Tile::kDepth;
-    const int first = operand.first + skipped - depth;
 #pragma unroll
-    for (int line = 0; line < kShare; line += kBox) {
-      ptx::tma_load<kCluster>(to + line * kLineBytes, tensor_map, {first + line, step.first + depth, operand.sample},
-                              kBox * kLineBytes, barrier);
+    for (int line = 0; line < kShare; line += Tile::kDepth) {
+      ptx::tma_load<kCluster>(to + line * kLineBytes, tensor_map, {first + line, step.first, operand.sample},
+                              Tile::kPanelBytes, barrier);
     }
   }
 

@@ -95,10 +95,9 @@ class Builder {
     const cuuint64_t count = piece.transposed ? depth : lines;
     const cuuint64_t pitch = piece.line_pitch * size_;
     if (uses_tma_ && piece.in_chunks && pitch >= length * size_ && used_ < problem_.space.size()) {
-      const CUtensorMap tensor_map =
-          make_tensor_map(piece.data, size_, {length, count, static_cast<cuuint64_t>(samples)},
-                          {pitch, samples > 1 ? sample_pitch * size_ : pitch},
-                          piece.transposed ? std::min(share, kLineBytes / size_) : share);
+      const CUtensorMap tensor_map = make_tensor_map(
+          piece.data, size_, {length, count, static_cast<cuuint64_t>(samples)},
+          {pitch, samples > 1 ? sample_pitch * size_ : pitch}, piece.transposed ? kLineBytes / size_ : share);
       std::memcpy(problem_.space.data() + used_, &tensor_map, sizeof(tensor_map));
       piece.tensor_map = static_cast<int>(used_);
       used_ += sizeof(tensor_map);
