@@ -19,6 +19,7 @@ _OWN_WORDS = {
     "Data-dependent branching": "A branch depends on a tensor",
     "Dynamic shape operator": "A shape depends on a tensor's values",
     "Unsupported Tensor.item()": "A tensor's value is read",
+    "Data dependent operator": "A tensor's value is read",
     "Module-level backwards hooks": _BACKWARD_HOOK,
 }
 

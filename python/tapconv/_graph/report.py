@@ -18,7 +18,9 @@ class Entry(NamedTuple):
         words = " + ".join(self.parts) + (" alone" if len(self.parts) == 1 else "")
         if self.parts[0] == "linear" and len(self.parts) > 1:  # Each call decides.
             words += f" if it has a large result and up to {WIDEST_INPUT} input channels"
-        return f"{self.module or '(top)'}: {words}" + (f", because {self.left}" if self.left else "")
+        if self.left:
+            words += f"{' and no more' if len(self.parts) > 1 else ''}, because {self.left}"
+        return f"{self.module or '(top)'}: {words}"
 
 
 class Compilation:

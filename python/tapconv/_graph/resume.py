@@ -8,7 +8,9 @@ import sys
 from collections.abc import Callable
 from types import CodeType
 from typing import Any, NamedTuple
+from unittest import mock
 
+from torch._dynamo import bytecode_transformation
 from torch._dynamo.bytecode_transformation import Instruction, create_instruction, transform_code_object
 
 # How Dynamo joins the arguments of that call, and how it makes it.
@@ -47,4 +49,7 @@ def with_tail_calls(code: CodeType, new_code: CodeType) -> CodeType:
                     create_instruction("SWAP", arg=2),
                 ]
 
-    return transform_code_object(new_code, transform)[0]
+    # Dynamo's cache would hash the code, whose constants include the globals if it makes a function or a comprehension.
+    uncached = bytecode_transformation._cached_cleaned_instructions.__wrapped__
+    with mock.patch.object(bytecode_transformation, "_cached_cleaned_instructions", uncached):
+        return transform_code_object(new_code, transform)[0]

@@ -539,7 +539,9 @@ class SiluBlock(torch.nn.Module):
 def test_explain_names_an_activation_that_training_leaves(device):
     compiled = tapconv.compile(SiluBlock().to(device))
     compiled(torch.randn(10, 8, device=device))
-    assert "batch norm + residual, because silu cannot be fused after a residual" in tapconv.explain(compiled)
+    assert "batch norm + residual and no more, because silu cannot be fused after a residual" in tapconv.explain(
+        compiled
+    )
 
 
 def test_explain_says_why_a_convolution_leaves_its_activation(device):
@@ -547,6 +549,24 @@ def test_explain_says_why_a_convolution_leaves_its_activation(device):
     features, *sites = make_scan(device=device)
     compiled(SparseTensor(torch.randn(len(features), 4, device=device), *sites))
     assert "0: convolution alone, because relu cannot be fused with gradients" in tapconv.explain(compiled)
+
+
+class SampleMeans(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.block = nn.Sequential(nn.SubmanifoldConv3d(4, 8, 3), nn.BatchNorm(8), torch.nn.ReLU())
+
+    def forward(self, features, *sites):
+        y = self.block(SparseTensor(features, *sites))
+        return torch.stack([y.features[y.coords[:, 0] == sample].mean(0) for sample in range(2)])
+
+
+def test_a_graph_may_end_at_a_comprehension(device):
+    eager, compiled = twins(SampleMeans().to(device, torch.float64))
+    features, *sites = make_scan(device=device)
+    features = torch.randn(len(features), 4, device=device, dtype=torch.float64)
+    assert_close(step(compiled, features, *sites), step(eager, features, *sites))
+    assert "block.0: convolution + batch norm + relu" in tapconv.explain(compiled)
 
 
 def test_explain_says_why_a_sum_is_no_residual(device):
