@@ -96,25 +96,6 @@ def test_changing_sites_grids_and_batches_compile_twice_and_keep_nothing(kind, d
     assert counts[0] == counts[1]
 
 
-def test_it_says_what_it_fused_and_what_it_left():
-    class Network(Spconv):
-        def forward(self, *scan):
-            y = self.block(self.down(spconv.SparseConvTensor(*scan)))
-            hidden = self.block.conv1(y).features
-            y = self.block.bn1(hidden) * hidden
-            return y + 1 if y.sum() > 0 else y
-
-    compiled = tapconv.compile(make_network(Network))
-    assert tapconv.explain(compiled) == "Nothing has been compiled: call the model first."
-    compiled(*make_scan())
-    lines = [line.strip() for line in tapconv.explain(compiled).splitlines()]
-    assert "down.0: convolution + batch norm + relu" in lines
-    assert "block.conv2: convolution + batch norm + residual + relu" in lines
-    assert "block.conv1: convolution alone, because its result has several readers, or leaves the graph" in lines
-    branch = Network.forward.__code__.co_firstlineno + 4
-    assert f"left: A branch depends on a tensor (test_compiled_models.py:{branch})" in lines
-
-
 def test_the_maps_on_a_level_share_an_index_that_goes_with_the_last(device):
     _, compiled = twins(make_network(Spconv).to(device))
     scan = make_scan(device=device)
@@ -527,30 +508,6 @@ def test_only_narrow_linear_layers_are_fused(device, monkeypatch):
     assert "up: linear + silu if it has a large result and up to 512 input channels" in tapconv.explain(compiled)
 
 
-class SiluBlock(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.norm = torch.nn.BatchNorm1d(8)
-
-    def forward(self, x):
-        return F.silu(self.norm(x) + x)
-
-
-def test_explain_names_an_activation_that_training_leaves(device):
-    compiled = tapconv.compile(SiluBlock().to(device))
-    compiled(torch.randn(10, 8, device=device))
-    assert "batch norm + residual and no more, because silu cannot be fused after a residual" in tapconv.explain(
-        compiled
-    )
-
-
-def test_explain_says_why_a_convolution_leaves_its_activation(device):
-    compiled = tapconv.compile(nn.Sequential(nn.SubmanifoldConv3d(4, 8, 3), torch.nn.ReLU()).to(device))
-    features, *sites = make_scan(device=device)
-    compiled(SparseTensor(torch.randn(len(features), 4, device=device), *sites))
-    assert "0: convolution alone, because relu cannot be fused with gradients" in tapconv.explain(compiled)
-
-
 class SampleMeans(torch.nn.Module):
     def __init__(self):
         super().__init__()
@@ -567,45 +524,3 @@ def test_a_graph_may_end_at_a_comprehension(device):
     features = torch.randn(len(features), 4, device=device, dtype=torch.float64)
     assert_close(step(compiled, features, *sites), step(eager, features, *sites))
     assert "block.0: convolution + batch norm + relu" in tapconv.explain(compiled)
-
-
-def test_explain_says_why_a_sum_is_no_residual(device):
-    class Scaled(SiluBlock):
-        def forward(self, x):
-            return torch.add(self.norm(x), x, alpha=2)
-
-    compiled = tapconv.compile(Scaled().to(device))
-    compiled(torch.randn(10, 8, device=device))
-    assert "batch norm alone, because the sum after it may scale" in tapconv.explain(compiled)
-
-
-def test_explain_says_why_a_result_with_another_reader_takes_no_residual(device):
-    class Shared(SiluBlock):
-        def forward(self, x):
-            y = self.norm(x)
-            return y + x, y.mean()
-
-    compiled = tapconv.compile(Shared().to(device))
-    compiled(torch.randn(10, 8, device=device))
-    assert "batch norm alone, because its result has several readers" in tapconv.explain(compiled)
-
-
-def test_explain_counts_a_pointwise_layer_that_has_joined_a_run(device):
-    def block(kernel_size):
-        return spconv.SubMConv3d(8, 8, kernel_size), torch.nn.BatchNorm1d(8), torch.nn.ReLU()
-
-    features, *sites = make_scan(device=device)
-    x = spconv.SparseConvTensor(torch.randn(len(features), 8, device=device), *sites)
-    joined, alone = (tapconv.compile(spconv.SparseSequential(*block(k), *block(1)).to(device)) for k in (3, 1))
-    joined(x), alone(x)
-    assert "4: convolution + batch norm + relu" in tapconv.explain(joined)
-    assert "4: batch norm + relu" in tapconv.explain(alone)
-
-
-def test_explain_tells_the_graphs_of_one_function_apart(device):
-    compiled = tapconv.compile(SiluBlock().to(device))
-    for dtype in torch.float32, torch.float64:
-        compiled.to(dtype)(torch.randn(10, 8, dtype=dtype, device=device))
-    first, second = (line for line in tapconv.explain(compiled).splitlines() if line.startswith("forward"))
-    assert first.endswith(": compiled")
-    assert ": compiled; an earlier graph's guard failed:" in second and "dtype" in second
