@@ -110,18 +110,20 @@ void bind_sites(nb::module_& module) {
   module.def(
       "reached_levels",
       [](const Tensor& coords, const std::vector<std::pair<Extents, GeometryFields>>& fields, BatchSize batch_size,
-         bool check) {
+         bool check, const std::function<void()>& meanwhile) {
         const View view = to_view(coords, "coords");
         std::vector<Level> levels;
         levels.reserve(fields.size());
         for (const auto& [grid, geometry] : fields) levels.push_back({Shape(grid), to_geometry(geometry)});
         std::vector<Tensor> results;
-        for (const Array& level : run_for_tensors(view.device, reached_levels, view, levels, batch_size, check)) {
+        for (const Array& level :
+             run_for_tensors(view.device, detail::reached_levels_while, view, levels, batch_size, check, meanwhile)) {
           results.push_back(to_tensor(level));
         }
         return results;
       },
-      "coords"_a, "levels"_a, "batch_size"_a.none(), "check"_a, "A level is its input's grid and its geometry.");
+      "coords"_a, "levels"_a, "batch_size"_a.none(), "check"_a, "meanwhile"_a.none() = nb::none(),
+      "A level is its input's grid and its geometry. `meanwhile` is called only if there is a GPU to wait for.");
 
   nb::class_<Map>(module, "Map", nb::is_final())
       .def_prop_ro("input_rows", &Map::input_rows)

@@ -1,6 +1,8 @@
 // The jobs for which each device has kernels of its own. Their features may have no rows, but always have channels.
 #pragma once
 
+#include <functional>
+
 #include "core/backend.h"
 #include "core/generic/binning.h"
 #include "core/generic/level.h"
@@ -45,6 +47,7 @@ struct ReachedSites {
   };
   const View& coords;
   std::span<const SiteStep> steps;
+  std::function<void()> meanwhile;  ///< Any work that a GPU should queue behind the search, before the wait for it.
 };
 
 /// `ReachedSites` for one step of a network on a GPU. `coords` may have padding.

@@ -28,6 +28,7 @@ def optimize(module: GraphModule, report: Compilation) -> None:
                     node.update_arg(index, _constructed(graph, argument))
     checkpoints.cut_out(module)
     structure.share_indexes(graph)
+    structure.build_maps_while_waiting(graph)
     graph.lint()
     module.recompile()
 

@@ -11,7 +11,7 @@ from tapconv._ops.cache import share_index
 from tapconv._ops.indices import follow_indices, indices_from, version_of
 from tapconv._ops.maps import strided_map, submanifold_map
 from tapconv._ops.operation import OPERATIONS
-from tapconv._ops.reached_sites import reached_levels, reached_sites
+from tapconv._ops.reached_sites import levels_and_maps, reached_levels, reached_sites
 from tapconv._ops.schema import NO_MAP, MapNode, replaced
 from tapconv._ops.sites import own_sites
 from tapconv._tracing import assume_rows
@@ -86,7 +86,7 @@ def _pair_opposite_maps(graph: Graph) -> None:
 def _merge_levels(graph: Graph, first: Node) -> int:
     root, grid, _, batch_size = first.args
     assert isinstance(root, Node)
-    # The GPU builds the maps of the given sites while the host queues the search for the others.
+    # The maps of the given sites come along, for `build_maps_while_waiting`.
     end = root if root.op != "placeholder" else graph.find_nodes(op="placeholder")[-1]
     for node in list(root.users):
         if calls(node, submanifold_map) and node < first and _move_after(end, node):
@@ -134,6 +134,18 @@ def share_indexes(graph: Graph) -> None:
         if len(maps) > 1:
             with graph.inserting_before(maps[0]):
                 graph.call_function(share_index, (coords, len(maps)))
+
+
+def build_maps_while_waiting(graph: Graph) -> None:
+    """Hands each search for sites those maps of its input that come before it, but are read only after it."""
+    for search in graph.find_nodes(op="call_function", target=reached_levels):
+        root, levels, *_ = search.args
+        earlier = [node for node in sorted(root.users) if calls(node, submanifold_map) and node < search]
+        if maps := [node for node in earlier if all(search < user for user in node.users)]:
+            replace(search, levels_and_maps, (*search.args, [node.args[1:] for node in maps]))
+            for index, node in enumerate(maps, len(levels)):
+                replace(node, operator.getitem, (search, index))
+                search.append(node)
 
 
 def _move_after(place: Node, node: Node) -> bool:

@@ -1,7 +1,7 @@
 """The sites that a strided or transposed layer creates."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,14 @@ from tapconv._backends.pytorch.cells import cells_of, coords_of, indices_of, sam
 from tapconv._backends.pytorch.reach import most_reads, reads_of
 from tapconv._grid import Geometry
 from tapconv._ops.cache import cache_of, unchanged
+from tapconv._ops.maps import submanifold_map
 from tapconv._ops.operation import created_rows, operation
 from tapconv._ops.schema import Axes
 from tapconv._ops.sites import own_sites
 from tapconv._tracing import is_compiling_model, is_watched
+
+_Levels = Sequence[tuple[tuple[int, ...], Geometry]]
+_Work = Callable[[], None]
 
 
 @operation(creates_sites=True)
@@ -53,11 +57,12 @@ def _(coords: Tensor, grid: Axes, geometry: Geometry, batch_size: int | None) ->
 
 
 def reached_levels(
-    coords: Tensor, levels: Sequence[tuple[tuple[int, ...], Geometry]], batch_size: int | None, check: bool = False
+    coords: Tensor, levels: _Levels, batch_size: int | None, check: bool = False, meanwhile: _Work | None = None
 ) -> list[Tensor]:
     """The sites of a chain of layers, each given as its input's grid and its geometry, with one wait for the GPU.
 
     With `check`, that wait also serves to refuse `coords` outside their grid. Each level is kept with the one before.
+    If there is a wait, `meanwhile` is called before it.
     """
     found: list[Tensor] = []
     for level in levels:
@@ -75,15 +80,35 @@ def reached_levels(
             "run it once on the same sites before the capture, or give it its output sites"
         )
     levels = levels[len(found) :]
-    for level, created in zip(levels, _created(coords, levels, batch_size, check and not found), strict=True):
+    created = _created(coords, levels, batch_size, check and not found, meanwhile)
+    for level, sites in zip(levels, created, strict=True):
         cache = cache_of(coords)
-        found.append(coords := cache.keep(cache.entries, level, created))
+        found.append(coords := cache.keep(cache.entries, level, sites))
     return found
 
 
-def _created(coords: Tensor, levels: Sequence[Any], batch_size: int | None, check: bool) -> Sequence[Tensor]:
+def levels_and_maps(
+    coords: Tensor, levels: _Levels, batch_size: int | None, check: bool, requests: Sequence[Any]
+) -> list[Any]:
+    """`reached_levels`, and then a `submanifold_map` of `coords` for each request, which has its other arguments.
+
+    A GPU builds the maps while the host takes in the levels, and would otherwise stand idle.
+    """
+    maps: list[Any] = []
+
+    def build() -> None:
+        maps.extend([submanifold_map(coords, *request) for request in requests[len(maps) :]])
+
+    found = reached_levels(coords, levels, batch_size, check, build)
+    build()
+    return found + maps
+
+
+def _created(
+    coords: Tensor, levels: _Levels, batch_size: int | None, check: bool, meanwhile: _Work | None
+) -> Sequence[Tensor]:
     if not is_watched() and not coords.is_meta and choice_for(coords.device)["reached_sites"]:
-        return _core.reached_levels(coords, levels, batch_size, check)
+        return _core.reached_levels(coords, levels, batch_size, check, meanwhile)
     if check:
         own_sites(coords, levels[0][0], batch_size, True)
     return [coords := reached_sites(coords, grid, geometry, batch_size) for grid, geometry in levels]

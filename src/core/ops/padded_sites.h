@@ -2,8 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
+#include <span>
+#include <vector>
 
 #include "core/generic/level.h"
 #include "tapconv/sites.h"
@@ -19,6 +22,11 @@ struct PaddedSites : Sites {
 /// `index` of those, if that is set, while it would otherwise wait for the caller's next work.
 std::int64_t own_sites(const Context& context, const Sites& sites, std::optional<std::int64_t> batch_size,
                        const PaddedSites& own);
+
+/// `reached_levels`. Before it first waits for a GPU, it calls any `meanwhile`, and does not wait for what that queues.
+std::vector<Array> reached_levels_while(const Context& context, const View& coords, std::span<const Level> levels,
+                                        std::optional<std::int64_t> batch_size, bool check,
+                                        std::function<void()> meanwhile);
 
 /// `reached_sites` on a GPU, without its wait.
 void reach_level(const Context& context, const Sites& input, const Geometry& geometry, std::int64_t batch_size,

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <utility>
 
 #include "core/check.h"
 #include "core/check_sites.h"
@@ -179,16 +180,22 @@ Array reached_sites(const Context& context, const Sites& input, const Geometry& 
 
 std::vector<Array> reached_levels(const Context& context, const View& coords, std::span<const Level> levels,
                                   std::optional<std::int64_t> batch_size, bool check) {
+  return detail::reached_levels_while(context, coords, levels, batch_size, check, {});
+}
+
+std::vector<Array> detail::reached_levels_while(const Context& context, const View& coords,
+                                                std::span<const Level> levels, std::optional<std::int64_t> batch_size,
+                                                bool check, std::function<void()> meanwhile) {
   require(!levels.empty(), "there must be at least one level");
-  std::vector<detail::SiteStep> steps;
+  std::vector<SiteStep> steps;
   steps.reserve(levels.size());
   for (const Level& level : levels) steps.push_back(checked_step(coords, level, batch_size));
   std::vector<Array> results;
   while (results.size() < steps.size()) {
     const View input = results.empty() ? coords : results.back().view;
-    const auto left = std::span<const detail::SiteStep>(steps).subspan(results.size());
-    const auto [found, all_inside] =
-        detail::run(context, coords.device, detail::ReachedSites{input, within_row_limit(left, input.shape[0])});
+    const auto left = std::span<const SiteStep>(steps).subspan(results.size());
+    const ReachedSites job{input, within_row_limit(left, input.shape[0]), std::exchange(meanwhile, {})};
+    const auto [found, all_inside] = run(context, coords.device, job);
     if (check && results.empty() && !all_inside) check_sites(context, {coords, levels[0].input_grid}, batch_size);
     results.insert(results.end(), found.begin(), found.end());
   }

@@ -252,7 +252,7 @@ Array coords_for(const Queue& queue, int rows, const detail::Grid& grid) {
 }  // namespace
 
 detail::ReachedSites::Result reached_sites(Queue& queue, const detail::ReachedSites& job) {
-  const auto& [coords, steps] = job;
+  const auto& [coords, steps, meanwhile] = job;
   if (coords.shape[0] == 0 || steps[0].output.samples == 0) return {{coords_for(queue, 0, steps[0].output)}};
   Chain chain = plan_chain(coords.shape[0], steps);
   const std::span<const Strips> levels = chain.levels;
@@ -260,7 +260,7 @@ detail::ReachedSites::Result reached_sites(Queue& queue, const detail::ReachedSi
   *report = {};
   const int* ends = find_chain(queue, coords, steps, chain, report);
   queue.launch(report_ends, chain.count, chain, ends, report);
-  queue.wait();
+  meanwhile ? queue.wait_while(meanwhile) : queue.wait();
 
   detail::ReachedSites::Result result{{}, !report->has_outside};
   std::array<int*, kMostLevels> written{};
