@@ -18,9 +18,11 @@ from torch._C._dynamo.eval_frame import _FrameAction as FrameAction
 from torch._C._dynamo.eval_frame import _FrameExecStrategy as FrameExecStrategy
 from torch._C._dynamo.eval_frame import set_code_exec_strategy
 from torch._dynamo import convert_frame, trace_rules
+from torch._dynamo.bytecode_transformation import create_call_function
 from torch._dynamo.codegen import PyCodegen
 from torch._dynamo.resume_execution import ContinueExecutionCache
 from torch._dynamo.side_effects import SideEffects
+from torch._dynamo.source import TensorPropertySource
 from torch._dynamo.types import ConvertFrameReturn
 from torch._dynamo.variables import UserFunctionVariable, user_defined
 from torch._dynamo.variables.builder import VariableBuilder
@@ -280,6 +282,7 @@ def _tracing_model(forward: CodeType | None) -> Iterator[None]:
         mock.patch.object(UserFunctionVariable, "call_function", numpy_values.call),
         mock.patch.object(VariableBuilder, "_wrap", numpy_values.wrap),
         mock.patch.object(PyCodegen, "make_call_generated_code", retry.call_graph),
+        mock.patch.object(TensorPropertySource, "reconstruct", _load_size),
         mock.patch.object(trace_rules, "check", functools.partial(_is_skipped, forward)),
         mock.patch.object(this_thread, "compiles_model", True),
         convert_frame.register_bytecode_hook(with_tail_calls),
@@ -312,6 +315,21 @@ def _apply_function(function: Any, *arguments: Any, apply: Any = AutogradFunctio
     if torch.is_grad_enabled():
         refuse("Custom autograd function", function.fn_cls.__name__)
     return apply(function, *arguments)
+
+
+def _load_size(source: Any, codegen: Any) -> None:
+    """Generates a plain `tensor.size(axis)`, or the like for a stride or an offset.
+
+    Dynamo would switch itself off around each, lest it trace a `__torch_function__`. A `Tracer` leaves those anyway.
+    """
+
+    def load_method() -> None:
+        codegen(source.base)
+        codegen.load_attr(source.prop.method_name())
+
+    codegen.add_push_null(load_method)
+    axis = [] if source.idx is None else [codegen.create_load_const(source.idx)]
+    codegen.extend_output([*axis, *create_call_function(len(axis), False)])
 
 
 def _is_our_norm(caller: Any) -> bool:
