@@ -123,7 +123,7 @@ void bind_sites(nb::module_& module) {
         return results;
       },
       "coords"_a, "levels"_a, "batch_size"_a.none(), "check"_a, "meanwhile"_a.none() = nb::none(),
-      "A level is its input's grid and its geometry. `meanwhile` is called only if there is a GPU to wait for.");
+      "A level is its input's grid and its geometry. `meanwhile` is called only before a wait.");
 
   nb::class_<Map>(module, "Map", nb::is_final())
       .def_prop_ro("input_rows", &Map::input_rows)

@@ -46,8 +46,11 @@ def reached_levels(
     levels: Sequence[tuple[Sequence[int], tuple[Sequence[int], Sequence[int], Sequence[int], Sequence[int], bool]]],
     batch_size: int | None,
     check: bool,
+    meanwhile: Callable[[], None] | None = None,
 ) -> list[torch.Tensor]:
-    """A level is its input's grid and its geometry."""
+    """
+    A level is its input's grid and its geometry. `meanwhile` is called only before a wait.
+    """
 
 class Map:
     @property

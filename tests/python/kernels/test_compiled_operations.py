@@ -11,7 +11,8 @@ from tapconv._ops import rows
 from tapconv._ops.block_run import BlockRun, Step
 from tapconv._ops.conv import Layer, conv
 from tapconv._ops.epilogue import NO_EPILOGUE, Epilogue
-from tapconv._ops.reached_sites import reached_levels
+from tapconv._ops.maps import count_pairs
+from tapconv._ops.reached_sites import levels_and_maps, reached_levels
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
 
@@ -100,3 +101,19 @@ def test_a_chain_of_levels_has_the_sites_of_each(kernel, padding, extent, device
     coords[17, 2] = -1
     with pytest.raises(ValueError, match="17"):
         reached_levels(coords.to(device), levels, 2, True)
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("count", [0, 200])
+def test_maps_are_built_with_a_search_for_sites(count, device):
+    coords = torch.cartesian_prod(*map(torch.arange, (2, 8, 8, 8)))[torch.randperm(1024)[:count]].int()
+    levels = [((8,) * 3, Geometry((2,) * 3, (2,) * 3, (0,) * 3, (1,) * 3))]
+    requests = [((8,) * 3, (size,) * 3, (1,) * 3, True, False) for size in (3, 5)]
+    distances = ((coords[:, None] - coords) * torch.tensor([9, 1, 1, 1])).abs().amax(2)
+    own = coords.to(device, copy=True)
+    for _ in "new", "kept":
+        sites, *maps = levels_and_maps(own, levels, 2, True, requests)
+        assert sites.tolist() == (coords // torch.tensor([1, 2, 2, 2])).unique(dim=0).tolist()
+        assert [count_pairs(map) for map in maps] == [(distances <= reach).sum() for reach in (1, 2)]
+    with pytest.raises(ValueError, match="dilation must be positive"):
+        levels_and_maps(coords.to(device, copy=True), levels, 2, True, [((8,) * 3, (3,) * 3, (0,) * 3, True, False)])
