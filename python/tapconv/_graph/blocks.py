@@ -26,7 +26,7 @@ from tapconv._ops.block_run import conv_block
 from tapconv._ops.conv import conv
 from tapconv._ops.epilogue import NO_EPILOGUE
 from tapconv._ops.layer_norm import layer_norm
-from tapconv._ops.rows import linear, repeat_rows, take_rows
+from tapconv._ops.rows import add_repeated, linear, repeat_rows, take_rows
 
 
 class _Block:
@@ -118,6 +118,17 @@ def fuse_blocks(graph: Graph) -> Iterator[tuple[Node, Entry]]:
             continue
         seen.update(block.nodes)
         yield block.last, Entry(nodes.module_of(node), tuple(block.parts), block.left, values)
+    yield from _fuse_repeats(graph)  # Last, since another block gains more from a sum.
+
+
+def _fuse_repeats(graph: Graph) -> Iterator[tuple[Node, Entry]]:
+    for node in list(filter(_repeats_channels, graph.nodes)):
+        block = _Block(node, "repeated channels")
+        block.take_residual()
+        if block.residual and not block.is_recorded:
+            entry = Entry(nodes.module_of(node), tuple(block.parts), "", nodes.values_in(node))
+            block.finish(add_repeated, *_repeat_arguments(node)[:2], block.residual)
+            yield block.last, entry
 
 
 def _fuse_conv(node: Node) -> _Block:
@@ -233,10 +244,21 @@ def _takes_rows(node: Node) -> bool:
 
 
 def _repeats_rows(node: Node) -> bool:
-    if not calls(node, torch.repeat_interleave, "repeat_interleave") or len(node.args) < 2:
+    if not _is_repeat(node):
         return False
     input, repeats, axis = map(example, _repeat_arguments(node))
     return axis == 0 and input.ndim == 2 and isinstance(repeats, torch.Tensor) and not input.requires_grad
+
+
+def _repeats_channels(node: Node) -> bool:
+    if not _is_repeat(node) or not is_matrix(node):
+        return False
+    _, repeats, axis = map(example, _repeat_arguments(node))
+    return axis in (1, -1) and not isinstance(repeats, torch.Tensor) and "output_size" not in node.kwargs
+
+
+def _is_repeat(node: Node) -> bool:
+    return calls(node, torch.repeat_interleave, "repeat_interleave") and len(node.args) >= 2
 
 
 def _repeat_arguments(node: Node) -> list[Any]:

@@ -11,7 +11,7 @@ from tapconv._ops.reduce import gather
 
 # With fewer values than this a pass over them takes less time than the launches that would save it.
 FEWEST_VALUES = 1 << 23
-WIDEST_INPUT = 512  # On longer sums PyTorch's product gains more than an epilogue saves.
+WIDEST_INPUT = 1024  # On longer sums PyTorch's product gains more than an epilogue saves.
 _FEWEST_ROWS = 1 << 17  # Of a few values each.
 
 
@@ -39,3 +39,10 @@ def repeat_rows(input: Tensor, repeats: Tensor, output_size: int | None) -> Tens
         return torch.repeat_interleave(input, repeats, 0, output_size=output_size)
     rows = torch.repeat_interleave(repeats, output_size=output_size)
     return input[rows.unsqueeze(1), torch.arange(input.shape[1], device=input.device)]
+
+
+def add_repeated(input: Tensor, repeats: int, residual: Tensor) -> Tensor:
+    """`residual + input.repeat_interleave(repeats, 1)` in one pass."""
+    output, groups = residual.new_empty(residual.shape), (input.shape[1], repeats)
+    torch.add(residual.unflatten(1, groups), input.unsqueeze(2), out=output.unflatten(1, groups))
+    return output

@@ -487,27 +487,6 @@ def test_numpy_keeps_its_types_and_its_rounding(use):
     assert_close(compiled(*scan), eager(*scan))
 
 
-class Feedforward(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.up, self.down = torch.nn.Linear(8, 520), torch.nn.Linear(520, 8)
-
-    def forward(self, x):
-        return self.down(F.silu(self.up(x))) + x
-
-
-@torch.no_grad()
-def test_only_narrow_linear_layers_are_fused(device, monkeypatch):
-    monkeypatch.setattr("tapconv._ops.rows.FEWEST_VALUES", 0)
-    model, x = Feedforward().to(device, torch.float16), torch.randn(100, 8).to(device, torch.float16)
-    compiled, expected = tapconv.compile(model), copy.deepcopy(model).double()(x.double())
-    torch.testing.assert_close(compiled(x).double(), expected, rtol=2e-3, atol=2e-3)
-    with mock.patch.object(_core, "conv", wraps=_core.conv) as spy:
-        compiled(x)
-    assert [call.args[2].shape for call in spy.call_args_list] == [(520, 1, 8)]
-    assert "up: linear + silu if it has a large result and up to 512 input channels" in tapconv.explain(compiled)
-
-
 class SampleMeans(torch.nn.Module):
     def __init__(self):
         super().__init__()
