@@ -15,7 +15,7 @@ from tapconv._ops.maps import strided_map, submanifold_map
 from tapconv._ops.reached_sites import reached_levels, reached_sites
 from tapconv._ops.schema import Map
 from tapconv._ops.sites import own_sites, range_of, shifted, shifted_coords
-from tapconv._tracing import is_tracing, is_watched, untraced
+from tapconv._tracing import is_compiling_model, is_tracing, is_watched, untraced
 
 _MAX_DIMENSIONS = 4
 _MAX_SAMPLES = 2**31
@@ -172,6 +172,9 @@ class Sites:
         grid = _grid.reached(self._grid, geometry)
         shape, _, padded, _ = _grid.pair(self._grid, grid, geometry)
         if is_tracing():
+            # This error must come in its turn, and a compiled model would look for the sites before its other work.
+            if is_compiling_model() and not all(extent > 0 for extent in grid.shape):
+                raise ValueError("the layer's output grid is empty")
             return Sites._on(grid, reached_sites(self._coords, shape, padded, self._batch_size), self._batch_size)
         [coords] = reached_levels(self._coords, [(shape, padded)], self._batch_size)
         cache = cache_of(self._coords)

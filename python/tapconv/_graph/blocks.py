@@ -71,7 +71,7 @@ class _Block:
             self.take(node, "residual")
             self.residual = addend
         elif node and nodes.is_sum(node):
-            self.left = "the sum after it may scale, broadcast or cast a term, or write to the other one"
+            self.left = "the sum after it may scale, broadcast or cast a term, write to the other one, or be transposed"
 
     def take_activation(self, only: Container[str] | None = None, why: str = "") -> None:
         node = self.following()
@@ -210,7 +210,8 @@ def _is_batch_norm(node: Node) -> bool:
         return False
     input, *operands, training, momentum, eps = _batch_norm_arguments(node)
     are_constant = not any(isinstance(option, Node) for option in (training, momentum, eps))
-    return are_constant and _can_normalize(node, input, operands) and example(node).dtype is example(input).dtype
+    is_like_input = is_matrix(node) and nodes.is_row_major(node) and example(node).dtype is example(input).dtype
+    return are_constant and _can_normalize(node, input, operands) and is_like_input
 
 
 def _is_layer_norm(node: Node) -> bool:
@@ -258,7 +259,9 @@ def _repeats_channels(node: Node) -> bool:
 
 
 def _is_repeat(node: Node) -> bool:
-    return calls(node, torch.repeat_interleave, "repeat_interleave") and len(node.args) >= 2
+    return (
+        calls(node, torch.repeat_interleave, "repeat_interleave") and len(node.args) + ("repeats" in node.kwargs) >= 2
+    )
 
 
 def _repeat_arguments(node: Node) -> list[Any]:

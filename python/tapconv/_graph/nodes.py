@@ -41,6 +41,11 @@ def is_matrix(node: Any) -> bool:
     )
 
 
+def is_row_major(node: Node) -> bool:
+    """PyTorch lays a result out like its operands, and the model may rely on that. The native kernels write rows."""
+    return is_true(example(node).stride(-1) == 1)
+
+
 def is_differentiable(value: Any) -> bool:
     """Whether it is a tensor of a dtype that can have a gradient."""
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
@@ -100,7 +105,8 @@ def addend_of(node: Node, value: Node) -> Node | None:
         return None
     first, second = node.args
     other = second if first is value else None if node.target in (operator.iadd, "add_") else first
-    return other if isinstance(other, Node) and other is not value and are_alike(other, value) else None
+    fits = isinstance(other, Node) and other is not value and are_alike(other, value) and is_row_major(node)
+    return other if fits else None  # type: ignore[return-value]
 
 
 def is_count(node: Node) -> bool:

@@ -55,5 +55,7 @@ def collecting_refusals() -> Iterator[list[Unsupported]]:
 
 def of_refusals(refusals: list[Unsupported], has_graph: bool) -> list[str]:
     """Dynamo recovers from many. Those that count have ended a graph, or are the last before it left the function."""
-    found = [error for error in refusals if error.category == "graph_break"] + ([] if has_graph else refusals[-1:])
+    found = [error for error in refusals if error.category == "graph_break"]
+    if refusals and not has_graph:
+        found += refusals[-2 if refusals[-1].msg.lower().startswith("graph break in loop") else -1 :]  # With its cause.
     return [in_words(error.msg, error.real_stack) for error in found]

@@ -28,6 +28,7 @@ from torch._dynamo.variables import UserFunctionVariable, user_defined
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 from torch._dynamo.variables.misc import AutogradFunctionVariable
+from torch._dynamo.variables.torch_function import TensorWithTFOverrideVariable
 from torch.fx import Node
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
@@ -282,6 +283,7 @@ def _tracing_model(forward: CodeType | None) -> Iterator[None]:
         mock.patch.object(UserFunctionVariable, "call_function", numpy_values.call),
         mock.patch.object(VariableBuilder, "_wrap", numpy_values.wrap),
         mock.patch.object(PyCodegen, "make_call_generated_code", retry.call_graph),
+        mock.patch.object(TensorWithTFOverrideVariable, "__init__", _refuse_subclass),
         mock.patch.object(TensorPropertySource, "reconstruct", _load_size),
         mock.patch.object(trace_rules, "check", functools.partial(_is_skipped, forward)),
         mock.patch.object(this_thread, "compiles_model", True),
@@ -315,6 +317,10 @@ def _apply_function(function: Any, *arguments: Any, apply: Any = AutogradFunctio
     if torch.is_grad_enabled():
         refuse("Custom autograd function", function.fn_cls.__name__)
     return apply(function, *arguments)
+
+
+def _refuse_subclass(*_: Any, **__: Any) -> None:
+    refuse("A subclass of Tensor", "a graph could miss what its __torch_function__ does")
 
 
 def _load_size(source: Any, codegen: Any) -> None:

@@ -13,6 +13,7 @@ from tapconv import functional
 from tapconv._backends.pytorch.cells import divide
 from tapconv._sites import Sites
 from tapconv._tensor import SparseTensor
+from tapconv._tracing import untraced
 
 _QUERIES_AT_ONCE = 1 << 24
 _DIGIT = 1 << 16
@@ -49,6 +50,7 @@ def tap_offsets(kernel: Sequence[int], dilation: Sequence[int], padding: Sequenc
     return torch.cartesian_prod(*axes).view(-1, len(axes))
 
 
+@untraced  # Its loop would tie a graph to one number of rows.
 def neighbor_rows(x: SparseTensor, origins: Tensor, offsets: Tensor) -> Tensor:
     """int32 `[M, V]`: the lowest row of `x` at each of `origins` `[M, 1 + D]` plus each of `offsets`, or -1."""
     # Only floating features can be gathered, so each row carries its number, from one, as two exact digits.

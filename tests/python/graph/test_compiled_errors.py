@@ -7,6 +7,7 @@ import torch
 
 import tapconv
 from networks import Spconv, make_network, make_scan
+from tapconv import nn
 from tapconv.compat.spconv import pytorch as spconv
 from twins import assert_close, needs_compile, step, twins
 
@@ -169,3 +170,17 @@ def test_they_leave_no_context_switched_on(context):
         compiled(*bad)
     assert error.tb  # It keeps the graph's frame alive.
     assert torch.is_grad_enabled() and not torch.is_inference_mode_enabled() and not torch.is_autocast_enabled("cpu")
+
+
+@pytest.mark.parametrize("extents", [(8, 16), (16, 8, 16)], ids=["first", "later"])
+def test_a_grid_that_is_too_small_for_a_late_layer_is_refused_in_its_turn(extents, device):
+    layers = nn.SubmanifoldConv3d(4, 4, 3), nn.BatchNorm(4), nn.SparseConv3d(4, 4, 2, 2), nn.BatchNorm(4)
+    eager, compiled = twins(nn.Sequential(*layers, nn.SparseConv3d(4, 4, 5, 2)).to(device, torch.float64))
+    features = torch.randn(100, 4, dtype=torch.float64, device=device)
+    coords = torch.cartesian_prod(*map(torch.arange, (1, 4, 5, 5))).to(device)
+    for extent in extents:
+        for network in eager, compiled:
+            with pytest.raises(ValueError, match="larger than the grid") if extent == 8 else contextlib.nullcontext():
+                network(tapconv.SparseTensor(features, coords, (extent,) * 3, 1))
+        assert_close(compiled.state_dict(), eager.state_dict())
+    assert "2 levels found together" in tapconv.explain(compiled)

@@ -54,6 +54,7 @@ def overwrite_between(narrow, wide, _):
 JOINS = {
     "after": (lambda narrow, wide, _: wide + narrow.repeat_interleave(3, dim=1), "repeated channels + residual"),
     "in_place": (lambda narrow, wide, _: torch.repeat_interleave(narrow, 3, -1).add_(wide), "repeated channels"),
+    "named": (lambda narrow, wide, _: wide + narrow.repeat_interleave(repeats=3, dim=1), "repeated channels"),
     "both": (lambda narrow, wide, _: narrow.repeat_interleave(3, 1) + wide[:, :3].repeat_interleave(2, 1), "repeated"),
     "norm": (lambda narrow, wide, norm: (narrow.repeat_interleave(3, 1) + norm(wide)).relu(), "norm + residual + relu"),
     "broadcast": (lambda narrow, wide, _: wide[:1] + narrow.repeat_interleave(3, 1), None),
@@ -74,3 +75,39 @@ def test_repeated_channels_give_the_eager_results(join, words, device):
             if rows == 50:
                 report = tapconv.explain(compiled).partition("# Inference")[2]
     assert words in report if words else "repeated channels" not in report
+
+
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda narrow, wide, _: wide.T.contiguous().T + narrow.repeat_interleave(3, 1),
+        lambda _, wide, norm: (wide.T.contiguous().T + norm(wide)).relu(),
+        lambda _, wide, norm: norm(wide.T.contiguous().T).relu(),
+    ],
+    ids=["repeated", "residual", "norm"],
+)
+@torch.no_grad()
+def test_a_transposed_operand_gives_the_eager_layout(join, device):
+    x = torch.randn(50, 6, dtype=torch.float64, device=device)
+    expected, actual = (network(x) for network in twins(Shortcut(join).to(device)))
+    torch.testing.assert_close(actual, expected, check_stride=True)
+
+
+class Doubling(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        result = super().__torch_function__(function, types, args, kwargs)
+        return 2 * result if function is F.relu else result
+
+
+@pytest.mark.parametrize("is_given", [True, False], ids=["given", "made"])
+def test_a_subclass_of_tensor_sees_every_operation(is_given, device):
+    def join(_, wide, norm):
+        return F.relu(norm(F.relu(wide if is_given else wide.as_subclass(Doubling))))
+
+    eager, compiled = twins(Shortcut(join).to(device))
+    x = torch.randn(50, 6, dtype=torch.float64, device=device)
+    x = x.as_subclass(Doubling) if is_given else x
+    actual = compiled(x)
+    assert type(actual) is Doubling
+    assert_close(actual, eager(x))

@@ -1,5 +1,6 @@
 """What `tapconv.explain` says of a compiled model."""
 
+import pytest
 import torch
 from torch.nn import functional as F
 
@@ -7,7 +8,7 @@ import tapconv
 from networks import Spconv, make_network, make_scan
 from tapconv import SparseTensor, nn
 from tapconv.compat.spconv import pytorch as spconv
-from twins import needs_compile
+from twins import assert_close, needs_compile, tracings, twins
 
 pytestmark = needs_compile
 
@@ -94,3 +95,16 @@ def test_explain_tells_the_graphs_of_one_function_apart(device):
     first, second = (line for line in tapconv.explain(compiled).splitlines() if line.startswith("forward"))
     assert first.endswith(": compiled")
     assert ": compiled; an earlier graph's guard failed:" in second and "dtype" in second
+
+
+@pytest.mark.parametrize(
+    "pool", [spconv.SparseMaxPool3d(2), spconv.pool.SparseAvgPool(3, subm=True)], ids=["max", "submanifold"]
+)
+def test_a_pool_that_runs_eagerly_is_named_and_traces_nothing_again(pool, device):
+    block = spconv.SparseSequential(spconv.SubMConv3d(4, 4, 3), torch.nn.BatchNorm1d(4))
+    eager, compiled = twins(spconv.SparseSequential(block, pool).to(device, torch.float64))
+    for rows in 150, 151, 152:
+        x = spconv.SparseConvTensor(*make_scan(rows, device))
+        assert_close(compiled(x).features, eager(x).features)
+    assert "a part of tapconv that always runs eagerly" in tapconv.explain(compiled)
+    assert tracings(compiled) == 1
