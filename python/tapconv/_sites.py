@@ -172,7 +172,8 @@ class Sites:
         grid = _grid.reached(self._grid, geometry)
         shape, _, padded, _ = _grid.pair(self._grid, grid, geometry)
         if is_tracing():
-            # This error must come in its turn, and a compiled model would look for the sites before its other work.
+            # A graph looks for sites first, and so would fail before earlier norms have updated their statistics.
+            # Raising while tracing leaves the call to run eagerly, where it fails at this layer.
             if is_compiling_model() and not all(extent > 0 for extent in grid.shape):
                 raise ValueError("the layer's output grid is empty")
             return Sites._on(grid, reached_sites(self._coords, shape, padded, self._batch_size), self._batch_size)

@@ -92,7 +92,7 @@ def levels_and_maps(
 ) -> list[Any]:
     """`reached_levels`, and then a `submanifold_map` of `coords` for each request, which has its other arguments.
 
-    A GPU builds the maps while the host takes in the levels, and would otherwise stand idle.
+    A GPU builds the maps while the host reads the levels' sizes and makes their tensors, and would otherwise be idle.
     """
     maps: list[Any] = []
 
@@ -100,7 +100,7 @@ def levels_and_maps(
         maps.extend([submanifold_map(coords, *request) for request in requests[len(maps) :]])
 
     found = reached_levels(coords, levels, batch_size, check, build)
-    build()
+    build()  # If there was no wait, they are still missing.
     return found + maps
 
 
